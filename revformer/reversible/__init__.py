@@ -1,0 +1,1 @@
+"""The engine: exact reversible blocks, invertible modules and gradient caching."""

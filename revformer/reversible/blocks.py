@@ -1,0 +1,223 @@
+"""Reversible blocks, and stacks of them whose memory does not grow with depth."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+
+from revformer.errors import ReplayError, require_at_least, require_probability
+from revformer.reversible.internals import never_compiled, version
+from revformer.reversible.streams import Grid, check_fraction_bits
+from revformer.reversible.tape import MemoryMode, Step, Tape
+
+Kwargs = Mapping[str, Any]
+PerBlock = Kwargs | Sequence[Kwargs | None] | None
+Pair = tuple[Tensor, Tensor]
+Chunks = int | Callable[[Tensor], int]
+
+
+class ReversibleBlock(nn.Module):
+    """Two sublayers that update two streams in turn::
+
+        y1 = x1 + f(x2)        x2 = y2 - g(y1)
+        y2 = x2 + g(y1)        x1 = y1 - f(x2)
+
+    Args:
+        f, g: Modules that return one tensor, which broadcasts to the stream that it is added to.
+        f_chunks, g_chunks: Run that sublayer on this many pieces of dimension -2, with only one
+            piece's activations in memory. For sublayers that treat each position alone.
+            A function is asked for the number at each call, with the sublayer's input.
+    """
+
+    def __init__(
+        self, f: nn.Module, g: nn.Module, *, f_chunks: Chunks = 1, g_chunks: Chunks = 1
+    ) -> None:
+        super().__init__()
+        for name, sublayer in ("f", f), ("g", g):
+            if not isinstance(sublayer, nn.Module):
+                raise TypeError(f"{name} is a {type(sublayer).__name__}; wrap it in an nn.Module.")
+        for name, chunks in ("f_chunks", f_chunks), ("g_chunks", g_chunks):
+            require_at_least(1, **{name: None if callable(chunks) else chunks})
+        self.f, self.g = f, g
+        self.f_chunks, self.g_chunks = f_chunks, g_chunks
+
+    @never_compiled
+    def forward(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        f_kwargs: Kwargs | None = None,
+        g_kwargs: Kwargs | None = None,
+        *,
+        _call: "_Call | None" = None,
+    ) -> Pair:
+        """Return `(y1, y2)`. Called alone, a block acts as a stack of one."""
+        call = _call or _Call((x1, x2), "reversible", fraction_bits=18, exact=True)
+        carriers = [x1, x2] if _call else call.carriers
+        dtype = call.receive(carriers)
+        if call.skip:
+            carriers[0] = _ZeroGradients.apply(carriers[0], *self.parameters())
+        else:
+            halves = [
+                ("f", 0, self.f, f_kwargs, self.f_chunks),
+                ("g", 1, self.g, g_kwargs, self.g_chunks),
+            ]
+            for letter, target, sublayer, kwargs, chunks in halves[:: call.sign]:
+                name = f"sublayer {letter} of block {call.index} ({type(sublayer).__name__})"
+                step = Step(name, sublayer, target, call.sign, dtype)
+                count = chunks(carriers[1 - target]) if callable(chunks) else chunks
+                carriers[target] = call.tape.apply(step, carriers, kwargs or {}, count)
+        call.hand_out(carriers)
+        y1, y2 = carriers if _call else (y.to(dtype) for y in call.finish(carriers))
+        return y1, y2
+
+
+class ReversibleSequence(MemoryMode):
+    """A stack of reversible blocks that rebuilds its activations in the backward pass.
+
+    Args:
+        blocks: The blocks in order. One that appears more than once has tied weights.
+        memory: "reversible" keeps only the final streams, "checkpoint" each sublayer's input,
+            and "store" all activations. The choice changes time and memory, never a bit.
+        fraction_bits: Streams hold multiples of `2**-fraction_bits`, of magnitude below
+            `2**(31 - fraction_bits)`.
+        exact: False gives float streams, of unlimited range, whose reversal is approximate.
+        layer_dropout: The chance of skipping each block in training. A skipped block's
+            parameters get zero gradients, so that distributed ranks stay in step.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[ReversibleBlock],
+        memory: str = "reversible",
+        fraction_bits: int = 18,
+        *,
+        exact: bool = True,
+        layer_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        for index, block in enumerate(self.blocks):
+            if not any(isinstance(module, ReversibleBlock) for module in block.modules()):
+                raise TypeError(
+                    f"Block {index} is a {type(block).__name__}; pass ReversibleBlock(f, g)."
+                )
+        check_fraction_bits(fraction_bits)
+        require_probability(layer_dropout=layer_dropout)
+        self.memory = memory
+        self.fraction_bits, self.exact, self.layer_dropout = fraction_bits, exact, layer_dropout
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self.blocks)
+
+    def __getitem__(self, index: int) -> nn.Module:
+        return self.blocks[index]
+
+    def extra_repr(self) -> str:
+        return f"memory={self.memory!r}, fraction_bits={self.fraction_bits}, exact={self.exact}"
+
+    @overload
+    def forward(self, x: Tensor, f_kwargs: PerBlock = ..., g_kwargs: PerBlock = ...) -> Tensor: ...
+    @overload
+    def forward(self, x: Pair, f_kwargs: PerBlock = ..., g_kwargs: PerBlock = ...) -> Pair: ...
+    @never_compiled
+    def forward(
+        self, x: Tensor | Pair, f_kwargs: PerBlock = None, g_kwargs: PerBlock = None
+    ) -> Tensor | Pair:
+        """Map two streams to two, or one tensor to the mean of the streams that start as it.
+
+        `f_kwargs` and `g_kwargs` are a dict for all blocks, or a list with one for each block.
+        """
+        if isinstance(x, Tensor):
+            y1, y2 = self._run((x, x), f_kwargs, g_kwargs, sign=1)
+            return ((y1 + y2) * 0.5).to(x.dtype)
+        y1, y2 = self._run(x, f_kwargs, g_kwargs, sign=1)
+        return y1.to(x[0].dtype), y2.to(x[1].dtype)
+
+    @never_compiled
+    def inverse(self, y: Pair, f_kwargs: PerBlock = None, g_kwargs: PerBlock = None) -> Pair:
+        """Undo `forward` on two streams. Differentiable, and in as little memory."""
+        x1, x2 = self._run(y, f_kwargs, g_kwargs, sign=-1)
+        return x1.to(y[0].dtype), x2.to(y[1].dtype)
+
+    def _run(self, pair: Pair, f_kwargs: PerBlock, g_kwargs: PerBlock, sign: int) -> list[Tensor]:
+        depth = len(self.blocks)
+        f_list = _per_block("f_kwargs", f_kwargs, depth)
+        g_list = _per_block("g_kwargs", g_kwargs, depth)
+        skips = [False] * depth
+        if self.training and self.layer_dropout:
+            skips = (torch.rand(depth, device="cpu") < self.layer_dropout).tolist()
+        call = _Call(pair, self.memory, self.fraction_bits, self.exact, sign)
+        carriers = call.carriers
+        for index in range(depth)[::sign]:
+            call.index, call.skip = index, skips[index]
+            # Through `__call__`, so that FSDP and other hooks on the block run.
+            carriers = self.blocks[index](*carriers, f_list[index], g_list[index], _call=call)
+        return call.finish(carriers)
+
+
+class _Call:
+    """What the blocks of one call of a stack share."""
+
+    def __init__(
+        self, pair: Pair, memory: str, fraction_bits: int, exact: bool, sign: int = 1
+    ) -> None:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not (is_pair and all(isinstance(x, Tensor) for x in pair)):
+            raise TypeError(f"Expected two streams, as in (x1, x2); got a {type(pair).__name__}.")
+        self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
+        self.tape = Tape(Grid.for_dtype(self._dtype, fraction_bits, exact), memory)
+        self.sign, self.index, self.skip = sign, 0, False
+        self.hand_out(self.tape.start(pair))
+
+    def hand_out(self, carriers: list[Tensor]) -> None:
+        self.carriers = list(carriers)
+        self._versions = [version(carrier) for carrier in carriers]
+
+    def receive(self, carriers: Sequence[Tensor]) -> torch.dtype:
+        """Take the carriers back from the hooks between blocks; return the sublayers' dtype.
+
+        Values live in the tape, so a hook's change to a carrier would be lost in silence.
+        """
+        sent, self.carriers = self.carriers, []
+        if carriers[0].dtype != sent[0].dtype:
+            return carriers[0].dtype  # FSDP's mixed precision has cast the block's inputs
+        for got, expected, count in zip(carriers, sent, self._versions, strict=True):
+            if got.data_ptr() != expected.data_ptr() or version(expected) != count:
+                raise ReplayError(
+                    f"A hook changed the streams next to block {self.index}, which could not be "
+                    "undone. Put the hook on a sublayer, or split the stack in two."
+                )
+        return self._dtype
+
+    def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
+        self.receive(carriers)
+        return self.tape.finish(carriers)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """The identity, which also gives `parameters` a gradient of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *(torch.zeros_like(p) if p.requires_grad else None for p in ctx.parameters)
+
+
+def _per_block(name: str, kwargs: PerBlock, depth: int) -> Sequence[Kwargs | None]:
+    if kwargs is None or isinstance(kwargs, Mapping):
+        return [kwargs] * depth
+    if len(kwargs) != depth:
+        raise ValueError(
+            f"{name} has {len(kwargs)} entries for {depth} blocks; pass one dict for all blocks, "
+            "or a list with one for each."
+        )
+    return kwargs

@@ -1,0 +1,95 @@
+"""Checks that users can run on their own models."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revformer.reversible.internals import tree_leaves
+from revformer.reversible.replay import Recording
+from revformer.reversible.tape import MemoryMode
+
+
+def unused_parameters(model: nn.Module, loss: Any) -> list[str]:
+    """Name the trainable parameters on which `loss`, a tensor or a nest of them, does not depend.
+
+    It walks the graph and computes nothing, so it can be called before `backward`.
+    """
+    used = {id(leaf) for leaf in graph_leaves(loss)}
+    return [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in used]
+
+
+def graph_leaves(outputs: Any) -> Iterator[Tensor]:
+    """The tensors whose `.grad` a backward pass from `outputs` would fill."""
+    roots = [x for x in tree_leaves(outputs) if isinstance(x, Tensor)]
+    yield from (root for root in roots if root.is_leaf)
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if every gradient was equal bit for bit."""
+
+    errors: dict[str, float]  # for each parameter, |reversible - stored| / |stored|
+
+    @property
+    def max_error(self) -> float:
+        return max(self.errors.values())
+
+    def __bool__(self) -> bool:
+        return self.max_error == 0
+
+    def __str__(self) -> str:
+        if self:
+            return f"All {len(self.errors)} gradients equal those with stored activations, bit for bit."
+        count = sum(error > 0 for error in self.errors.values())
+        worst = max(self.errors, key=self.errors.__getitem__)
+        return (
+            f"{count} of {len(self.errors)} gradients differ from those with stored activations; "
+            f"the most is {self.max_error:.3g} (relative), in {worst}."
+        )
+
+
+def verify(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verification:
+    """Compare the gradients of `loss_fn(model)` in reversible mode and with stored activations.
+
+    Both runs see the same random numbers. Modes, buffers, `.grad` and the generators are left as
+    they were. Call it on the bare model, before DDP or FSDP wraps it.
+    """
+    modes = {module: module.memory for module in model.modules() if isinstance(module, MemoryMode)}
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not modes or not parameters:
+        raise ValueError(
+            "There is nothing to verify: the model needs trainable parameters, and a "
+            "ReversibleSequence or an Invertible."
+        )
+    recording = Recording(model, {parameter.device for parameter in parameters.values()})
+
+    def gradients(memory: str) -> tuple[Tensor, ...]:
+        with recording.restored(), torch.enable_grad():
+            for module in modes:
+                module.memory = memory  # undone on exit, with all other plain attributes
+            loss = loss_fn(model)
+            return torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+
+    pairs = zip(parameters, gradients("reversible"), gradients("store"), strict=True)
+    return Verification({name: relative_error(got, want) for name, got, want in pairs})
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """0 only for equal tensors, and inf where they hold NaN."""
+    if torch.equal(got, want):
+        return 0.0
+    error = (got.double() - want.double()).norm() / want.double().norm()
+    return float(error.nan_to_num(nan=torch.inf, posinf=torch.inf))

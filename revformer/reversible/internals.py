@@ -1,0 +1,49 @@
+"""Every private name of PyTorch that the engine relies on, in one place."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = ["NormWithStatistics", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without its second of imports at decoration."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def backward_id() -> int | None:
+    """Identify the running backward pass, if there is one."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def graph_is_retained() -> bool:
+    """Whether the graph outlives the running backward pass. True outside of one."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def can_skip_sync(ddp: DistributedDataParallel) -> bool:
+    """With `static_graph`, DDP asserts if its very first backward pass is under `no_sync`."""
+    return not ddp.static_graph or getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
+
+
+def version(tensor: Tensor) -> int:
+    """The count of in-place changes, which inference tensors do not keep."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether `tensor` is a DTensor, without the import of `torch.distributed.tensor`."""
+    return hasattr(tensor, "device_mesh")

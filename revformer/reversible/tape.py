@@ -1,0 +1,312 @@
+"""The tape: one call's two streams, and the steps that rewind them in the backward pass.
+
+A step is `target += sign * sublayer(source)`. The forward pass builds the ordinary autograd graph
+but drops what the sublayer saves. When the backward pass comes to a step, the sublayer runs
+again; that one run both returns the saved tensors and gives the update to subtract.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revformer.errors import ReplayError, StreamOverflowError, require_choice
+from revformer.reversible.internals import (
+    after_backward,
+    backward_id,
+    graph_is_retained,
+    never_compiled,
+)
+from revformer.reversible.module_state import Arguments, Backups
+from revformer.reversible.replay import Recording, uncached_autocast
+from revformer.reversible.saved import SavedTensors, effective_memory
+from revformer.reversible.streams import Grid, checksum
+
+MEMORY_MODES = ("reversible", "checkpoint", "store")
+
+
+class MemoryMode(nn.Module):
+    """A module with a choice of what it keeps for the backward pass."""
+
+    @property
+    def memory(self) -> str:
+        return self._memory
+
+    @memory.setter
+    def memory(self, memory: str) -> None:
+        require_choice(MEMORY_MODES, memory=memory)
+        self._memory = memory
+
+
+@dataclass(frozen=True)
+class Step:
+    """`streams[target] += sign * sublayer(streams[1 - target])`, with the input in `dtype`."""
+
+    name: str
+    sublayer: nn.Module
+    target: int
+    sign: int
+    dtype: torch.dtype
+
+
+@dataclass
+class _Entry:
+    """What it takes to run a step, or one chunk of it, again."""
+
+    step: Step
+    chunk: slice | None
+    recording: Recording
+    kwargs: Arguments
+    saved: SavedTensors
+    input_requires_grad: bool
+    input_bits: Tensor | None  # only in checkpoint mode
+    checksum: Tensor | None
+
+
+class Tape:
+    """Belongs to one call, never to a module, and lives as long as that call's graph needs it."""
+
+    def __init__(self, grid: Grid, memory: str) -> None:
+        self.grid = grid
+        self.memory = effective_memory(memory)
+        self.streams: list[Tensor] = []
+        self._entries: list[_Entry] = []
+        self._backups: Backups = {}
+        self._peaks: list[tuple[str, Tensor]] = []
+
+        self._lock = threading.RLock()
+        self._position = 0  # the streams stand after this many entries
+        self._filled: int | None = None  # the entry whose saved tensors are in place
+        self._final: list[Tensor] | None = None  # kept while the graph is retained
+        self._backward: int | None = None
+        self._mismatches: list[tuple[str, Tensor]] = []
+        self._verify = grid.exact
+
+    # The forward pass.
+
+    def start(self, inputs: Sequence[Tensor], bits: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """Put two inputs on the grid, unless their `bits` are known, and return their carriers."""
+        self.streams = list(bits) if bits else [self._encode("the input", x) for x in inputs]
+        return [
+            self.grid.read(x, stream, self.grid.carrier_dtype)
+            for x, stream in zip(inputs, self.streams, strict=True)
+        ]
+
+    def apply(
+        self, step: Step, carriers: Sequence[Tensor], kwargs: Mapping[str, Any], chunks: int = 1
+    ) -> Tensor:
+        """Take a step, in `chunks` pieces along dimension -2, and return the target's carrier."""
+        target, source = carriers[step.target], carriers[1 - step.target]
+        if chunks <= 1 or source.shape[-2] <= 1:
+            return self._apply(step, None, target, source, kwargs)
+        size = math.ceil(source.shape[-2] / chunks)
+        pairs = zip(target.split(size, -2), source.split(size, -2), strict=True)
+        pieces = [
+            self._apply(step, slice(i * size, (i + 1) * size), *pair, kwargs)
+            for i, pair in enumerate(pairs)
+        ]
+        return torch.cat(pieces, -2)
+
+    def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
+        """Judge every range test at once: the only wait for the device in a forward pass."""
+        peaks, self._peaks = self._peaks, []
+        if self.memory != "reversible":
+            self.streams = []
+        if not peaks or carriers[0].is_meta:
+            return list(carriers)
+        values = torch.stack([peak for _, peak in peaks]).tolist()
+        for (name, _), peak in zip(peaks, values, strict=True):
+            if not math.isfinite(peak):
+                # A product makes the gradients NaN too, which is what GradScaler looks at.
+                self._verify = False
+                return [carrier * math.nan for carrier in carriers]
+            if peak > self.grid.limit:
+                raise StreamOverflowError(
+                    f"In {name}, a stream reached {peak:.6g}, but fraction_bits="
+                    f"{self.grid.fraction_bits} holds only ±{self.grid.limit:.6g}. Normalise the "
+                    "values, lower fraction_bits (each bit doubles the range) or pass exact=False."
+                )
+        return list(carriers)
+
+    def _apply(
+        self,
+        step: Step,
+        chunk: slice | None,
+        target: Tensor,
+        source: Tensor,
+        kwargs: Mapping[str, Any],
+    ) -> Tensor:
+        target_bits, source_bits = self._views(step, chunk)
+        x = self.grid.read(source, source_bits, step.dtype)
+        if self.memory == "store":
+            with uncached_autocast():
+                update = step.sublayer(x, **kwargs)
+            self._add(step, update, target_bits)
+            return self.grid.join(target, update, target_bits, step.sign, lambda: None)
+
+        index = len(self._entries)
+        input_requires_grad = x.requires_grad
+        arguments = Arguments(dict(kwargs), self._backups)
+        saved = SavedTensors(step.name)
+        with (
+            Recording.first_run(step.sublayer, [x.device]) as recording,
+            saved.dropping(partial(self._refill, index)),
+        ):
+            update = step.sublayer(x, **kwargs)
+        bits = self._add(step, update, target_bits)
+        self._entries.append(
+            _Entry(
+                step,
+                chunk,
+                recording,
+                arguments,
+                saved,
+                input_requires_grad,
+                input_bits=source_bits.clone() if self.memory == "checkpoint" else None,
+                checksum=checksum(bits) if self.grid.exact else None,
+            )
+        )
+        self._position += 1
+        return self.grid.join(target, update, target_bits, step.sign, self._arrival_hook(index))
+
+    def _add(self, step: Step, update: Any, target_bits: Tensor) -> Tensor:
+        _check_update(step.name, update, target_bits.shape)
+        bits = self._encode(step.name, update if step.sign > 0 else -update.detach(), target_bits)
+        target_bits += bits
+        return bits
+
+    def _encode(self, name: str, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        bits, peak = self.grid.encode(x, onto)
+        if peak is not None:
+            self._peaks.append((name, peak))
+        return bits
+
+    def _views(self, step: Step, chunk: slice | None) -> tuple[Tensor, Tensor]:
+        target, source = self.streams[step.target], self.streams[1 - step.target]
+        return (target, source) if chunk is None else (target[..., chunk, :], source[..., chunk, :])
+
+    def _arrival_hook(self, index: int) -> Callable[[], None]:
+        """Rewind a step on arrival even if it saved nothing: later, FSDP has resharded it."""
+        reference = weakref.ref(self)
+
+        def hook() -> None:
+            if (tape := reference()) and tape.memory == "reversible":
+                tape._refill(index)
+
+        return hook
+
+    # The backward pass.
+
+    @never_compiled
+    def _refill(self, index: int) -> None:
+        """Put the saved tensors of entry `index` in place."""
+        with self._lock, torch.no_grad():
+            self._begin_backward()
+            if self._entries[index].saved.is_filled:
+                return
+            if self.memory == "reversible":
+                self._seek(index + 1)
+            self._run_again(index, direction=-1)
+            if self._backward is None:
+                self._check()
+            if self._position == 0:
+                self._on_rewound()
+
+    def _begin_backward(self) -> None:
+        current = backward_id()
+        if current is not None and current != self._backward:
+            after_backward(self._end_backward)
+        self._backward = current
+
+    def _end_backward(self) -> None:
+        with self._lock:
+            self._backward = None
+            self._empty_slots()
+            self._check()
+
+    def _seek(self, position: int) -> None:
+        if not self.streams or (position > self._position and self._can_restart()):
+            self.streams, self._position = self._final_streams(), len(self._entries)
+        elif self._position == len(self._entries) and self._final is None and graph_is_retained():
+            self._final = [stream.clone() for stream in self.streams]
+        while self._position > position:
+            self._run_again(self._position - 1, direction=-1)
+        while self._position < position:  # two passes over separate parts of a graph
+            self._run_again(self._position, direction=1)
+
+    def _can_restart(self) -> bool:
+        return self._final is not None
+
+    def _final_streams(self) -> list[Tensor]:
+        assert self._final is not None
+        return [stream.clone() for stream in self._final]
+
+    def _on_rewound(self) -> None:
+        """The streams are the inputs again."""
+        if self._can_restart():
+            self.streams = []
+
+    def _run_again(self, index: int, direction: int) -> None:
+        """Refill an entry's saved tensors, and move the streams across it in `direction`."""
+        self._empty_slots()
+        entry = self._entries[index]
+        step = entry.step
+        target_bits, source_bits = None, entry.input_bits
+        if source_bits is None:
+            target_bits, source_bits = self._views(step, entry.chunk)
+        with entry.recording.second_run(), entry.saved.collecting():
+            origin = torch.empty(0, requires_grad=entry.input_requires_grad)
+            x = self.grid.read(origin, source_bits, step.dtype)
+            update = step.sublayer(x, **entry.kwargs.get()).detach()
+        if not entry.saved.is_filled:
+            self._check()  # an earlier mismatch would be the cause of this one
+            raise _not_repeated(step.name, "saved other tensors")
+        bits = self.grid.round(update if step.sign > 0 else -update)
+        if self._verify:
+            self._mismatches.append((step.name, checksum(bits) != entry.checksum))
+        if target_bits is not None:
+            target_bits.add_(bits, alpha=direction)
+            self._position += direction
+        self._filled = index
+
+    def _empty_slots(self) -> None:
+        if self._filled is not None:
+            self._entries[self._filled].saved.clear()
+            self._filled = None
+
+    def _check(self) -> None:
+        """Judge every checksum at once: the only wait for the device in a backward pass."""
+        flags = torch.stack([flag for _, flag in self._mismatches]) if self._mismatches else None
+        if flags is not None and not flags.is_meta and flags.any():
+            # The flags stay: the streams are spoilt, so another backward pass must fail too.
+            raise _not_repeated(self._mismatches[int(flags.nonzero()[0])][0], "gave another output")
+        self._mismatches.clear()
+
+
+def _check_update(name: str, update: Any, shape: torch.Size) -> None:
+    if not isinstance(update, Tensor):
+        raise TypeError(
+            f"{name} returned a {type(update).__name__}, but a sublayer returns one tensor. "
+            "Pass extra losses to revformer.add_auxiliary_loss."
+        )
+    sizes = zip(reversed(update.shape), reversed(shape), strict=False)
+    if update.dim() > len(shape) or any(have not in (1, want) for have, want in sizes):
+        raise ValueError(
+            f"{name} returned shape {tuple(update.shape)}, which cannot be added to a stream of "
+            f"shape {tuple(shape)}; a sublayer must keep its stream's shape."
+        )
+
+
+def _not_repeated(name: str, symptom: str) -> ReplayError:
+    return ReplayError(
+        f"{name} did not repeat itself: its second run {symptom}, so the gradients of this "
+        "backward pass are wrong. Draw random numbers from torch's default generator, use "
+        "deterministic operations (torch.use_deterministic_algorithms), and change no weight "
+        'between forward and backward. Otherwise set memory="store".'
+    )

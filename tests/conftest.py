@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+
+# wandb would otherwise report errors and probe cloud metadata addresses.
+os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", HF_HUB_OFFLINE="1")
+# Test workers and their ranks run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    with torch.device(request.param):
+        yield request.param
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["compiled", "pytorch"])
+def kernels(request, monkeypatch):
+    """Run once on the compiled CPU kernel and once on the plain PyTorch path."""
+    monkeypatch.setenv("REVFORMER_KERNELS", "1" if request.param == "compiled" else "0")
+    return request.param
