@@ -1,0 +1,29 @@
+"""What every implementation of band attention agrees on."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Band:
+    n_buckets: int
+    before: int
+    after: int
+    include_self: bool
+    dropout: float = 0.0
+
+    @property
+    def dropout_threshold(self) -> int:
+        return int(self.dropout * 2**32) - 2**31
+
+
+def dropout_scale(query_keys: Tensor, key_keys: Tensor, band: Band) -> Tensor:
+    """0 or 1/(1-p) for each pair, as a hash of its two random integers.
+
+    So a pair has the same fate in every round and in the backward pass, with no mask stored.
+    band.cpp computes the same hash.
+    """
+    mixed = (query_keys ^ key_keys) * 0x2C1B3C6D
+    mixed = (mixed ^ (mixed >> 15)) * 0x297A2D39
+    return (mixed >= band.dropout_threshold) / (1 - band.dropout)

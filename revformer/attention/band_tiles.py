@@ -1,0 +1,129 @@
+"""Band attention as batched matrix products on tiles, for any device and dtype."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revformer.attention.band_spec import Band, dropout_scale
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
+) -> tuple[Tensor, Tensor]:
+    """Return the merged output and its logsumexp, which is -inf where a query saw no key."""
+    rounds = buckets.unbind(2)
+    out, logsumexp = _one_round(q, k, v, rounds[0], keys, band)
+    for round_buckets in rounds[1:]:
+        more, more_logsumexp = _one_round(q, k, v, round_buckets, keys, band)
+        shift = _finite(torch.maximum(logsumexp, more_logsumexp).detach())
+        old, new = (logsumexp - shift).exp(), (more_logsumexp - shift).exp()
+        total, logsumexp = _log_total(old + new, shift)
+        out = out * (old / total) + more * (new / total)
+    return torch.where(_alone(logsumexp, buckets), v, out), logsumexp
+
+
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    buckets: Tensor,
+    keys: Tensor | None,
+    band: Band,
+    out: Tensor,
+    logsumexp: Tensor,
+    grad: Tensor,
+) -> list[Tensor]:
+    """Differentiate one round at a time, given its share of the merged softmax."""
+    grad = grad.to(logsumexp.dtype)
+    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+    q, k, v = inputs
+    totals = [torch.zeros_like(x, dtype=grad.dtype) for x in (q, k)]
+    totals.append(grad * _alone(logsumexp, buckets))
+    for round_buckets in buckets.unbind(2):
+        with torch.enable_grad():
+            part, part_logsumexp = _one_round(q, k, v, round_buckets, keys, band)
+        grad_part = grad * (part_logsumexp - _finite(logsumexp)).exp()
+        grad_logsumexp = (grad_part * (part - out)).sum(-1, keepdim=True)
+        grads = torch.autograd.grad((part, part_logsumexp), inputs, (grad_part, grad_logsumexp))
+        for total, addend in zip(totals, grads, strict=True):
+            total += addend
+    return totals
+
+
+def _one_round(
+    q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
+) -> tuple[Tensor, Tensor]:
+    tile = min(max(8, (band.before + band.after + 2) // 3), 128)
+    back, ahead = math.ceil(band.before / tile) * tile, math.ceil(band.after / tile) * tile
+    span = back + tile + ahead
+    token_of_slot, slot_of_token, group = _lay_out(buckets.flatten(0, 1), band.n_buckets, tile)
+    empty = group < 0
+
+    def rows(x: Tensor) -> Tensor:  # [batch, heads, length, d] -> [slots, d]
+        return x.flatten(0, 2)[token_of_slot].masked_fill(empty[:, None], 0)
+
+    def windows(slots: Tensor, fill: int = 0) -> Tensor:  # [slots, d] -> [tiles, d, span]
+        return F.pad(slots, (0, 0, back, ahead), value=fill).unfold(0, span, tile)
+
+    def tiles(slots: Tensor) -> Tensor:  # [slots, d] -> [tiles, tile, d]
+        return slots.unflatten(0, (-1, tile))
+
+    places = torch.arange(span, device=q.device)
+    distance = back + places[:tile, None] - places
+    in_band = (distance <= band.before) & (distance >= -band.after)
+    if not band.include_self:
+        in_band &= distance != 0
+    visible = in_band & (tiles(group[:, None]) == windows(group[:, None], fill=-1))
+    visible &= ~tiles(empty[:, None])
+
+    wide = torch.promote_types(q.dtype, torch.float32)
+    logits = (tiles(rows(q)) @ windows(rows(k))).to(wide).masked_fill(~visible, -math.inf)
+    shift = _finite(logits.detach().amax(-1, keepdim=True))
+    weights = (logits - shift).exp()
+    total, logsumexp = _log_total(weights.sum(-1, keepdim=True), shift)
+    weights = weights / total
+    if keys is not None:
+        query_keys, key_keys = (rows(side[..., None]) for side in keys.unbind(2))
+        weights = weights * dropout_scale(tiles(query_keys), windows(key_keys), band)
+    out = weights.to(v.dtype) @ windows(rows(v)).mT
+    return (
+        out.flatten(0, 1)[slot_of_token].view(v.shape).to(wide),
+        logsumexp.flatten()[slot_of_token].view(*v.shape[:3], 1),
+    )
+
+
+def _lay_out(buckets: Tensor, n_buckets: int, tile: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort [rows, length] tokens into slots, with each bucket starting on a new tile.
+
+    A token's place in its tile then depends on earlier tokens alone, so later ones cannot even
+    change the rounding of its sums. Returns each slot's token, each token's slot, and each slot's
+    group: one number for each row and bucket, -1 where the slot is empty or holds padding.
+    """
+    n_rows, length = buckets.shape
+    n_slots = min(length, length // tile + n_buckets + 1) * tile
+    row = torch.arange(n_rows, device=buckets.device)[:, None]
+    ordered, order = buckets.long().sort(stable=True)
+    rank = torch.arange(length, device=buckets.device) - torch.searchsorted(ordered, ordered)
+    slot = ((rank % tile == 0).cumsum(1) - 1) * tile + rank % tile
+    unfilled = ordered.new_full((n_rows, n_slots), -1)
+    token_of_slot = unfilled.scatter(1, slot, order + row * length).clamp(min=0)
+    group = unfilled.scatter(1, slot, torch.where(ordered < 0, -1, ordered + row * n_buckets))
+    slot_of_token = torch.empty_like(slot).scatter(1, order, slot + row * n_slots)
+    return token_of_slot.flatten(), slot_of_token.flatten(), group.flatten()
+
+
+def _finite(shift: Tensor) -> Tensor:
+    return shift.masked_fill(shift == -math.inf, 0)
+
+
+def _log_total(total: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """A divisor that is never zero, and `log(total) + shift` with finite gradients."""
+    none = total == 0
+    divisor = total + none
+    return divisor, (divisor.log() + shift).masked_fill(none, -math.inf)
+
+
+def _alone(logsumexp: Tensor, buckets: Tensor) -> Tensor:
+    return (logsumexp == -math.inf) & (buckets[:, :, 0, :, None] >= 0)

@@ -1,0 +1,203 @@
+"""FAVOR+ (Choromanski et al. 2021): attention as a product of positive random features.
+
+    out_i = sum_j (phi(q_i) . phi(k_j)) v_j / sum_j phi(q_i) . phi(k_j)
+
+With phi(x) = exp(W x - |x|^2 / 2) the weights are unbiased estimates of exp(q . k). To stay in
+range, each key's features are split into a log-scale and a rest of at most 1, and sums are kept
+relative to the largest log-scale *so far*. That factor cancels exactly and needs no later token.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revformer.attention.padding import zero_padding
+
+FEATURE_MAPS = ("softmax", "relu")
+
+_SEGMENT = 1024  # tokens in flight, in chunks that are handled all at once
+_RELU_FLOOR = 1e-3
+_NO_KEY = -1e30  # the log-scale of padding; its values are zero, so it adds nothing
+
+
+class RunningSums(NamedTuple):
+    """The sums of `phi(k) [v, 1]` over all keys so far, divided by `exp(log_scale)`."""
+
+    sums: Tensor  # [batch, heads, features, head_dim + 1], in fp32 or wider
+    log_scale: Tensor  # [batch, heads]
+
+
+def draw_features(
+    n_features: int, head_dim: int, generator: torch.Generator | None = None
+) -> Tensor:
+    """[n_features, head_dim]: Gaussian rows, orthogonal within each block of `head_dim`."""
+    shape = (2, -(-n_features // head_dim), head_dim, head_dim)
+    directions, lengths = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+    q, r = torch.linalg.qr(directions)
+    # Without the signs of R's diagonal, Q is not uniformly distributed and the estimate is biased.
+    rows = (q * r.diagonal(dim1=1, dim2=2).sign()[:, None]).mT
+    return (rows * lengths.norm(dim=-1, keepdim=True)).flatten(0, 1)[:n_features].float()
+
+
+def favor_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Tensor,
+    *,
+    feature_map: str = "softmax",
+    causal: bool = True,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Estimate softmax attention in linear time. `dropout` hides a key from all queries at once."""
+    if dropout:
+        v = v * F.dropout(v.new_ones(*v.shape[:3], 1), dropout)
+    if causal:
+        return favor_scan(q, k, v, features, feature_map, mask)[0]
+    dtype = v.dtype
+    with torch.autocast(q.device.type, enabled=False):
+        q, k, v = _prepare(q, k, v, mask)
+        phi_k, log_scale = _key_features(k, features, feature_map, mask)
+        weights = (log_scale - log_scale.amax(2, keepdim=True)).exp()
+        sums = phi_k.mT @ (v * weights[..., None]).to(v.dtype)
+        out = _ratio(_query_features(q, features, feature_map) @ sums)
+    return zero_padding(out.to(dtype), mask, 2)
+
+
+def favor_scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Tensor,
+    feature_map: str = "softmax",
+    mask: Tensor | None = None,
+    state: RunningSums | None = None,
+) -> tuple[Tensor, RunningSums]:
+    """Causal attention that continues from `state`. Also returns the state after these tokens."""
+    if state is None:
+        wide = torch.promote_types(v.dtype, torch.float32)
+        sums = v.new_zeros(*v.shape[:2], len(features), v.shape[3] + 1, dtype=wide)
+        state = RunningSums(sums, sums.new_full(v.shape[:2], _NO_KEY))
+    segments = list(zip(*(x.split(_SEGMENT, 2) for x in (q, k, v)), strict=True))
+    masks = [None] * len(segments) if mask is None else mask.split(_SEGMENT, 1)
+    outputs = []
+    with torch.autocast(q.device.type, enabled=False):
+        for segment, part in zip(segments, masks, strict=True):
+            out, state = _scan_segment(*segment, features, feature_map, part, state)  # type: ignore[call-arg]
+            outputs.append(out.to(v.dtype).transpose(1, 2))
+    return zero_padding(torch.cat(outputs, 1).transpose(1, 2), mask, 2), state
+
+
+def naive_favor_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Tensor,
+    *,
+    feature_map: str = "softmax",
+    causal: bool = True,
+    mask: Tensor | None = None,
+) -> Tensor:
+    def phi(x: Tensor) -> Tensor:
+        x = x * x.shape[-1] ** -0.25
+        projected = x @ features.to(x.dtype).T
+        if feature_map == "relu":
+            return projected.relu() + _RELU_FLOOR
+        return (projected - x.square().sum(-1, keepdim=True) / 2).exp()
+
+    weights = phi(q) @ phi(k).mT
+    if causal:
+        weights = weights.tril()
+    if mask is not None:
+        weights = weights * mask[:, None, None]
+    total = weights.sum(-1, keepdim=True)
+    return zero_padding(weights / (total + (total == 0)) @ v, mask, 2)
+
+
+def _scan_segment(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Tensor,
+    feature_map: str,
+    mask: Tensor | None,
+    state: RunningSums,
+) -> tuple[Tensor, RunningSums]:
+    length = q.shape[2]
+    # A chunk's own weights cost time in proportion to its size, the sums between chunks inversely.
+    chunk = 1 if length == 1 else 128 if features.numel() >= 128 * 128 else 64
+    if tail := -length % chunk:
+        mask = F.pad(
+            q.new_ones(len(q), length, dtype=torch.bool) if mask is None else mask, (0, tail)
+        )
+        q, k, v = (F.pad(x, (0, 0, 0, tail)) for x in (q, k, v))
+    q, k, v = _prepare(q, k, v, mask)
+    phi_q = _query_features(q, features, feature_map)
+    phi_k, log_scale = _key_features(k, features, feature_map, mask)
+    peak = log_scale.cummax(2).values.maximum(state.log_scale[..., None])
+    phi_q, phi_k, v, log_scale, peak = (  # [batch, heads, chunks, chunk, ...]
+        x.unflatten(2, (-1, chunk)) for x in (phi_q, phi_k, v, log_scale, peak)
+    )
+
+    own = (phi_q @ phi_k.mT * _decay(log_scale, peak).to(v.dtype)) @ v
+
+    chunk_sums = phi_k.mT @ (v * (log_scale - peak[..., -1:]).exp()[..., None]).to(v.dtype)
+    addends = torch.cat([state.sums[:, :, None], chunk_sums], 2)
+    borders = torch.cat([state.log_scale[..., None], peak[..., -1]], 2)
+    decay = _decay(borders, borders)
+    before = (decay[:, :, :-1] @ addends.flatten(3)).unflatten(3, addends.shape[3:])
+    after = (decay[:, :, -1:] @ addends.flatten(3)).view_as(state.sums)
+    earlier = phi_q @ before.to(v.dtype) * (borders[..., :-1, None] - peak).exp()[..., None]
+
+    return _ratio(own + earlier).flatten(2, 3)[:, :, :length], RunningSums(after, borders[..., -1])
+
+
+def _prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the values a column of ones, whose sum is the denominator. fp16 lacks the range."""
+    dtype = torch.float32 if v.dtype == torch.float16 else v.dtype
+    q, k, v = (zero_padding(x.to(dtype), mask, 2) for x in (q, k, F.pad(v, (0, 1), value=1.0)))
+    return q, k, v
+
+
+def _project(x: Tensor, features: Tensor) -> Tensor:
+    return x.contiguous() @ (features * x.shape[-1] ** -0.25).to(x.dtype).T
+
+
+def _query_features(q: Tensor, features: Tensor, feature_map: str) -> Tensor:
+    """Up to a factor for each query, which cancels."""
+    projected = _project(q, features)
+    if feature_map == "relu":
+        return projected.relu_() + _RELU_FLOOR
+    return projected.softmax(-1)
+
+
+def _key_features(
+    k: Tensor, features: Tensor, feature_map: str, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return phi(k) / exp(log_scale), and the log-scale: a constant to autograd."""
+    wide = torch.promote_types(k.dtype, torch.float32)
+    projected = _project(k, features)
+    if feature_map == "relu":
+        phi, log_scale = projected.relu_() + _RELU_FLOOR, k.new_zeros(k.shape[:3], dtype=wide)
+    else:
+        half_norm = k.to(wide).square().sum(-1, keepdim=True) * (0.5 * k.shape[-1] ** -0.5)
+        largest = projected.detach().amax(-1, keepdim=True)
+        log_scale = (largest - half_norm.detach())[..., 0]
+        # `largest` in value; the gradient of the norm comes in through it.
+        shift = largest + (half_norm - half_norm.detach()).to(k.dtype)
+        phi = (projected + -shift).exp_()
+    return phi, log_scale if mask is None else log_scale.masked_fill(~mask[:, None], _NO_KEY)
+
+
+def _decay(source: Tensor, target: Tensor) -> Tensor:
+    """[..., i, j] = exp(source_j - target_i) for j <= i, and 0 for later j."""
+    return (source[..., None, :] - target[..., :, None]).clamp_(-80, 0).exp_().tril_()
+
+
+def _ratio(sums: Tensor) -> Tensor:
+    wide = sums.to(torch.promote_types(sums.dtype, torch.float32))
+    numerator, denominator = wide.split([sums.shape[-1] - 1, 1], -1)
+    return numerator / (denominator + (denominator < 1e-30))

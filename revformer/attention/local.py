@@ -1,0 +1,77 @@
+"""Attention to a sliding window of nearby tokens."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from revformer.attention import band_cpu
+from revformer.attention.band import band_attention, naive_band_attention
+from revformer.attention.band_spec import Band
+from revformer.attention.padding import Packing
+
+
+def local_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: int,
+    causal: bool = True,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """A query sees itself and `window - 1` tokens before it; if not causal, as many after it."""
+    band = _band(window, causal, dropout)
+    if band_cpu.supports(q, k, v):
+        return band_attention(q * q.shape[-1] ** -0.5, k, v, _one_bucket(q, mask), band)
+    if mask is None:
+        return _on_tiles(q, k, v, band, q.new_ones(len(q), q.shape[2], dtype=torch.bool))
+    packing = Packing(mask)
+    q, k, v = (packing.pack(x, 2) for x in (q, k, v))
+    return packing.unpack(_on_tiles(q, k, v, band, packing.mask), 2)
+
+
+def naive_local_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: int,
+    causal: bool = True,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    band = _band(window, causal, dropout)
+    return naive_band_attention(q * q.shape[-1] ** -0.5, k, v, _one_bucket(q, mask), band)
+
+
+def _band(window: int, causal: bool, dropout: float) -> Band:
+    return Band(1, window - 1, 0 if causal else window - 1, include_self=True, dropout=dropout)
+
+
+def _one_bucket(q: Tensor, mask: Tensor | None) -> Tensor:
+    buckets = q.new_zeros(*q.shape[:2], 1, q.shape[2], dtype=torch.int32)
+    return buckets if mask is None else buckets.masked_fill(~mask[:, None, None], -1)
+
+
+def _on_tiles(q: Tensor, k: Tensor, v: Tensor, band: Band, mask: Tensor) -> Tensor:
+    """Fused attention of each tile of queries against the keys around it."""
+    length = q.shape[2]
+    tile = min(max(16, band.before // 32 * 16), 256)
+    back, ahead = (math.ceil(min(n, length) / tile) * tile for n in (band.before, band.after))
+    tail, span = -length % tile, back + tile + ahead
+
+    def windows(x: Tensor) -> Tensor:
+        unfolded = F.pad(x, (0, 0, back, tail + ahead)).unfold(2, span, tile)
+        return rearrange(unfolded, "b h n d span -> (b n) h span d")
+
+    places = torch.arange(span, device=q.device)
+    distance = back + places[:tile, None] - places
+    visible = windows(mask[:, None, :, None]).mT & (distance <= band.before)
+    visible = visible & (distance >= -band.after) | (distance == 0)  # no row may be empty
+    tiles = rearrange(F.pad(q, (0, 0, 0, tail)), "b h (n t) d -> (b n) h t d", t=tile)
+    out = F.scaled_dot_product_attention(tiles, windows(k), windows(v), visible, band.dropout)
+    return rearrange(out, "(b n) h t d -> b h (n t) d", b=len(q))[:, :, :length]

@@ -1,0 +1,44 @@
+"""Move padding to the end of each row, where a causal layer cannot see it."""
+
+import torch
+from torch import Tensor
+
+
+class Packing:
+    """The reordering that brings each row's real tokens to the front, in their order."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self._original = mask
+        self._order = torch.argsort(~mask, dim=1, stable=True)
+        self.mask = mask.gather(1, self._order)
+
+    def pack(self, x: Tensor, dim: int = 1) -> Tensor:
+        return zero_padding(x.take_along_dim(_along(self._order, x, dim), dim), self.mask, dim)
+
+    def unpack(self, x: Tensor, dim: int = 1) -> Tensor:
+        places = _along(self._order.argsort(dim=1), x, dim)
+        return zero_padding(x.take_along_dim(places, dim), self._original, dim)
+
+
+def zero_padding(x: Tensor, mask: Tensor | None, dim: int = 1) -> Tensor:
+    """Replace rather than multiply, since padding may hold NaN."""
+    return x if mask is None else x.masked_fill(~_along(mask, x, dim), 0)
+
+
+def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
+    """Check a user's mask against [batch, length]. Integers are taken as 0 and 1."""
+    if mask is None:
+        return None
+    if mask.shape != shape or mask.is_floating_point():
+        raise ValueError(
+            f"mask is {mask.dtype} of shape {tuple(mask.shape)}; pass booleans of shape "
+            f"{tuple(shape)}, True at real tokens."
+        )
+    return mask.bool()
+
+
+def _along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
+    """View [batch, length] so that it broadcasts against `x`, whose length is at `dim`."""
+    shape = [1] * x.dim()
+    shape[0], shape[dim] = rows.shape
+    return rows.reshape(shape)

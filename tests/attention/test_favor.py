@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from revformer.attention import favor
+from revformer.attention.full import naive_full_attention
+
+
+def estimates(x, y, features):
+    """The estimate of exp(x.y) from each [m, d] set of features, through the real feature map."""
+    pair = torch.stack([x, y]).double()[None, None] * len(x) ** 0.25
+    phi, log_scale = favor._key_features(pair, features.flatten(0, 1).double(), "softmax", None)
+    phi = (phi * log_scale.exp()[..., None])[0, 0]
+    return (phi[0] * phi[1]).view(features.shape[:2]).mean(1)
+
+
+@pytest.mark.parametrize("m", [8, 32])
+def test_the_estimate_is_unbiased_and_its_error_is_the_published_one(m):
+    dim, trials = 8, 20_000
+    x, y = torch.randn(2, dim) * 0.2
+    kernel, spread = (x @ y).exp().item(), (x + y).square().sum()
+    closed_form = (spread.exp() * kernel**2 * (1 - (-spread).exp()) / m).item()
+
+    independent = estimates(x, y, torch.randn(trials, m, dim))
+    orthogonal = estimates(x, y, favor.draw_features(trials * m, dim).view(trials, m, dim))
+    assert (independent - kernel).square().mean() == pytest.approx(closed_form, rel=0.05)
+    assert (orthogonal - kernel).square().mean() < closed_form
+    assert abs(orthogonal.mean() - kernel) < 4 * (closed_form / trials) ** 0.5
+
+
+def test_the_error_against_softmax_attention_falls_as_features_are_added():
+    q, k, v = torch.randn(3, 1, 2, 100, 8) * 0.3  # larger inputs have tails too heavy for ten draws
+    exact = naive_full_attention(q, k, v)
+
+    def error(m):
+        draws = [favor.favor_attention(q, k, v, favor.draw_features(m, 8)) for _ in range(10)]
+        return (torch.stack(draws) - exact).square().mean()
+
+    assert error(16) > 4 * error(256) > 16 * error(4096)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_large_queries_and_keys_neither_overflow_nor_underflow(causal, dtype):
+    q, k = (torch.randn(2, 1, 2, 150, 16) * 9).to(dtype)
+    v, features = torch.randn(1, 2, 150, 16).to(dtype), favor.draw_features(64, 16)
+    out = favor.favor_attention(q, k, v, features, causal=causal)
+    expected = favor.naive_favor_attention(
+        *(x.double() for x in (q, k, v)), features, causal=causal
+    )
+    torch.testing.assert_close(out.double(), expected, atol=5e-3, rtol=0)
+
+
+def test_a_scan_continues_from_its_state():
+    q, k, v = torch.randn(3, 2, 2, 100, 8)
+    features = favor.draw_features(16, 8)
+    _, state = favor.favor_scan(q[:, :, :37], k[:, :, :37], v[:, :, :37], features)
+    rest, _ = favor.favor_scan(q[:, :, 37:], k[:, :, 37:], v[:, :, 37:], features, state=state)
+    torch.testing.assert_close(rest, favor.naive_favor_attention(q, k, v, features)[:, :, 37:])

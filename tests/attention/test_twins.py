@@ -1,0 +1,137 @@
+"""Every kind of attention against its naive twin, on random shapes and masks."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from revformer.attention import favor, full, local, lsh
+
+KINDS = ["full", "local", "lsh", "softmax", "relu"]
+
+
+def twins(kind, shape, rng, **options):
+    """The fast and the naive function of (q, k, v)."""
+    if kind == "full":
+        pair = full.full_attention, full.naive_full_attention
+    elif kind == "local":
+        options["window"] = rng.choice([1, 2, 7, 40, 500])
+        pair = local.local_attention, local.naive_local_attention
+    elif kind == "lsh":
+        n_buckets = rng.choice([1, 2, 6, 32])
+        buckets = torch.randint(n_buckets, (*shape[:2], rng.randint(1, 3), shape[2])).int()
+        options.update(buckets=buckets, n_buckets=n_buckets, bucket_size=rng.choice([1, 4, 21]))
+        pair = lsh.lsh_attention, lsh.naive_lsh_attention
+        return [lambda q, k, v, f=f: f(q + k, v, **options) for f in pair]
+    else:
+        features = favor.draw_features(rng.choice([5, 32]), shape[3])
+        features = features.bfloat16().float()  # or rounding moves the kink of ReLU
+        options.update(features=features.to(torch.get_default_device()), feature_map=kind)
+        pair = favor.favor_attention, favor.naive_favor_attention
+    return [partial(f, **options) for f in pair]
+
+
+def random_mask(batch, length, rng):
+    if rng.random() < 0.3:
+        return None
+    mask = torch.rand(batch, length) < rng.choice([0.2, 0.9])
+    mask[0] &= rng.random() < 0.7  # at times a row of nothing but padding
+    return mask
+
+
+def output_and_gradients(function, inputs, weights):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out = function(*inputs)
+    return [x.double() for x in (out, *torch.autograd.grad(out, inputs, weights.to(out)))]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_outputs_and_gradients_match_the_naive_twin(kind, causal, kernels, device):
+    rng = random.Random(kind)
+    for length in 1, 2, 31, 32, 33, 64, 129, 200, 1100:
+        shape = (rng.randint(1, 2), rng.randint(1, 3), length, rng.choice([3, 16, 40]))
+        fast, naive = twins(
+            kind, shape, rng, causal=causal, mask=random_mask(shape[0], length, rng)
+        )
+        *inputs, weights = torch.randn(4, *shape)
+        torch.testing.assert_close(
+            output_and_gradients(fast, inputs, weights),
+            output_and_gradients(naive, [x.double() for x in inputs], weights),
+            atol=5e-5,
+            rtol=1e-4,
+        )
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_lsh_dropout_matches_the_naive_twin(causal, kernels):
+    shape = (2, 2, 90, 8)
+    *inputs, weights = torch.randn(4, *shape)
+    results = []
+    for function in twins("lsh", shape, random.Random(1), causal=causal, dropout=0.3):
+        torch.manual_seed(1)
+        results.append(output_and_gradients(function, inputs, weights))
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dropout_is_random_and_unbiased(kind, kernels):
+    shape = (1, 1, 12, 4)
+    q, k, v = torch.randn(3, *shape)
+    dropping, plain = [], []
+    for results, dropout in (dropping, 0.25), (plain, 0.0):
+        torch.manual_seed(2)
+        function, _ = twins(kind, shape, random.Random(5), dropout=dropout)
+        results.extend(function(q, k, v) for _ in range(800 if dropout else 1))
+    assert torch.stack(dropping).std(0).mean() > 0.05
+    torch.testing.assert_close(torch.stack(dropping).mean(0), plain[0], atol=0.15, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_half_precision_stays_near_the_naive_twin(kind, causal, dtype, kernels, device):
+    shape, rng = (2, 2, 70, 16), random.Random(3)
+    fast, naive = twins(kind, shape, rng, causal=causal, mask=torch.rand(2, 70) < 0.8)
+    *inputs, weights = torch.randn(4, *shape).to(dtype)
+    assert fast(*inputs).dtype == dtype
+    got = output_and_gradients(fast, inputs, weights)
+    expected = output_and_gradients(naive, [x.double() for x in inputs], weights)
+    for a, b in zip(got, expected, strict=True):
+        assert (a - b).norm() < 0.04 * b.norm()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_what_padding_holds_changes_nothing(kind, causal, kernels, device):
+    shape, mask = (3, 2, 50, 8), torch.rand(3, 50) < 0.6
+    mask[2] = False
+    fast, _ = twins(kind, shape, random.Random(0), causal=causal, mask=mask)
+    *inputs, weights = torch.randn(4, *shape)
+    expected = output_and_gradients(fast, inputs, weights)
+    for junk in 1e30, float("nan"):
+        spoilt = [x.masked_fill(~mask[:, None, :, None], junk) for x in inputs]
+        torch.testing.assert_close(output_and_gradients(fast, spoilt, weights), expected)
+    assert expected[0][2].abs().max() == 0
+
+
+@pytest.mark.parametrize("kind", ["lsh", "softmax"])
+def test_first_and_second_derivatives_match_finite_differences(kind):
+    shape = (1, 1, 7, 3)
+    fast, _ = twins(kind, shape, random.Random(4))
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert torch.autograd.gradcheck(fast, inputs)
+    assert torch.autograd.gradgradcheck(fast, inputs)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_of_length_squared_is_saved(kind, causal, dropout, kernels):
+    length, sizes = 1024, []
+    shape, mask = (1, 1, length, 8), torch.arange(length)[None] > 3
+    fast, _ = twins(kind, shape, random.Random(7), causal=causal, mask=mask, dropout=dropout)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
+        fast(*torch.randn(3, *shape, requires_grad=True))
+    assert 0 < max(sizes) <= length * length // 8
