@@ -1,0 +1,1 @@
+"""From files to a token store to the batch of any step."""

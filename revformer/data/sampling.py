@@ -1,0 +1,63 @@
+"""Which tokens make up example number n: a function of the seed and n, with no state."""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+
+
+def mix(*numbers: int) -> int:
+    """63 random bits from some integers, alike on every machine and in every release."""
+    data = struct.pack(f"<{len(numbers)}Q", *(number % 2**64 for number in numbers))
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
+
+
+def shuffled(index: int, size: int, seed: int) -> int:
+    """Item `index` of an endless sequence of permutations of `range(size)`.
+
+    Each is a Feistel network on the next power of four, applied until it lands in range.
+    """
+    epoch, item = divmod(index, size)
+    half = max(1, ((size - 1).bit_length() + 1) // 2)
+    while True:
+        left, right = divmod(item, 1 << half)
+        for turn in range(4):
+            left, right = right, left ^ mix(seed, epoch, turn, right) % (1 << half)
+        if (item := left << half | right) < size:
+            return item
+
+
+def training_window(tokens: range, length: int, index: int, seed: int) -> range:
+    """Each epoch cuts the tokens into windows at a new offset, and takes them in a new order."""
+    count = max(1, len(tokens) // length - 1)
+    offset = mix(seed, index // count) % (len(tokens) - count * length + 1)
+    start = offset + shuffled(index, count, seed) * length
+    return tokens[start : start + length]
+
+
+@dataclass(frozen=True)
+class ScoringWindows:
+    """Windows of at most `length` tokens that score each token exactly once.
+
+    With a `stride` below `length` they overlap, and the overlap is context only. With a `limit`,
+    only that many tokens are scored, in windows spread evenly.
+    """
+
+    tokens: range
+    length: int
+    stride: int
+    limit: int | None = None
+
+    def __len__(self) -> int:
+        return self._count(min(len(self.tokens), self.limit or len(self.tokens)))
+
+    def __getitem__(self, index: int) -> tuple[range, range]:
+        """The tokens in a window, and the ones among them to score."""
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        start = index * self._count(len(self.tokens)) // len(self) * self.stride
+        length = min(self.length, (self.limit or len(self.tokens)) - index * self.stride)
+        window = self.tokens[start : start + length]
+        return window, window[self.length - self.stride if index else 0 :]
+
+    def _count(self, n_tokens: int) -> int:
+        return 1 + max(0, -(-(n_tokens - self.length) // self.stride))

@@ -1,0 +1,1 @@
+"""Layers, the stacks built from them, and the models built on those."""

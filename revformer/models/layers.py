@@ -1,0 +1,105 @@
+"""The layers that treat each position alone, or nearly so."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`, sent to oneDNN as a 1x1 convolution where that is faster.
+
+    PyTorch gives fp32 products to MKL, which leaves AVX-512 unused on AMD processors.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.numel() // self.in_features
+        if not (
+            input.is_cpu
+            and input.dtype == self.weight.dtype == torch.float32
+            and rows >= 256
+            and rows * self.weight.numel() >= 2**23
+            and not torch.is_autocast_enabled("cpu")
+            and not torch.compiler.is_compiling()
+            and _onednn_is_faster()
+        ):
+            return super().forward(input)
+        image = input.reshape(1, rows, 1, self.in_features).permute(0, 3, 1, 2)
+        # Dilation means nothing to a 1x1 kernel, but keeps one thread from falling back to MKL.
+        out = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)
+        return out.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    capabilities: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
+    is_amd = "AMD" in capabilities.get("cpu_name", "")
+    return is_amd and capabilities.get("avx512_f", False) and torch.backends.mkldnn.is_available()
+
+
+class Dropout(nn.Dropout):
+    """`nn.Dropout`, with four decisions from each draw of the CPU's slow generator."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and 0 < self.p < 1 and input.is_cpu) or torch.compiler.is_compiling():
+            return super().forward(input)
+        words = input.new_empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        dropped = min(round(self.p * 2**16), 2**16 - 1)
+        keep = words.view(torch.int16)[: input.numel()].view(input.shape) >= dropped - 2**15
+        return input * keep * (2**16 / (2**16 - dropped))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, dim: int, hidden: int | None = None, activation: str = "gelu") -> None:
+        super().__init__()
+        gated = activation == "swiglu"
+        # The gate has a third matrix, so two thirds of the width give the same size.
+        hidden = hidden or (-(-dim // 3) * 8 if gated else 4 * dim)
+        self.activation = activation
+        self.up = Linear(dim, hidden * (2 if gated else 1), bias=False)
+        self.down = Linear(hidden, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        if self.activation == "swiglu":
+            gate, value = x.chunk(2, -1)
+            return self.down(F.silu(gate) * value)
+        if self.activation == "relu2":
+            x = x.relu()
+            return self.down(x * x)
+        return self.down(F.gelu(x))
+
+
+class ShortConvolution(nn.Module):
+    """Mixes each channel with its own values at the nearest positions."""
+
+    def __init__(self, dim: int, taps: int, causal: bool) -> None:
+        super().__init__()
+        self.before = taps - 1 if causal else taps // 2
+        self.weight = nn.Parameter(torch.empty(taps, dim).uniform_(-(taps**-0.5), taps**-0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[batch, length, dim] -> the same."""
+        padded = F.pad(x, (0, 0, self.before, len(self.weight) - 1 - self.before))
+        return self.unpadded(padded)
+
+    def unpadded(self, x: Tensor) -> Tensor:
+        """[batch, length + taps - 1, dim] -> [batch, length, dim]."""
+        image = x[:, :, None].permute(0, 3, 1, 2)
+        out = F.conv2d(image, self.weight.T[:, None, :, None], groups=x.shape[-1])
+        return out.permute(0, 2, 3, 1)[:, :, 0]
+
+
+class Sublayer(nn.Module):
+    """`dropout(layer(norm(x)))`: one half of a block."""
+
+    def __init__(self, dim: int, layer: nn.Module, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.layer = layer
+        self.dropout = Dropout(dropout)
+
+    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
+        return self.dropout(self.layer(self.norm(x), **kwargs))

@@ -1,0 +1,81 @@
+"""Rotary, axial and learned positions."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+
+from revformer.errors import ConfigError
+
+
+def rotate(x: Tensor, positions: Tensor | None = None) -> Tensor:
+    """Apply rotary positions to [batch, heads, length, head_dim].
+
+    `positions` is [batch, length] and counts from 0 by default. Only half of each head turns;
+    the other half lets tokens match, and share a bucket, by content at any distance.
+    """
+    length, head_dim = x.shape[2:]
+    if head_dim % 2:
+        return torch.cat([rotate(x[..., :-1], positions), x[..., -1:]], -1)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if positions is not None:
+        turns = _turns(positions, head_dim, wide)[:, :, None]
+    elif torch.compiler.is_compiling():
+        turns = _turns(torch.arange(length, device=x.device), head_dim, wide)[:, None]
+    else:
+        turns = _turns_from_zero(length, head_dim, wide, x.device)[:, None]
+    pairs = x.transpose(1, 2).to(wide).contiguous().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # Inductor generates no code for complex numbers
+        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype).transpose(1, 2)
+
+
+def _turns(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
+    """[..., head_dim / 2, (cos, sin)]. In fp32, an angle at position 1e6 would be off by 0.03."""
+    turning = max(1, head_dim // 4)
+    pairs = torch.arange(head_dim // 2, dtype=torch.float64, device=positions.device)
+    angles = positions[..., None] * (10000.0 ** (-pairs / turning) * (pairs < turning))
+    return torch.stack([angles.cos(), angles.sin()], -1).to(dtype)
+
+
+@lru_cache(maxsize=4)
+def _turns_from_zero(
+    length: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    with torch.inference_mode(False):  # the table may serve training later
+        return _turns(torch.arange(length, device=device), head_dim, dtype)
+
+
+class AbsolutePositions(nn.Module):
+    """Learned vectors for `max_len` positions: one table, or the sum of a row and a column."""
+
+    def __init__(self, dim: int, max_len: int, axial_shape: list[int] | None = None) -> None:
+        super().__init__()
+        self.shape = axial_shape or [max_len]
+        self.max_len = math.prod(self.shape)
+        self.tables = nn.ModuleList(nn.Embedding(size, dim) for size in self.shape)
+        for table in self.tables.parameters():
+            nn.init.normal_(table, std=len(self.shape) ** -0.5)
+
+    def check_length(self, length: int) -> None:
+        if length > self.max_len:
+            raise ConfigError(
+                f"{length} tokens are more than the {self.max_len} positions that this model has "
+                "learned; use fewer, or train with a larger max_len or with positions=rotary."
+            )
+
+    def forward(self, positions: Tensor) -> Tensor:
+        if len(self.shape) == 1:
+            return self.tables[0](positions)
+        return self.tables[0](positions // self.shape[1]) + self.tables[1](
+            positions % self.shape[1]
+        )
+
+
+def default_axial_shape(max_len: int) -> list[int]:
+    columns = 1 << math.ceil(math.log2(max_len) / 2)
+    return [-(-max_len // columns), columns]

@@ -1,0 +1,157 @@
+"""The reversible Transformer body, and its two presets."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revformer.attention.padding import Packing, as_mask
+from revformer.models.attention import (
+    FavorAttention,
+    FullAttention,
+    LocalAttention,
+    LSHAttention,
+    SelfAttention,
+    check_embeddings,
+)
+from revformer.models.caches import LayerCache
+from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
+from revformer.models.layers import FeedForward, Sublayer
+from revformer.models.positions import AbsolutePositions, default_axial_shape
+from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
+
+REFORMER: dict[str, Any] = {"pattern": ["lsh"]}
+PERFORMER: dict[str, Any] = {"pattern": ["favor"]}
+
+
+class Stack(nn.Module):
+    """Positions, `depth` reversible blocks of attention and feed-forward, and a final norm."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.positions = _absolute_positions(config)
+        distinct = min(len(config.pattern), config.depth) if config.tie_layers else config.depth
+        blocks = [_block(config, index) for index in range(distinct)]
+        self.layers = ReversibleSequence(
+            [blocks[index % distinct] for index in range(config.depth)],
+            config.memory,
+            config.fraction_bits,
+            exact=config.exact,
+            layer_dropout=config.layer_dropout,
+        )
+        self.norm = nn.LayerNorm(config.dim)
+
+    @property
+    def memory(self) -> str:
+        return self.layers.memory
+
+    @memory.setter
+    def memory(self, memory: str) -> None:
+        self.layers.memory = memory
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, caches: list[LayerCache] | None = None
+    ) -> Tensor:
+        """[batch, length, dim] -> the same. `mask` is True at real tokens; padding gives zeros."""
+        check_embeddings(x, self.config.dim)
+        if (mask := as_mask(mask, x.shape[:2])) is None:
+            return self._packed(x, None, caches)
+        packing = Packing(mask)
+        needs_mask = caches is not None or not self.config.causal
+        out = self._packed(packing.pack(x), packing.mask if needs_mask else None, caches)
+        return packing.unpack(out)
+
+    def new_caches(self, capacity: int) -> list[LayerCache]:
+        """Empty caches for rows of up to `capacity` tokens. The first call takes the prompt."""
+        if self.positions:
+            self.positions.check_length(capacity)
+        return [LayerCache(capacity) for _ in self.layers]
+
+    def _packed(self, x: Tensor, mask: Tensor | None, caches: list[LayerCache] | None) -> Tensor:
+        if self.positions:
+            self.positions.check_length(x.shape[1])
+            positions = torch.arange(x.shape[1], device=x.device)
+            if caches and caches[0].lengths is not None:
+                positions = positions + caches[0].lengths[:, None]
+            x = x + self.positions(positions)
+        f_kwargs = [{"mask": mask, "cache": cache} for cache in caches or [None] * len(self.layers)]
+        return self.norm(self.layers(x, f_kwargs))
+
+
+class Reformer(Stack):
+    """A stack with LSH attention. The options are the fields of `ModelConfig`."""
+
+    def __init__(self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Any) -> None:
+        options = REFORMER | options
+        super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **options))
+
+
+class Performer(Stack):
+    """A stack with FAVOR+ attention. The options are the fields of `ModelConfig`."""
+
+    def __init__(self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Any) -> None:
+        options = PERFORMER | options
+        super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **options))
+
+
+def automatic_chunks(x: Tensor, width: int) -> int:
+    """Into how many pieces to cut the positions of `x` for a layer that widens them to `width`.
+
+    The CPU is fastest on pieces that its allocator reuses; a GPU needs larger ones to stay busy.
+    """
+    return math.ceil(x.numel() // x.shape[-1] * width / (2**21 if x.is_cpu else 2**26))
+
+
+def _block(config: ModelConfig, index: int) -> ReversibleBlock:
+    feed_forward = FeedForward(config.dim, config.ff_dim, config.activation)
+    automatic = partial(automatic_chunks, width=feed_forward.up.out_features)
+    return ReversibleBlock(
+        Sublayer(config.dim, _attention(config, index), config.dropout),
+        Sublayer(config.dim, feed_forward, config.dropout),
+        g_chunks=config.ff_chunks or automatic,
+    )
+
+
+def _attention(config: ModelConfig, index: int) -> SelfAttention:
+    shared: dict[str, Any] = {
+        "dim": config.dim,
+        "heads": config.heads,
+        "head_dim": config.head_dim,
+        "causal": config.causal,
+        "rotary": config.positions == "rotary",
+        "conv_taps": config.conv_taps,
+        "attn_dropout": config.attn_dropout,
+    }
+    match config.pattern[index % len(config.pattern)]:
+        case "lsh":
+            return LSHAttention(
+                n_hashes=config.n_hashes,
+                bucket_size=config.bucket_size,
+                n_buckets=config.n_buckets,
+                max_len=config.max_len or DEFAULT_MAX_LEN,
+                seed=index,
+                **shared,
+            )
+        case "favor":
+            return FavorAttention(
+                n_features=config.n_features,
+                feature_map=config.feature_map,
+                redraw_every=config.redraw_every,
+                seed=index,
+                **shared,
+            )
+        case "local":
+            return LocalAttention(window=config.window, **shared)
+        case _:
+            return FullAttention(**shared)
+
+
+def _absolute_positions(config: ModelConfig) -> AbsolutePositions | None:
+    max_len = config.max_len or DEFAULT_MAX_LEN
+    if config.positions == "axial":
+        shape = config.axial_shape or default_axial_shape(max_len)
+        return AbsolutePositions(config.dim, max_len, shape)
+    return AbsolutePositions(config.dim, max_len) if config.positions == "learned" else None
