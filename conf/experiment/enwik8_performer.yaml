@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - enwik8
+
+model:
+  pattern: [favor]

@@ -1,0 +1,2 @@
+# Reversible, with full attention.
+pattern: [full]

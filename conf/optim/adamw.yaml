@@ -1,0 +1,2 @@
+name: adamw
+lr: 6e-3

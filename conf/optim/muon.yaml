@@ -1,0 +1,2 @@
+name: muon
+lr: 2e-2

@@ -1,0 +1,72 @@
+"""Reversible Transformers: the gradients of stored activations, in memory constant in depth."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from revformer.errors import ReplayError, RevformerError, StreamOverflowError
+from revformer.models.attention import redraw_features
+from revformer.models.language_model import PerformerLM, ReformerLM
+from revformer.models.stack import Performer, Reformer
+from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
+from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
+from revformer.reversible.coupling import AdditiveCoupling, AffineCoupling
+from revformer.reversible.diagnostics import unused_parameters, verify
+from revformer.reversible.grad_cache import GradCache, cached_backward, cached_forward, gather_ranks
+from revformer.reversible.invertible import Invertible, check_inverse
+from revformer.reversible.replay import is_replaying
+
+if TYPE_CHECKING:
+    from revformer.training.config import TrainerConfig
+    from revformer.training.loading import load
+    from revformer.training.optim import OptimConfig
+    from revformer.training.task import Task
+    from revformer.training.trainer import Trainer
+    from revformer.training.wandb_logger import WandbConfig
+
+__all__ = [
+    "AdditiveCoupling",
+    "AffineCoupling",
+    "GradCache",
+    "Invertible",
+    "cached_backward",
+    "cached_forward",
+    "check_inverse",
+    "gather_ranks",
+    "OptimConfig",
+    "Performer",
+    "PerformerLM",
+    "Reformer",
+    "ReformerLM",
+    "ReplayError",
+    "ReversibleBlock",
+    "ReversibleSequence",
+    "RevformerError",
+    "StreamOverflowError",
+    "Task",
+    "Trainer",
+    "TrainerConfig",
+    "WandbConfig",
+    "add_auxiliary_loss",
+    "auxiliary_losses",
+    "is_replaying",
+    "load",
+    "redraw_features",
+    "unused_parameters",
+    "verify",
+]
+
+# Those who use only the layers do not pay for importing the trainer.
+_TRAINING = {
+    "OptimConfig": "optim",
+    "Task": "task",
+    "Trainer": "trainer",
+    "TrainerConfig": "config",
+    "WandbConfig": "wandb_logger",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TRAINING:
+        raise AttributeError(f"module 'revformer' has no attribute {name!r}")
+    return getattr(import_module(f"revformer.training.{_TRAINING[name]}"), name)

@@ -1,0 +1,56 @@
+"""From Hydra's composed YAML to a checked `RunConfig`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from revformer.cli.overrides import KEYS, key_of, unknown_key
+from revformer.errors import ConfigError
+from revformer.training.checkpoint import find_checkpoint
+from revformer.training.run_config import RunConfig
+from revformer.training.run_directory import flatten
+
+
+def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:
+    """`resume` takes all settings from its checkpoint, and `init_from` those of the model.
+
+    Keys on the command line then apply on top. If it chooses a group that holds those settings,
+    such as an experiment, they come from there instead, and must fit the checkpoint.
+    """
+    values = _checked(composed)
+    if not (source := values["resume"] or values["init_from"]):
+        return RunConfig.from_dict(values)
+    saved = asdict(RunConfig.from_checkpoint(find_checkpoint(Path(source).expanduser())))
+    given = {key_of(override) for override in overrides}
+    groups = {key for key in given if key not in KEYS and not key.startswith("hydra")} - {"sweep"}
+    if values["resume"]:
+        inherited = set() if groups else {*KEYS} - {"resume", "init_from"}
+    else:
+        inherited = {key for key in KEYS if key.startswith("model.")}
+        if groups & {"experiment", "model"}:
+            inherited = set()
+        if saved["model"]["positions"] == "rotary":
+            inherited -= {"model.max_len"}
+        if saved["task"]["name"] != values["task"]["name"]:
+            inherited -= {"model.causal"}
+    for key, value in flatten(saved).items():
+        if key in (inherited | {"model.vocab_size"}) - given:
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values)[name] = value
+    return RunConfig.from_dict(values)
+
+
+def _checked(composed: DictConfig) -> dict[str, Any]:
+    """Merged onto a fresh schema, since a key that comes with "+" passes Hydra unchecked."""
+    try:
+        written: Any = OmegaConf.to_container(composed, resolve=False)
+        for key in flatten(written).keys() - set(KEYS):
+            raise unknown_key(key)
+        merged = OmegaConf.merge(OmegaConf.structured(RunConfig), composed)
+        values: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return values

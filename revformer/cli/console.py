@@ -1,0 +1,45 @@
+"""Short errors, exit statuses and tables."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from revformer.errors import RevformerError
+from revformer.training.launch import exit_now, show_warnings
+from revformer.training.signals import Interrupted
+from revformer.training.world import is_launched
+
+
+def run_command(command: Callable[[], Any]) -> None:
+    show_warnings()
+    status: Any = 0
+    try:
+        command()
+    except RevformerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 1
+    except Interrupted as stop:
+        status = stop.code
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        exit_now(141)
+    if is_launched():
+        exit_now(status)
+    if status:
+        sys.exit(status)
+
+
+def is_first_rank() -> bool:
+    return not is_launched() or os.environ.get("RANK", "0") == "0"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    cells = [list(header), *([cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,136 @@
+"""The Hydra application behind `python -m revformer.train`."""
+
+import hashlib
+import os
+import re
+import secrets
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from revformer.cli.composition import to_run_config
+from revformer.cli.console import table
+from revformer.cli.overrides import key_of, prepare_arguments
+from revformer.errors import ConfigError
+from revformer.training.checkpoint import is_checkpoint
+from revformer.training.run import run
+from revformer.training.run_config import RunConfig
+from revformer.training.sweep import job_labels, list_jobs, run_job
+from revformer.training.world import World, is_launched
+
+_PACKAGE = Path(__file__).parent.parent
+CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
+
+
+def main() -> None:
+    sys.argv[1:] = prepare_arguments(sys.argv[1:], CONF)
+    register(sys.argv[1:])
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        cause = str(error.__cause__ or "").partition("\n")[0]
+        message = (
+            str(error).partition("Config search path")[0].partition("\n    full_key")[0].strip()
+        )
+        raise ConfigError(message if cause in message else f"{message}: {cause}") from None
+
+
+def register(arguments: list[str]) -> None:
+    """Give Hydra the schema, and the names of the default directories."""
+    ConfigStore.instance().store("schema", RunConfig)
+    for name, resolver in {
+        "run_directory": partial(_run_directory, _fresh_directory()),
+        "sweep_directory": partial(str, _sweep_directory(arguments)),
+    }.items():
+        OmegaConf.register_new_resolver(f"revformer.{name}", resolver, replace=True)
+
+
+def job(composed: DictConfig) -> float:
+    """Train, and return the validation metric, which Hydra's sweepers minimise."""
+    context = HydraConfig.get()
+    directory = Path(context.runtime.output_dir)
+    overrides: Any = OmegaConf.to_container(context.overrides.task, resolve=False)
+    configure = partial(to_run_config, composed, overrides)
+    if context.mode == RunMode.MULTIRUN:
+        return run_job(configure, Path(context.sweep.dir).absolute(), directory, overrides)
+    try:
+        config = configure()
+        if not is_launched():
+            return run(config, directory)
+        return run(config, World.join(config.trainer.device).gather(directory)[0])
+    finally:
+        # Hydra has made one for each rank of torchrun, and for a run that could not start.
+        with suppress(OSError):
+            directory.rmdir()
+
+
+class SweepReport(Callback):
+    """Ends a sweep with its ranked table. Hydra turns a callback's errors into warnings."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if is_launched():
+            raise SystemExit("error: A sweep cannot run under torchrun; use -m with trainer.nproc.")
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        sweep = Path(config.hydra.sweep.dir)
+        if not (jobs := list_jobs(sweep)):
+            return
+        rows = [
+            [rank if job.score is not None else None, job.score, job.state, job.directory, label]
+            for rank, (job, label) in enumerate(zip(jobs, job_labels(jobs), strict=True), 1)
+        ]
+        metric = f"val/{jobs[0].objective or 'loss'}"
+        print(table(["rank", metric, "state", "directory", "overrides"], rows), flush=True)
+        if jobs[0].score is None:
+            raise SystemExit(f"error: No job in {sweep} has finished; see the errors above.")
+
+
+def _run_directory(fresh: str, resume: str | None) -> str:
+    if resume is None:
+        return fresh
+    path = Path(resume).expanduser().absolute()
+    if not path.exists():
+        return fresh
+    folder = path.parent if is_checkpoint(path) else path
+    if folder.name == "checkpoints":
+        return str(folder.parent)
+    return fresh if is_checkpoint(path) else str(path)
+
+
+def _fresh_directory() -> str:
+    """A job that its scheduler starts again gets the same name, and so finds its checkpoints."""
+    env = os.environ
+    # In an interactive allocation, one job id covers many runs; only sbatch jobs are requeued.
+    if "SLURM_JOB_ID" in env and env.get("ENVIRONMENT") == "BATCH":
+        return f"outputs/slurm-{env['SLURM_JOB_ID']}-{_digest(sys.argv[1:])}"
+    if int(env.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0 and "TORCHELASTIC_RUN_ID" in env:
+        return f"outputs/torchrun-{_digest([env['TORCHELASTIC_RUN_ID'], *sys.argv[1:]])}"
+    return f"outputs/{time.strftime('%Y-%m-%d/%H-%M-%S')}-{secrets.token_hex(2)}"
+
+
+def _sweep_directory(arguments: list[str]) -> str:
+    """The same command gives the same directory, so starting a sweep again continues it."""
+    overrides = [a for a in arguments if "=" in a and not key_of(a).startswith("hydra/launcher")]
+    overrides = [a for a in overrides if not key_of(a).startswith("hydra.launcher")]
+    swept = [key_of(a).rpartition(".")[2] for a in overrides if "," in a]
+    swept += [a.partition("=")[2] for a in overrides if key_of(a) == "sweep"]
+    name = re.sub(r"[^\w-]", "_", "-".join(swept), flags=re.ASCII)[:40] or "sweep"
+    return f"multirun/{name}-{_digest(overrides)}"
+
+
+def _digest(arguments: list[str]) -> str:
+    return hashlib.sha256(repr(arguments).encode()).hexdigest()[:8]

@@ -1,0 +1,70 @@
+"""Check and mend a command line before Hydra reads it."""
+
+import re
+from dataclasses import asdict
+from difflib import get_close_matches
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from revformer.errors import ConfigError
+from revformer.training.run_config import RunConfig
+from revformer.training.run_directory import flatten
+
+KEYS = list(flatten(asdict(RunConfig())))
+
+_OVERRIDE = re.compile(r"([+~]*)([\w./@]+)=(.*)", re.DOTALL)
+_TEXT_KEYS = re.compile(
+    r"resume|init_from|hydra\.(run|sweep)\.dir|data\.(\w*path|dir|tokenizer|url)|\w+\.\w+_field"
+    r"|wandb\.(name|group|project)"
+)
+
+
+def prepare_arguments(arguments: list[str], built_in: Path) -> list[str]:
+    is_sweep = "-m" in arguments or "--multirun" in arguments
+    for flag, value in zip(arguments, [*arguments[1:], ""], strict=False):
+        name, equals, inline = flag.partition("=")
+        if name in ("--config-dir", "-cd"):
+            _check_config_dir(Path(inline if equals else value), built_in)
+    return [_prepare(argument, is_sweep) for argument in arguments]
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def unknown_key(key: str) -> ConfigError:
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = same_name or get_close_matches(key, [*KEYS, "+experiment"], n=1)
+    hint = f"did you mean {close[0]}?" if close else "--help lists them all."
+    return ConfigError(f"{key} is not a setting; {hint}")
+
+
+def _prepare(argument: str, is_sweep: bool) -> str:
+    if not (match := _OVERRIDE.fullmatch(argument)):
+        return argument
+    prefix, key, value = match.groups()
+    is_known = key in KEYS or key.startswith("hydra") or any(k.startswith(f"{key}.") for k in KEYS)
+    if not is_known and key not in ("experiment", "sweep") and ("." in key or not prefix):
+        raise unknown_key(key)
+    if not _TEXT_KEYS.fullmatch(key) or value in ("", "null") or re.search(r"^['\"]|\$\{", value):
+        return argument
+    # Hydra's grammar refuses "=", brackets and accents outside of quotes.
+    is_list = is_sweep and not key.startswith("hydra") and not Path(value).exists()
+    parts = value.split(",") if is_list else [value]
+    quoted = (p if p == "null" else QuotedString(p, Quote.single).with_quotes() for p in parts)
+    return f"{prefix}{key}={','.join(quoted)}"
+
+
+def _check_config_dir(folder: Path, built_in: Path) -> None:
+    if not folder.is_dir():
+        raise ConfigError(f"--config-dir {folder} is not a folder; give the one above experiment/.")
+    if folder.resolve() == built_in.resolve():
+        return
+    for own in built_in.glob("*/*.yaml"):
+        file = folder / own.relative_to(built_in)
+        if file.exists() and file.read_bytes() != own.read_bytes():
+            raise ConfigError(
+                f"{file} has the name of a built-in file, which Hydra would use in its place; "
+                "rename yours."
+            )

@@ -1,0 +1,72 @@
+"""Continue a prompt with the model in a checkpoint, printing the text as it comes."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+
+from revformer.cli.console import run_command
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError
+from revformer.models.decoding import Sampling
+from revformer.training.loading import load
+from revformer.training.metrics import printable
+from revformer.training.world import pick_device
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m revformer.generate", description=__doc__)
+    add = parser.add_argument
+    add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
+    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add("--prompt", default="", metavar="TEXT", help="by default, the start of a document")
+    add("--max-new-tokens", type=int, metavar="N", help="256, or as many as the positions allow")
+    add("--temperature", type=float, default=0.8, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that sum to P")
+    add("--stop-token", type=int, metavar="ID", help="stop when this token is drawn")
+    add("--seed", type=int, metavar="N", help="makes the text repeatable")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    flags = parser.parse_args()
+    run_command(lambda: _generate(flags))
+
+
+def _generate(flags: argparse.Namespace) -> None:
+    seed = torch.seed() if flags.seed is None else flags.seed
+    sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.stop_token, seed)
+    device = pick_device(flags.device)
+    model = load(flags.path, best=flags.best, device=device)
+    if not hasattr(model, "stream") or not model.config.causal:
+        raise ConfigError(
+            f"The model in {flags.path} does not generate text; use a language model."
+        )
+    tokenizer = model.tokenizer
+    prompt = tokenizer.encode(flags.prompt) or [tokenizer.separator]
+    count = flags.max_new_tokens
+    if count is None:
+        positions = model.stack.positions
+        count = max(1, min(256, positions.max_len - len(prompt))) if positions else 256
+    steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
+    tokens = (int(step) for step in steps)
+    sys.stdout.write(printable(flags.prompt))
+    for text in _as_text(tokenizer, prompt, (t for t in tokens if t != flags.stop_token)):
+        print(printable(text), end="", flush=True)
+    print()
+
+
+def _as_text(tokenizer: Tokenizer, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Decode after some context, which decides spacing, and hold back half-finished characters."""
+    context, pending = context[-8:], []
+    for token in tokens:
+        pending.append(token)
+        text = tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+        if not text.endswith("\ufffd"):
+            yield text
+            context, pending = (context + pending)[-8:], []
+    yield tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The one trainer, and all that a run needs around it."""

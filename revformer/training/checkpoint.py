@@ -1,0 +1,175 @@
+"""A checkpoint on disk: JSON and safetensors, which run no code. See docs/formats.md."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from revformer.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
+TOKENIZER = "tokenizer.json"
+
+
+class DamagedCheckpointError(CheckpointError):
+    """Another checkpoint of the same run may still be whole."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    config: dict[str, Any]
+    fingerprint: str
+    metrics: dict[str, float]  # of the validation at this step, if there was one
+    score: float | None  # the task's objective among them
+    scaler: dict[str, Any]
+    run_id: str
+    files: dict[str, str]  # the SHA-256 of each
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((path / MANIFEST).read_text("utf-8"))
+            version = manifest.pop("format")
+            if version == FORMAT:
+                if manifest.pop("sha256") != _digest_of(manifest):
+                    raise ValueError("its checksum is wrong")
+                return cls(path, **manifest)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _damaged(path, f"{MANIFEST} cannot be read ({error})") from None
+        raise CheckpointError(
+            f"{path} has format {version}, and this revformer reads format {FORMAT}; upgrade it."
+        )
+
+    @classmethod
+    def write(
+        cls,
+        path: Path,
+        tensors: Mapping[str, dict[str, Tensor]],
+        texts: Mapping[str, str],
+        **manifest: Any,
+    ) -> "Checkpoint":
+        """Write aside, sync and rename, so that `path` is either absent or whole."""
+        partial = path.with_name(f".partial-{path.name}")
+        try:
+            partial.mkdir(parents=True)
+            for name, text in texts.items():
+                (partial / name).write_text(text, "utf-8")
+            for name, contents in tensors.items():
+                save_file(contents, partial / name)
+            manifest["files"] = {name: _file_digest(partial / name) for name in (*tensors, *texts)}
+            manifest = json.loads(json.dumps(manifest))
+            whole = {"format": FORMAT, **manifest, "sha256": _digest_of(manifest)}
+            (partial / MANIFEST).write_text(json.dumps(whole, indent=2), "utf-8")
+            for name in tensors:  # safetensors makes them private to the user
+                shutil.copymode(partial / MANIFEST, partial / name)
+            for written in *partial.iterdir(), partial:
+                sync(written)
+            partial.rename(path)
+            sync(path.parent)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise CheckpointError(
+                f"The checkpoint {path} cannot be written ({error}). Earlier ones are intact: free "
+                f"some space, then continue with resume={path.parent.parent}."
+            ) from None
+        return cls(path, **manifest)
+
+    def verify(self, with_optimizer: bool) -> "Checkpoint":
+        for name, digest in self.files.items():
+            if name == OPTIMIZER and not with_optimizer:
+                continue
+            if not (self.path / name).is_file():
+                raise _damaged(self.path, f"{name} is missing")
+            if _file_digest(self.path / name) != digest:
+                raise _damaged(self.path, f"{name} does not match its checksum")
+        return self
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        return load_file(self.path / name)
+
+
+def checkpoint_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    paths = (run / "checkpoints").glob("step-*")
+    return sorted((p for p in paths if re.fullmatch(r"step-\d+", p.name)), key=step_of)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def ranked_checkpoints(run: Path) -> list[Checkpoint]:
+    """The validated ones, best first."""
+    scored = []
+    for path in list_checkpoints(run):
+        with suppress(DamagedCheckpointError):
+            if (checkpoint := Checkpoint.read(path)).score is not None:
+                scored.append(checkpoint)
+    return sorted(scored, key=lambda checkpoint: (checkpoint.score, -checkpoint.step))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).exists() or (path / MODEL).exists()
+
+
+def find_checkpoint(path: Path, best: bool = False, with_optimizer: bool = False) -> Checkpoint:
+    """The checkpoint at `path` or, in a run directory, the newest or best one that is whole."""
+    if is_checkpoint(path):
+        return Checkpoint.read(path).verify(with_optimizer)
+    run = path.parent if path.name == "checkpoints" and not list_checkpoints(path) else path
+    candidates = list_checkpoints(run)[::-1]
+    if not candidates:
+        state = "holds no checkpoint" if path.exists() else "does not exist"
+        raise CheckpointError(f"{path} {state}; give a run directory or one of its checkpoints.")
+    if best and not (candidates := [checkpoint.path for checkpoint in ranked_checkpoints(run)]):
+        raise CheckpointError(f"No checkpoint in {path} has been validated, so none is the best.")
+    for candidate in candidates[:-1]:
+        try:
+            return Checkpoint.read(candidate).verify(with_optimizer)
+        except DamagedCheckpointError as error:
+            logger.warning("%s Trying the one before it.", error)
+    return Checkpoint.read(candidates[-1]).verify(with_optimizer)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _damaged(path: Path, reason: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {path} is damaged: {reason}.")
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _digest_of(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,172 @@
+"""Run a function on several local ranks, and see to it that none outlives the others."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from revformer.errors import ConfigError, RevformerError
+from revformer.training.signals import Interrupted, StopSignals
+from revformer.training.world import backend_for, pick_device
+
+T = TypeVar("T")
+
+
+class RankError(RevformerError, RuntimeError):
+    """A rank crashed or was killed."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    value: Any = None
+    error: BaseException | None = None
+    time: float = 0.0
+
+
+def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
+    """Call `function` in `nproc` fresh processes that share a group; return rank 0's result.
+
+    If a rank fails, the others are killed and its error is raised here. A signal to stop is
+    passed on, and the ranks get all the time that they need to save.
+    """
+    pick_device(device, nproc - 1)
+    if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
+        multiprocessing.set_start_method("spawn", force=True)  # children would not know joblib's
+    context = multiprocessing.get_context("spawn")
+    shared = "OMP_NUM_THREADS" not in os.environ
+    threads = max(1, torch.get_num_threads() // (nproc if shared else 1))
+    ranks: dict[Any, Any] = {}
+
+    def ask_to_stop() -> None:
+        for process in ranks.values():
+            process.terminate()
+
+    with tempfile.TemporaryDirectory() as scratch, StopSignals(ask_to_stop) as signals:
+        try:  # plain pickle: multiprocessing's own would let the ranks share their tensors
+            Path(scratch, "job").write_bytes(pickle.dumps(function))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"nproc={nproc} sends the model and task to other processes, which failed "
+                f"({error}); define their classes at the top of a module, or use torchrun."
+            ) from None
+        try:
+            for rank in range(nproc):
+                receiver, sender = context.Pipe(duplex=False)
+                arguments = (Path(scratch), rank, nproc, device, threads, sender)
+                process = context.Process(target=_run_rank, args=arguments)
+                process.start()
+                ranks[receiver] = process
+                sender.close()
+            if signals.received:
+                ask_to_stop()
+            outcomes = _collect(ranks)
+        finally:
+            for process in ranks.values():
+                process.kill()
+                process.join()
+    if failures := [outcome for outcome in outcomes.values() if outcome.error]:
+        error = min(failures, key=lambda outcome: outcome.time).error
+        assert error is not None
+        if signals.received and isinstance(error, Interrupted | RankError):
+            raise Interrupted(128 + signals.received)
+        raise error
+    if signals.received:
+        raise Interrupted(128 + signals.received)
+    return outcomes[0].value
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skip the interpreter's clean-up, in which gloo's threads sometimes hang."""
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def show_warnings() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+
+
+def _collect(ranks: dict[Any, Any]) -> dict[int, _Outcome]:
+    """Wait for all ranks or, after a crash, a second more: its cause may be the last to arrive."""
+    pending = {receiver: rank for rank, receiver in enumerate(ranks)}
+    outcomes: dict[int, _Outcome] = {}
+    deadline = float("inf")
+    while pending and time.monotonic() < deadline:
+        ready = wait(list(pending), timeout=0.5)
+        for receiver in list(pending):
+            process = ranks[receiver]
+            # A dead rank's own children may keep its end of the pipe open.
+            if receiver not in ready and process.is_alive():
+                continue
+            rank = pending.pop(receiver)
+            outcomes[rank] = outcome = _receive(receiver, process, rank)
+            if outcome.error and not isinstance(outcome.error, Interrupted):
+                deadline = min(deadline, time.monotonic() + 1)
+    return outcomes
+
+
+def _receive(receiver: Any, process: Any, rank: int) -> _Outcome:
+    with suppress(EOFError):
+        if receiver.poll():
+            return pickle.loads(receiver.recv_bytes())
+    process.join(5)
+    status = process.exitcode or 0
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+    hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
+    return _Outcome(error=RankError(f"Rank {rank} {how}.{hint}"))
+
+
+def _run_rank(scratch: Path, rank: int, nproc: int, device: str, threads: int, sender: Any) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on
+    os.environ["LOCAL_RANK"] = str(rank)
+    if "lo" in (name for _, name in socket.if_nameindex()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(threads)
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a kill would leak
+    show_warnings()
+    try:
+        function = pickle.loads((scratch / "job").read_bytes())
+        if nproc > 1:  # meeting through a file, so that jobs side by side need no port
+            store = dist.FileStore(str(scratch / "store"), nproc)
+            backend = backend_for(pick_device(device, rank))
+            dist.init_process_group(backend, store=store, rank=rank, world_size=nproc)
+        value = function()
+        outcome = _Outcome(value if rank == 0 else None)
+    except (RevformerError, Interrupted) as error:
+        outcome = _Outcome(error=error, time=time.time())
+    except BaseException:
+        failure = RankError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}")
+        outcome = _Outcome(error=failure, time=time.time())
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError):
+            stream.flush()
+    sender.send_bytes(pickle.dumps(outcome))
+    if not isinstance(outcome.error, Interrupted | None):
+        exit_now(1)
+    _exit_with_parent()  # or when it kills us: until then, slower ranks may need our sockets
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,65 @@
+"""Spread a model over the ranks, by replicating it (DDP) or by sharding it (FSDP2)."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from revformer.errors import ConfigError
+from revformer.reversible.blocks import ReversibleBlock
+from revformer.reversible.diagnostics import unused_parameters
+from revformer.training.config import TrainerConfig
+from revformer.training.world import World
+
+
+class ParallelModel:
+    """`module` is what training calls. Gradients come out averaged over the ranks."""
+
+    def __init__(self, model: nn.Module, world: World, config: TrainerConfig) -> None:
+        self._model = model.to(world.device)
+        self.module = model
+        self.is_sharded = world.size > 1 and config.strategy == "fsdp"
+        blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
+        if config.compile:
+            for sublayer in [s for block in blocks for s in (block.f, block.g)] or [model]:
+                sublayer.compile()
+        if self.is_sharded:
+            _shard(model, blocks, world)
+        elif world.size > 1:
+            self.module = DistributedDataParallel(
+                model, find_unused_parameters=config.find_unused_parameters
+            )
+        self.needs_every_parameter = self.module is not model and not config.find_unused_parameters
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """DDP reduces once a step. FSDP reduces each time, or it would hold whole gradients."""
+        if isinstance(self.module, DistributedDataParallel) and not is_last:
+            return self.module.no_sync()
+        return nullcontext()
+
+    def check_all_used(self, loss: Tensor) -> None:
+        """DDP would wait for the missing gradients, and a step later list only their indices."""
+        if self.needs_every_parameter and (names := unused_parameters(self._model, loss)):
+            raise ConfigError(
+                f"These parameters took no part in the loss: {', '.join(names)}. Freeze them, or "
+                "set trainer.find_unused_parameters=true."
+            )
+
+
+def _shard(model: nn.Module, blocks: list[ReversibleBlock], world: World) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    # Unlike DDP, FSDP takes each rank's initial weights as they are.
+    for tensor in model.state_dict().values():
+        torch.distributed.broadcast(tensor, 0)
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    parameters = [id(parameter) for block in blocks for parameter in block.parameters()]
+    if len(set(parameters)) == len(parameters):  # a parameter can belong to one unit only
+        for block in blocks:
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    if hasattr(model, "generate"):
+        register_fsdp_forward_method(model, "generate")

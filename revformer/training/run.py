@@ -1,0 +1,76 @@
+"""One training run, from its `RunConfig` to its final metric."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from revformer.data.sampling import mix
+from revformer.data.tokenizer import read_tokenizer
+from revformer.errors import ConfigError
+from revformer.training.checkpoint import MODEL, find_checkpoint
+from revformer.training.launch import launch
+from revformer.training.loading import saved_tokenizer
+from revformer.training.run_config import RunConfig
+from revformer.training.state import load_model
+from revformer.training.tasks.base import ConfiguredTask
+from revformer.training.tasks.config import Scoring
+from revformer.training.tasks.registry import TASKS
+from revformer.training.trainer import Trainer
+from revformer.training.world import is_launched
+
+
+def run(config: RunConfig, directory: Path, isolated: bool = False) -> float:
+    """Train and return the task's objective. `isolated` takes a fresh process even for one rank."""
+    task = open_task(config)  # here, so that bad data stops the run before any rank starts
+    trainer = config.trainer
+    if (trainer.nproc > 1 or isolated) and not is_launched():
+        return launch(partial(_train, task, directory), trainer.nproc, trainer.device)
+    return _train(task, directory)
+
+
+def open_task(config: RunConfig) -> ConfiguredTask:
+    if config.resume and config.init_from:
+        raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
+    config = config.with_absolute_paths()
+    if source := config.resume or config.init_from:
+        tokenizer = saved_tokenizer(find_checkpoint(Path(source).expanduser()))
+        path = config.data.tokenizer
+        if path and Path(path).exists() and read_tokenizer(path).definition != tokenizer.definition:
+            raise ConfigError(
+                f"data.tokenizer={path} is not the tokenizer that {source} was trained with; set "
+                "data.tokenizer=null to use the one in the checkpoint."
+            )
+    else:
+        tokenizer = read_tokenizer(config.data.tokenizer)
+    task = TASKS[config.task.name](config, tokenizer, Scoring(limit=config.trainer.eval_tokens))
+    task.check_trainable()
+    return task
+
+
+def build_model(task: ConfiguredTask) -> Any:
+    config = task.config
+    torch.manual_seed(mix(config.seed))
+    model: Any = task.build_model(config)
+    model.tokenizer = task.tokenizer
+    if config.init_from:
+        checkpoint = find_checkpoint(Path(config.init_from).expanduser())
+        load_model(model, checkpoint.tensors(MODEL), str(checkpoint.path))
+    return model
+
+
+def _train(task: ConfiguredTask, directory: Path) -> float:
+    config = task.config
+    trainer = Trainer(
+        build_model(task),
+        task,
+        directory,
+        config.trainer,
+        config.optim,
+        seed=config.seed,
+        wandb=config.wandb,
+        settings=asdict(config),
+    )
+    return trainer.fit(Path(config.resume).expanduser() if config.resume else None)[task.objective]

@@ -1,0 +1,139 @@
+"""The jobs of a sweep: each in its own processes, with its outcome in job.json."""
+
+import hashlib
+import json
+import logging
+import math
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from revformer.errors import DivergedError, RevformerError, StreamOverflowError
+from revformer.training.checkpoint import list_checkpoints
+from revformer.training.run import run
+from revformer.training.run_config import RunConfig
+from revformer.training.run_directory import write_atomically
+from revformer.training.tasks.registry import TASKS
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    directory: Path
+    overrides: list[str]
+    state: str = "interrupted"  # until it is finished, diverged or failed
+    digest: str = ""  # of its settings
+    objective: str = ""
+    score: float | None = None
+    error: str | None = None
+
+    @classmethod
+    def read(cls, directory: Path) -> "Job | None":
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads((directory / "job.json").read_text("utf-8"))
+            if record.pop("format") == FORMAT:
+                return cls(directory, **record)
+        return None
+
+    def write(self) -> None:
+        record = {key: value for key, value in asdict(self).items() if key != "directory"}
+        write_atomically(self.directory / "job.json", json.dumps({"format": FORMAT, **record}))
+
+
+def run_job(
+    configure: Callable[[], RunConfig], sweep: Path, directory: Path, overrides: list[str]
+) -> float:
+    """Return the job's objective, or inf if it fails: sweepers take that, but not NaN."""
+    job, earlier = Job(directory, overrides), Job.read(directory)
+    is_taken = earlier is not None and earlier.state == "finished"
+    try:
+        config = configure()
+        digest = hashlib.sha256(json.dumps(asdict(config)).encode()).hexdigest()[:16]
+        job = replace(job, digest=digest, objective=TASKS[config.task.name].objective)
+        if earlier and earlier.digest == digest and earlier.score is not None:
+            print(f"{directory}: finished before, skipping", flush=True)
+            return earlier.score
+        if not is_taken:
+            job.write()
+        name = config.wandb.name or f"{sweep.name}/{directory.name}"
+        wandb = replace(config.wandb, group=config.wandb.group or sweep.name, name=name)
+        with _own_devices(config, sweep) as device:
+            config = replace(config, wandb=wandb, trainer=replace(config.trainer, device=device))
+            score = run(config, directory, isolated=True)
+    except Exception as error:
+        message = str(error) if isinstance(error, RevformerError) else traceback.format_exc()
+        state = "diverged" if isinstance(error, DivergedError | StreamOverflowError) else "failed"
+        logger.error("%s %s: %s", directory, state, message)
+        if not is_taken:
+            replace(job, state=state, error=message).write()
+        return math.inf
+    replace(job, state="finished", score=score).write()
+    return score
+
+
+def list_jobs(sweep: Path) -> list[Job]:
+    """Best first, and those without a score last."""
+    jobs = filter(None, (Job.read(path.parent) for path in sweep.rglob("job.json")))
+    return sorted(jobs, key=lambda job: (job.score is None, job.score, job.directory))
+
+
+def job_labels(jobs: list[Job]) -> list[str]:
+    """The overrides in which each job differs from another."""
+    shared = set.intersection(*(set(job.overrides) for job in jobs)) if jobs else set()
+    return [" ".join(o for o in job.overrides if o not in shared) for job in jobs]
+
+
+def runs_in(path: Path) -> dict[Path, str]:
+    """The runs below a sweep's or any other folder, each with a label. Empty for a run itself."""
+    if (path / "metrics.jsonl").exists() or list_checkpoints(path):
+        return {}
+    jobs = list_jobs(path)
+    labels = {job.directory: label for job, label in zip(jobs, job_labels(jobs), strict=True)}
+    runs = sorted(file.parent for file in path.rglob("metrics.jsonl"))
+    return {run: labels.get(run) or str(run.relative_to(path)) for run in runs}
+
+
+@contextmanager
+def claim_slot(folder: Path, name: str, count: int) -> Iterator[int]:
+    """Wait for one of `count` slots. The system frees it even if this process is killed."""
+    while True:
+        for slot in range(count):
+            lock = FileLock(folder / f".{name}-{slot}.lock")
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                continue
+            try:
+                yield slot
+            finally:
+                lock.release()
+            return
+        time.sleep(0.5)
+
+
+@contextmanager
+def _own_devices(config: RunConfig, sweep: Path) -> Iterator[str]:
+    """Jobs that run side by side on one machine each get GPUs of their own."""
+    device, nproc = config.trainer.device, config.trainer.nproc
+    slots = torch.cuda.device_count() // nproc
+    # Slurm has already given its job the devices that it sees.
+    if (
+        device not in ("auto", "cuda")
+        or not slots
+        or os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
+    ):
+        yield device
+        return
+    with claim_slot(sweep, f"gpu-{socket.gethostname()}", slots) as slot:
+        yield f"cuda:{slot * nproc}"

@@ -1,0 +1,50 @@
+"""What the trainer needs to know of a problem."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Task(ABC):
+    """Supplies batches and a loss. A batch is a tensor, or tuples, lists and dicts of them.
+
+    Attributes:
+        objective: The metric, lower being better, that picks the best checkpoint and ranks sweeps.
+        fingerprint: Identifies the data. A run refuses to resume when it has changed.
+        targets_per_example: A rough count, which keeps fp16 gradients in range from the start.
+    """
+
+    objective = "loss"
+    fingerprint = ""
+    targets_per_example = 1
+
+    @abstractmethod
+    def train_batch(self, indices: range) -> Any:
+        """The examples at these places in an endless sequence of training examples.
+
+        Keep no state between calls. Torch's generator has been seeded for this batch.
+        """
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
+        """Call `model`, and return the summed loss and the number of terms in that sum."""
+
+    def val_size(self) -> int:
+        """The number of validation examples."""
+        return 0
+
+    def val_batch(self, indices: range) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has a val_size, so it needs a val_batch.")
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
+        """Totals for one validation batch, which are added up over all batches and ranks."""
+        loss, count = self.loss(model, batch)
+        return {"loss": loss, "count": count}
+
+    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        return {"loss": totals["loss"] / max(totals["count"], 1)}
+
+    def sample(self, model: nn.Module) -> str | None:
+        """Something for people to look at, such as generated text."""
+        return None

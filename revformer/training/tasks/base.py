@@ -1,0 +1,52 @@
+"""What a task that is built from a `RunConfig` adds to `Task`."""
+
+from abc import abstractmethod
+from dataclasses import replace
+
+from torch import nn
+
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError
+from revformer.training.run_config import RunConfig
+from revformer.training.task import Task
+from revformer.training.tasks.config import Scoring
+
+
+class ConfiguredTask(Task):
+    """Opens the data and completes `config` with the values that follow from it."""
+
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
+        self.config, self.tokenizer, self.scoring = config, tokenizer, scoring
+
+    @staticmethod
+    @abstractmethod
+    def build_model(config: RunConfig) -> nn.Module: ...
+
+    def check_trainable(self) -> None:
+        """Raise if there is too little data to train on."""
+
+    def complete_model(self, n_special: int, required: int = 0, causal: bool = True) -> None:
+        """Unless `model.vocab_size` is set, add `n_special` ids; `required` of them must exist."""
+        model, base = self.config.model, self.tokenizer.base_size
+        vocab_size = model.vocab_size or base + max(n_special, self.tokenizer.n_special)
+        if vocab_size < (least := base + max(required, self.tokenizer.n_special)):
+            raise ConfigError(
+                f"model.vocab_size={vocab_size} is less than the {least} tokens of this task; "
+                "use null to derive it."
+            )
+        if model.causal != causal:
+            raise ConfigError(
+                f"task={self.config.task.name} needs model.causal={str(causal).lower()}."
+            )
+        self.tokenizer.n_special = vocab_size - base
+        model = replace(
+            model, vocab_size=vocab_size, max_len=model.max_len or self.config.data.seq_len
+        )
+        self.config = replace(self.config, model=model)
+        if model.positions in ("axial", "learned") and self.config.data.seq_len > (
+            model.max_len or 0
+        ):
+            raise ConfigError(
+                f"A length of {self.config.data.seq_len} is more than model.max_len={model.max_len}, "
+                f"which {model.positions} positions cannot go beyond; use a shorter one."
+            )

@@ -1,0 +1,32 @@
+"""Score a task's validation examples, each exactly once, on any number of ranks."""
+
+import math
+
+import torch
+from torch import nn
+
+from revformer.models.decoding import evaluating
+from revformer.training.task import Task
+from revformer.training.world import World
+
+
+def validate(
+    model: nn.Module, task: Task, world: World, batch_size: int, precision: str, even: bool = False
+) -> dict[str, float]:
+    """`even` gives all ranks the same number of forward passes, as a sharded model needs."""
+    if not task.val_size():
+        return {}
+    measured = []
+    with evaluating(model), world.autocast(precision):
+        for number, indices, is_real in world.deal(range(task.val_size()), batch_size, even):
+            torch.manual_seed(number)
+            totals = task.measure(model, world.move(task.val_batch(indices)))
+            if is_real:
+                measured.append({key: float(value) for key, value in totals.items()})
+    batches = [totals for part in world.gather(measured) for totals in part]
+    return task.metrics({key: _sum([batch[key] for batch in batches]) for key in batches[0]})
+
+
+def _sum(values: list[float]) -> float:
+    """Exact, so that it does not matter which rank scored which batch."""
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
