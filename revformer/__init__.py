@@ -4,8 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from revformer.errors import ReplayError, RevformerError, StreamOverflowError
-from revformer.models.attention import redraw_features
-from revformer.models.language_model import PerformerLM, ReformerLM
+from revformer.models.attention import (
+    CrossAttention,
+    FavorAttention,
+    FullAttention,
+    LocalAttention,
+    LSHAttention,
+    redraw_features,
+)
+from revformer.models.classifier import SequenceClassifier
+from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.language_model import MaskedLM, PerformerLM, ReformerLM
 from revformer.models.stack import Performer, Reformer
 from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
 from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
@@ -26,12 +35,15 @@ if TYPE_CHECKING:
 __all__ = [
     "AdditiveCoupling",
     "AffineCoupling",
+    "CrossAttention",
+    "EncoderDecoder",
+    "FavorAttention",
+    "FullAttention",
     "GradCache",
     "Invertible",
-    "cached_backward",
-    "cached_forward",
-    "check_inverse",
-    "gather_ranks",
+    "LSHAttention",
+    "LocalAttention",
+    "MaskedLM",
     "OptimConfig",
     "Performer",
     "PerformerLM",
@@ -41,6 +53,7 @@ __all__ = [
     "ReversibleBlock",
     "ReversibleSequence",
     "RevformerError",
+    "SequenceClassifier",
     "StreamOverflowError",
     "Task",
     "Trainer",
@@ -48,6 +61,10 @@ __all__ = [
     "WandbConfig",
     "add_auxiliary_loss",
     "auxiliary_losses",
+    "cached_backward",
+    "cached_forward",
+    "check_inverse",
+    "gather_ranks",
     "is_replaying",
     "load",
     "redraw_features",

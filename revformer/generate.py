@@ -3,14 +3,18 @@
 import argparse
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from revformer.cli.console import run_command
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.decoding import Sampling
+from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.language_model import LanguageModel
 from revformer.training.loading import load
 from revformer.training.metrics import printable
 from revformer.training.world import pick_device
@@ -38,7 +42,14 @@ def _generate(flags: argparse.Namespace) -> None:
     sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.stop_token, seed)
     device = pick_device(flags.device)
     model = load(flags.path, best=flags.best, device=device)
-    if not hasattr(model, "stream") or not model.config.causal:
+    if isinstance(model, EncoderDecoder):
+        _translate(model, flags, sampling)
+        return
+    if (
+        not isinstance(model, LanguageModel)
+        or not model.config.causal
+        or model.vocab_size < model.tokenizer.base_size
+    ):
         raise ConfigError(
             f"The model in {flags.path} does not generate text; use a language model."
         )
@@ -49,9 +60,26 @@ def _generate(flags: argparse.Namespace) -> None:
         positions = model.stack.positions
         count = max(1, min(256, positions.max_len - len(prompt))) if positions else 256
     steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
-    tokens = (int(step) for step in steps)
     sys.stdout.write(printable(flags.prompt))
-    for text in _as_text(tokenizer, prompt, (t for t in tokens if t != flags.stop_token)):
+    _print(tokenizer, prompt, steps, flags.stop_token)
+
+
+def _translate(model: EncoderDecoder, flags: argparse.Namespace, sampling: Sampling) -> None:
+    """The prompt is the source. As in training, a separator ends it, and both ends of a target."""
+    end = model.tokenizer.separator
+    source = torch.tensor(
+        [[*model.tokenizer.encode(flags.prompt), end]], device=model.head.weight.device
+    )
+    count = flags.max_new_tokens or model.config.max_len or 256
+    steps = model.stream(source, None, end, count, replace(sampling, stop_token=end))
+    _print(model.tokenizer, [], steps, end)
+
+
+def _print(
+    tokenizer: Tokenizer, context: list[int], steps: Iterable[Tensor], stop: int | None
+) -> None:
+    tokens = (token for step in steps if (token := int(step)) != stop)
+    for text in _as_text(tokenizer, context, tokens):
         print(printable(text), end="", flush=True)
     print()
 

@@ -1,6 +1,7 @@
 """Small models and oracles that the tests share."""
 
 import copy
+import random
 
 import torch
 from torch import nn
@@ -95,3 +96,21 @@ def peak_tensor_bytes(function):
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+
+
+def sample_text(size, seed=0):
+    """Sentences of a few words, which a tiny model learns in a few steps."""
+    words = ["the", "stream", "block", "adds", "and", "undoes", "a", "bucket", "of", "tokens.\n"]
+    return " ".join(random.Random(seed).choices(words, k=size))[:size]
+
+
+def write_tokenizer(folder):
+    import tokenizers
+
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(
+        [sample_text(5000)], 290, special_tokens=["<eos>"], show_progress=False
+    )
+    tokenizer.enable_truncation(16)  # as in many published files
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return str(folder / "tokenizer.json")

@@ -2,7 +2,7 @@
 # The sizes of reformer-pytorch's enwik8 example. Its constant rate of 1e-4 is replaced by a
 # higher one with warm-up and decay.
 defaults:
-  - override /model: reformer
+  - override /model: lsh
   - override /data: enwik8
   - override /optim: adamw
 
@@ -14,6 +14,7 @@ model:
   bucket_size: 64
   n_features: 256
   window: 128
+  activation: gelu
   ff_chunks: 10
   attn_dropout: 0.1
   tie_layers: true

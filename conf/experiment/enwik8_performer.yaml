@@ -1,6 +1,4 @@
 # @package _global_
 defaults:
   - enwik8
-
-model:
-  pattern: [favor]
+  - override /model: favor

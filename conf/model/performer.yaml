@@ -1,1 +1,1 @@
-pattern: [favor]
+pattern: [favor, local]

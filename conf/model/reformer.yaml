@@ -1,1 +1,1 @@
-pattern: [lsh]
+pattern: [lsh, local]

@@ -62,8 +62,10 @@ def favor_attention(
         q, k, v = _prepare(q, k, v, mask)
         phi_k, log_scale = _key_features(k, features, feature_map, mask)
         weights = (log_scale - log_scale.amax(2, keepdim=True)).exp()
-        sums = phi_k.mT @ (v * weights[..., None]).to(v.dtype)
-        out = _ratio(_query_features(q, features, feature_map) @ sums)
+        # In fp32: sums over a whole sequence differ little between features, and the gradient of
+        # a query is made of those differences.
+        sums = phi_k.to(weights.dtype).mT @ (v * weights[..., None])
+        out = _ratio(_query_features(q, features, feature_map).to(sums.dtype) @ sums)
     return zero_padding(out.to(dtype), mask, 2)
 
 

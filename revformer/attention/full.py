@@ -23,7 +23,7 @@ def full_attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    if dropout and band_cpu.supports(q, k, v):
+    if _prefers_band_kernel(q, dropout) and band_cpu.supports(q, k, v):
         window = q.shape[2]
         return local_attention(q, k, v, window=window, causal=causal, mask=mask, dropout=dropout)
     if mask is None:
@@ -57,6 +57,13 @@ def naive_full_attention(
         visible = visible & mask[:, None, None] | itself
     logits = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~visible, -math.inf)
     return zero_padding(logits.softmax(-1) @ v, mask, 2)
+
+
+def _prefers_band_kernel(q: Tensor, dropout: float) -> bool:
+    """It has dropout, and it is the faster one while a head's keys fit the cache of its thread."""
+    batch, heads, length, head_dim = q.shape
+    fits = length * head_dim <= 2**18 and batch * heads >= torch.get_num_threads()
+    return dropout > 0 or fits
 
 
 def _attend(

@@ -7,7 +7,6 @@ from typing import Any
 
 from revformer.errors import RevformerError
 from revformer.training.launch import exit_now, show_warnings
-from revformer.training.signals import Interrupted
 from revformer.training.world import is_launched
 
 
@@ -19,8 +18,11 @@ def run_command(command: Callable[[], Any]) -> None:
     except RevformerError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1
-    except Interrupted as stop:
-        status = stop.code
+    except SystemExit as stop:
+        status = stop.code or 0
+        if isinstance(status, str):
+            print(status, file=sys.stderr)
+            status = 1
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:

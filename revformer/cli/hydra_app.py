@@ -24,7 +24,7 @@ from yaml import YAMLError
 from revformer.cli.composition import to_run_config
 from revformer.cli.console import table
 from revformer.cli.overrides import key_of, prepare_arguments
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, RevformerError
 from revformer.training.checkpoint import is_checkpoint
 from revformer.training.run import run
 from revformer.training.run_config import RunConfig
@@ -72,6 +72,8 @@ def job(composed: DictConfig) -> float:
         if not is_launched():
             return run(config, directory)
         return run(config, World.join(config.trainer.device).gather(directory)[0])
+    except RevformerError as error:  # past Hydra, which would first print all the overrides
+        raise SystemExit(f"error: {error}") from None
     finally:
         # Hydra has made one for each rank of torchrun, and for a run that could not start.
         with suppress(OSError):

@@ -4,12 +4,12 @@ import bisect
 import hashlib
 import itertools
 import re
-import sysconfig
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from revformer.data.built_in import GENERATED, generated_corpus, standard_library
 from revformer.data.config import DataConfig
 from revformer.data.download import named_corpus
 from revformer.data.files import find_files, plain_name
@@ -80,7 +80,9 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading | Non
     if config.path is not None:
         label, files = f"data.path={config.path}", find_files(config.path)
     elif config.name == "stdlib":
-        label, files = "Python's standard library", _standard_library()
+        label, files = "Python's standard library", standard_library()
+    elif config.name in GENERATED:
+        label, files = config.name, [generated_corpus(config.name, Path(config.dir))]
     else:
         label, files = config.name, [named_corpus(config).absolute()]
     val_files = None if config.val_path is None else find_files(config.val_path, "data.val_path")
@@ -94,18 +96,16 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading | Non
 def _is_benchmark(files: list[Path], config: DataConfig) -> bool:
     """A benchmark's own file, or a stand-in for it whose name gives no other format."""
     name = plain_name(files[0].name)
-    stands_in = config.name != "stdlib" and Path(name).suffix in ("", ".bin", ".raw", ".dat")
+    stands_in = config.name not in ("stdlib", *GENERATED) and Path(name).suffix in (
+        "",
+        ".bin",
+        ".raw",
+        ".dat",
+    )
     is_own_archive = files[0].suffix == ".zip" and name != config.name
     return len(files) == 1 and (
         bool(_BENCHMARK.fullmatch(name)) or (stands_in and not is_own_archive)
     )
-
-
-def _standard_library() -> list[Path]:
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    if not files:
-        raise DataError("This Python has no source files to train on; set data.path.")
-    return [file for file in files if not file.name.startswith("_sysconfigdata")]
 
 
 def _divide(store: TokenStore, shares: list[float]) -> dict[str, Split]:

@@ -44,6 +44,7 @@ class TokenStore:
         self.label_names: list[str] = meta["labels"]
         self.n_fields: int = meta["fields"]
         self.n_bytes: int = meta["bytes"]
+        self.longest: int = meta["longest"]  # document, in tokens
         self._separator: int | None = meta["separator"]
         self.tokens = _map(folder / "tokens.bin", meta["dtype"])
         self._widths = _map(folder / "widths.bin", "<u2")
@@ -153,6 +154,7 @@ class _Writer:
         self._dtype = np.dtype(np.min_scalar_type(self._separator)).newbyteorder("<")
         self._separator_bytes = np.array(self._separator, self._dtype).tobytes()
         self._n_tokens, self._n_bytes, self.n_documents = 0, -1, 0
+        self._longest = 0
         self._add_separator()
 
     def write(self, name: str, data: bytes) -> None:
@@ -160,6 +162,7 @@ class _Writer:
         self._digests[name].update(data)
 
     def add_document(self, blocks: Iterable[Any]) -> None:
+        start = self._n_tokens
         if self._tokenizer is None:
             for block in blocks:
                 data = block.encode() if isinstance(block, str) else block
@@ -174,6 +177,7 @@ class _Writer:
                 self.write("widths.bin", widths.astype("<u2").tobytes())
                 self._n_tokens += len(ids)
                 self._n_bytes += int(widths.sum())
+        self._longest = max(self._longest, self._n_tokens - start)
         self._add_separator()
         self.write("documents.bin", struct.pack("<qq", self._n_tokens, self._n_bytes))
         self.n_documents += 1
@@ -198,6 +202,7 @@ class _Writer:
             "dtype": self._dtype.str,
             "separator": separator,
             "bytes": self._n_bytes,
+            "longest": self._longest,
             "sizes": {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()},
             "fingerprint": hashlib.sha256(digests).hexdigest()[:32],
         }

@@ -1,4 +1,4 @@
-"""Self-attention layers: [batch, length, dim] in and out, on embeddings of any kind."""
+"""Attention layers: [batch, length, dim] in and out, on embeddings of any kind."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.favor import FEATURE_MAPS, draw_features, favor_attention, favor_scan
-from revformer.attention.full import full_attention
+from revformer.attention.full import cross_attention, full_attention
 from revformer.attention.local import local_attention
 from revformer.attention.lsh import (
     bucket_factors,
@@ -18,7 +18,7 @@ from revformer.attention.lsh import (
     lsh_attention,
     lsh_band,
 )
-from revformer.attention.padding import Packing, as_mask
+from revformer.attention.padding import Packing, as_mask, zero_padding
 from revformer.errors import require_at_least, require_choice, require_probability
 from revformer.models.caches import KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
@@ -82,7 +82,7 @@ class SelfAttention(nn.Module):
         return cache.memory.attend(*heads, cache.lengths)
 
     def _sequence(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        heads = self._split_heads(self.conv(x) if self.conv else x, None)
+        heads = self._project(self.conv(x) if self.conv else x, None)
         if cache is not None:
             lengths = torch.full((len(x),), x.shape[1], device=x.device)
             cache.lengths = lengths = lengths if mask is None else mask.sum(1)
@@ -93,23 +93,19 @@ class SelfAttention(nn.Module):
                 cache.recent = padded.take_along_dim(latest[..., None], 1)
         dropout = self.attn_dropout if self.training else 0.0
         # The padding stands at the end by now, where causality hides it.
-        return self._join_heads(self.attend(heads, None if self.causal else mask, dropout))
+        return self.output(join_heads(self.attend(heads, None if self.causal else mask, dropout)))
 
     def _next_token(self, x: Tensor, cache: LayerCache, lengths: Tensor) -> Tensor:
         if self.conv and cache.recent is not None:
             window = torch.cat([cache.recent, x], 1)
             x, cache.recent = (window * self.conv.weight).sum(1, keepdim=True), window[:, 1:]
-        out = self.attend_next(self._split_heads(x, lengths[:, None]), cache)
+        out = self.attend_next(self._project(x, lengths[:, None]), cache)
         cache.lengths = lengths + 1
-        return self._join_heads(out)
+        return self.output(join_heads(out))
 
-    def _split_heads(self, x: Tensor, positions: Tensor | None) -> list[Tensor]:
-        shape = (self.heads, self.head_dim)
-        *matched, v = (linear(x).unflatten(2, shape).transpose(1, 2) for linear in self.inputs)
+    def _project(self, x: Tensor, positions: Tensor | None) -> list[Tensor]:
+        *matched, v = (split_heads(linear(x), self.heads) for linear in self.inputs)
         return [*(rotate(part, positions) if self.rotary else part for part in matched), v]
-
-    def _join_heads(self, out: Tensor) -> Tensor:
-        return self.output(out.transpose(1, 2).flatten(2))
 
 
 class FullAttention(SelfAttention):
@@ -256,6 +252,61 @@ class FavorAttention(SelfAttention):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._draw = None  # the loaded features may be of any draw
+
+
+class WithLocalHeads(nn.Module):
+    """The sum of a global layer and a local one, which is one layer with heads of both kinds."""
+
+    def __init__(self, far: SelfAttention, near: LocalAttention) -> None:
+        super().__init__()
+        self.far, self.near = far, near
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | None = None
+    ) -> Tensor:
+        if cache is not None and cache.beside is None:
+            cache.beside = LayerCache(cache.capacity)
+        return self.far(x, mask, cache) + self.near(x, mask, cache and cache.beside)
+
+
+class CrossAttention(nn.Module):
+    """Softmax attention from each token of `x` to all real tokens of `context`."""
+
+    def __init__(
+        self, dim: int, heads: int = 8, *, head_dim: int | None = None, attn_dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.heads, self.attn_dropout = heads, attn_dropout
+        inner = heads * check_heads(dim, heads, head_dim, rotary=False)
+        self.query, self.key, self.value = (Linear(dim, inner, bias=False) for _ in range(3))
+        self.output = Linear(inner, dim, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor,
+        context_mask: Tensor | None = None,
+        cache: LayerCache | None = None,
+    ) -> Tensor:
+        context_mask = as_mask(context_mask, context.shape[:2])
+        if cache is not None and cache.context is not None:
+            k, v = cache.context
+        else:
+            context = zero_padding(context, context_mask)
+            k, v = (split_heads(linear(context), self.heads) for linear in (self.key, self.value))
+            if cache is not None:
+                cache.context = k, v
+        dropout = self.attn_dropout if self.training else 0.0
+        out = cross_attention(split_heads(self.query(x), self.heads), k, v, context_mask, dropout)
+        return self.output(join_heads(out))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
 
 
 def redraw_features(model: nn.Module, step: int) -> None:

@@ -18,6 +18,8 @@ class LayerCache:
     lengths: Tensor | None = None  # [batch], the tokens seen so far
     recent: Tensor | None = None  # the latest inputs of the short convolution
     memory: Any = None
+    beside: "LayerCache | None" = None  # that of the layer's local heads
+    context: Any = None  # the keys and values of cross-attention
 
 
 class RecentKeys:

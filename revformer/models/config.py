@@ -31,9 +31,10 @@ class ModelConfig:
 
     positions: str = "rotary"
     axial_shape: list[int] | None = None
+    embedding_std: float = 1.0
     conv_taps: int = 3
     ff_dim: int | None = None
-    activation: str = "gelu"
+    activation: str = "swiglu"
     dropout: float = 0.0
     attn_dropout: float = 0.0
     layer_dropout: float = 0.0
@@ -45,6 +46,7 @@ class ModelConfig:
     feature_map: str = "softmax"
     redraw_every: int = 1000
     window: int = 128
+    local_heads: int = 0
 
     memory: str = "reversible"
     ff_chunks: int | None = None
@@ -59,7 +61,7 @@ class ModelConfig:
             "n_features window ff_chunks loss_chunks"
         )
         require_at_least(1, **self._named(sizes))
-        require_at_least(0, **self._named("conv_taps redraw_every"))
+        require_at_least(0, **self._named("embedding_std conv_taps redraw_every local_heads"))
         require_probability(**self._named("dropout attn_dropout layer_dropout"))
         require_choice(("rotary", "axial", "learned", "none"), **self._named("positions"))
         require_choice(("gelu", "swiglu", "relu2"), **self._named("activation"))
@@ -70,6 +72,11 @@ class ModelConfig:
         check_fraction_bits(self.fraction_bits)
         bucket_factors(self.n_buckets or 1)
         check_heads(self.dim, self.heads, self.head_dim, self.positions == "rotary", "model.")
+        if self.local_heads >= self.heads:
+            raise ConfigError(
+                f"model.local_heads={self.local_heads} leaves none of model.heads={self.heads} "
+                "global; use fewer, or model.pattern=[local]."
+            )
         if self.axial_shape is not None:
             self.axial_shape = shape = list(self.axial_shape)
             if len(shape) != 2 or min(shape) < 1 or math.prod(shape) < (self.max_len or 1):

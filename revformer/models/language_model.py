@@ -1,46 +1,25 @@
-"""One language model over any stack, and its two presets."""
+"""One language model over any stack, and its presets."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from revformer.attention.padding import as_mask
-from revformer.errors import require_choice
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, decode, left_pad
 from revformer.models.layers import Linear
-from revformer.models.stack import PERFORMER, REFORMER, Stack, automatic_chunks
-
-if TYPE_CHECKING:
-    from revformer.data.tokenizer import Tokenizer
-
-IGNORED = -100
+from revformer.models.stack import PERFORMER, REFORMER
+from revformer.models.token_model import TokenModel
 
 
-class LanguageModel(nn.Module):
+class LanguageModel(TokenModel):
     """Embeddings, a reversible stack and an output layer."""
 
-    tokenizer: "Tokenizer"  # attached by `revformer.load`
-
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.vocab_size = config.vocab_size or 256
-        self.embedding = nn.Embedding(self.vocab_size, config.dim)
-        self.stack = Stack(config)
+        super().__init__(config)
         self.head = Linear(config.dim, self.vocab_size)
-
-    @property
-    def memory(self) -> str:
-        return self.stack.memory
-
-    @memory.setter
-    def memory(self, memory: str) -> None:
-        self.stack.memory = memory
 
     def forward(
         self,
@@ -58,30 +37,7 @@ class LanguageModel(nn.Module):
         hidden = self.stack(self.embed(tokens, mask), mask)
         if targets is None:
             return self.head(hidden)
-        require_choice(("mean", "sum"), reduction=reduction)
-        if targets.shape != tokens.shape:
-            raise ValueError(
-                f"targets has shape {tuple(targets.shape)} and tokens {tuple(tokens.shape)}; "
-                "pass one target for each token."
-            )
-        targets = targets.long() if mask is None else targets.long().masked_fill(~mask, IGNORED)
-        total = self._summed_loss(hidden.flatten(0, 1), targets.flatten())
-        return total if reduction == "sum" else total / (targets != IGNORED).sum().clamp(min=1)
-
-    def embed(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
-        if tokens.dim() != 2 or tokens.numel() == 0 or tokens.is_floating_point():
-            raise ValueError(
-                f"tokens is {tokens.dtype} of shape {tuple(tokens.shape)}; pass integers of shape "
-                "[batch, length], with at least one token."
-            )
-        tokens = tokens.long() if mask is None else tokens.long().masked_fill(~mask, 0)
-        try:
-            return self.embedding(tokens)
-        except IndexError:
-            raise IndexError(
-                f"The tokens range from {int(tokens.min())} to {int(tokens.max())}, but "
-                f"vocab_size={self.vocab_size} allows 0 to {self.vocab_size - 1}."
-            ) from None
+        return self.score(self.head, hidden, mask, targets, reduction)
 
     def generate(
         self,
@@ -123,32 +79,24 @@ class LanguageModel(nn.Module):
 
         return decode(self, hidden, self.head, prompt, mask, max_new_tokens, sampling)
 
-    def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            logits = self.head(hidden)
-            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-            return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-
-        # A piece also reads the whole output matrix, so it should have as many rows as that.
-        automatic = min(automatic_chunks(hidden, self.vocab_size), len(hidden) // hidden.shape[1])
-        chunks = self.config.loss_chunks or automatic
-        if chunks <= 1:
-            return loss(hidden, targets)
-        pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
-        return torch.stack(
-            [checkpoint(loss, *piece, use_reentrant=False) for piece in pieces]
-        ).sum()
-
 
 class ReformerLM(LanguageModel):
-    """A language model with LSH attention. The options are the fields of `ModelConfig`."""
+    """A language model of LSH and local attention. The options are the fields of `ModelConfig`."""
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options))
 
 
 class PerformerLM(LanguageModel):
-    """A language model with FAVOR+ attention. The options are the fields of `ModelConfig`."""
+    """A language model of FAVOR+ and local attention. The options are the fields of `ModelConfig`."""
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **PERFORMER | options))
+
+
+class MaskedLM(LanguageModel):
+    """A language model that looks both ways. Give it targets of -100 wherever nothing is masked."""
+
+    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
+        options = REFORMER | {"causal": False} | options
+        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **options))

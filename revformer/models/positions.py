@@ -51,15 +51,15 @@ def _turns_from_zero(
 
 
 class AbsolutePositions(nn.Module):
-    """Learned vectors for `max_len` positions: one table, or the sum of a row and a column."""
+    """Learned vectors for positions: one table, or the sum of a row and a column."""
 
-    def __init__(self, dim: int, max_len: int, axial_shape: list[int] | None = None) -> None:
+    def __init__(self, dim: int, shape: list[int], std: float) -> None:
         super().__init__()
-        self.shape = axial_shape or [max_len]
+        self.shape = shape
         self.max_len = math.prod(self.shape)
         self.tables = nn.ModuleList(nn.Embedding(size, dim) for size in self.shape)
         for table in self.tables.parameters():
-            nn.init.normal_(table, std=len(self.shape) ** -0.5)
+            nn.init.normal_(table, std=std / len(shape) ** 0.5)
 
     def check_length(self, length: int) -> None:
         if length > self.max_len:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
 from revformer.models.attention import (
+    CrossAttention,
     FavorAttention,
     FullAttention,
     LocalAttention,
     LSHAttention,
     SelfAttention,
+    WithLocalHeads,
     check_embeddings,
 )
 from revformer.models.caches import LayerCache
@@ -22,19 +24,20 @@ from revformer.models.layers import FeedForward, Sublayer
 from revformer.models.positions import AbsolutePositions, default_axial_shape
 from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
 
-REFORMER: dict[str, Any] = {"pattern": ["lsh"]}
-PERFORMER: dict[str, Any] = {"pattern": ["favor"]}
+# Local layers in between learn text much faster than either global kind does alone.
+REFORMER: dict[str, Any] = {"pattern": ["lsh", "local"]}
+PERFORMER: dict[str, Any] = {"pattern": ["favor", "local"]}
 
 
 class Stack(nn.Module):
     """Positions, `depth` reversible blocks of attention and feed-forward, and a final norm."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, cross_attention: bool = False) -> None:
         super().__init__()
         self.config = config
         self.positions = _absolute_positions(config)
         distinct = min(len(config.pattern), config.depth) if config.tie_layers else config.depth
-        blocks = [_block(config, index) for index in range(distinct)]
+        blocks = [_block(config, index, cross_attention) for index in range(distinct)]
         self.layers = ReversibleSequence(
             [blocks[index % distinct] for index in range(config.depth)],
             config.memory,
@@ -53,15 +56,22 @@ class Stack(nn.Module):
         self.layers.memory = memory
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, caches: list[LayerCache] | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        caches: list[LayerCache] | None = None,
+        **context: Tensor | None,
     ) -> Tensor:
-        """[batch, length, dim] -> the same. `mask` is True at real tokens; padding gives zeros."""
+        """[batch, length, dim] -> the same. `mask` is True at real tokens; padding gives zeros.
+
+        A stack with cross-attention also takes `context` and `context_mask`.
+        """
         check_embeddings(x, self.config.dim)
         if (mask := as_mask(mask, x.shape[:2])) is None:
-            return self._packed(x, None, caches)
+            return self._packed(x, None, caches, context)
         packing = Packing(mask)
         needs_mask = caches is not None or not self.config.causal
-        out = self._packed(packing.pack(x), packing.mask if needs_mask else None, caches)
+        out = self._packed(packing.pack(x), packing.mask if needs_mask else None, caches, context)
         return packing.unpack(out)
 
     def new_caches(self, capacity: int) -> list[LayerCache]:
@@ -70,7 +80,9 @@ class Stack(nn.Module):
             self.positions.check_length(capacity)
         return [LayerCache(capacity) for _ in self.layers]
 
-    def _packed(self, x: Tensor, mask: Tensor | None, caches: list[LayerCache] | None) -> Tensor:
+    def _packed(
+        self, x: Tensor, mask: Tensor | None, caches: list[LayerCache] | None, context: dict
+    ) -> Tensor:
         if self.positions:
             self.positions.check_length(x.shape[1])
             positions = torch.arange(x.shape[1], device=x.device)
@@ -78,11 +90,14 @@ class Stack(nn.Module):
                 positions = positions + caches[0].lengths[:, None]
             x = x + self.positions(positions)
         f_kwargs = [{"mask": mask, "cache": cache} for cache in caches or [None] * len(self.layers)]
-        return self.norm(self.layers(x, f_kwargs))
+        g_kwargs = (
+            [context | {"cache": kwargs["cache"]} for kwargs in f_kwargs] if context else None
+        )
+        return self.norm(self.layers(x, f_kwargs, g_kwargs))
 
 
 class Reformer(Stack):
-    """A stack with LSH attention. The options are the fields of `ModelConfig`."""
+    """A stack of LSH and local attention. The options are the fields of `ModelConfig`."""
 
     def __init__(self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Any) -> None:
         options = REFORMER | options
@@ -90,7 +105,7 @@ class Reformer(Stack):
 
 
 class Performer(Stack):
-    """A stack with FAVOR+ attention. The options are the fields of `ModelConfig`."""
+    """A stack of FAVOR+ and local attention. The options are the fields of `ModelConfig`."""
 
     def __init__(self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Any) -> None:
         options = PERFORMER | options
@@ -105,27 +120,51 @@ def automatic_chunks(x: Tensor, width: int) -> int:
     return math.ceil(x.numel() // x.shape[-1] * width / (2**21 if x.is_cpu else 2**26))
 
 
-def _block(config: ModelConfig, index: int) -> ReversibleBlock:
-    feed_forward = FeedForward(config.dim, config.ff_dim, config.activation)
-    automatic = partial(automatic_chunks, width=feed_forward.up.out_features)
-    return ReversibleBlock(
-        Sublayer(config.dim, _attention(config, index), config.dropout),
-        Sublayer(config.dim, feed_forward, config.dropout),
-        g_chunks=config.ff_chunks or automatic,
-    )
+class _CrossAndFeedForward(nn.Module):
+    """A block has two sublayers, so in a decoder these two share one."""
+
+    def __init__(self, cross: Sublayer, feed_forward: Sublayer) -> None:
+        super().__init__()
+        self.cross, self.feed_forward = cross, feed_forward
+
+    def forward(self, x: Tensor, **context: Any) -> Tensor:
+        found = self.cross(x, **context)
+        return found + self.feed_forward(x + found)
 
 
-def _attention(config: ModelConfig, index: int) -> SelfAttention:
+def _block(config: ModelConfig, index: int, cross_attention: bool) -> ReversibleBlock:
+    dim, heads, local_heads = config.dim, config.heads, config.local_heads
+    kind = config.pattern[index % len(config.pattern)]
+    attention: Any
+    if local_heads and kind != "local":
+        near: Any = _attention(config, "local", local_heads, index)
+        attention = WithLocalHeads(_attention(config, kind, heads - local_heads, index), near)
+    else:
+        attention = _attention(config, kind, heads, index)
+    f = Sublayer(dim, attention, config.dropout)
+
+    feed_forward = FeedForward(dim, config.ff_dim, config.activation)
+    g = Sublayer(dim, feed_forward, config.dropout)
+    if not cross_attention:
+        automatic = partial(automatic_chunks, width=feed_forward.up.out_features)
+        return ReversibleBlock(f, g, g_chunks=config.ff_chunks or automatic)
+    cross = CrossAttention(dim, heads, head_dim=config.head_dim, attn_dropout=config.attn_dropout)
+    both = _CrossAndFeedForward(Sublayer(dim, cross, config.dropout), g)
+    # No chunks unless asked for: each would project the whole context again.
+    return ReversibleBlock(f, both, g_chunks=config.ff_chunks or 1)
+
+
+def _attention(config: ModelConfig, kind: str, heads: int, index: int) -> SelfAttention:
     shared: dict[str, Any] = {
         "dim": config.dim,
-        "heads": config.heads,
-        "head_dim": config.head_dim,
+        "heads": heads,
+        "head_dim": config.head_dim or config.dim // config.heads,
         "causal": config.causal,
         "rotary": config.positions == "rotary",
         "conv_taps": config.conv_taps,
         "attn_dropout": config.attn_dropout,
     }
-    match config.pattern[index % len(config.pattern)]:
+    match kind:
         case "lsh":
             return LSHAttention(
                 n_hashes=config.n_hashes,
@@ -153,5 +192,7 @@ def _absolute_positions(config: ModelConfig) -> AbsolutePositions | None:
     max_len = config.max_len or DEFAULT_MAX_LEN
     if config.positions == "axial":
         shape = config.axial_shape or default_axial_shape(max_len)
-        return AbsolutePositions(config.dim, max_len, shape)
-    return AbsolutePositions(config.dim, max_len) if config.positions == "learned" else None
+        return AbsolutePositions(config.dim, shape, config.embedding_std)
+    if config.positions == "learned":
+        return AbsolutePositions(config.dim, [max_len], config.embedding_std)
+    return None

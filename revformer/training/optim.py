@@ -15,7 +15,7 @@ class OptimConfig:
     """docs/configuration.md explains each field."""
 
     name: str = "muon"
-    lr: float = 6e-3
+    lr: float = 1e-2
     weight_decay: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.95

@@ -14,7 +14,7 @@ from revformer.training.checkpoint import MODEL, find_checkpoint
 from revformer.training.launch import launch
 from revformer.training.loading import saved_tokenizer
 from revformer.training.run_config import RunConfig
-from revformer.training.state import load_model
+from revformer.training.state import load_model, model_tensors
 from revformer.training.tasks.base import ConfiguredTask
 from revformer.training.tasks.config import Scoring
 from revformer.training.tasks.registry import TASKS
@@ -57,7 +57,12 @@ def build_model(task: ConfiguredTask) -> Any:
     model.tokenizer = task.tokenizer
     if config.init_from:
         checkpoint = find_checkpoint(Path(config.init_from).expanduser())
-        load_model(model, checkpoint.tensors(MODEL), str(checkpoint.path))
+        tensors = checkpoint.tensors(MODEL)
+        source = RunConfig.from_checkpoint(checkpoint).task
+        if (source.name, source.labels) != (config.task.name, config.task.labels):
+            body = {n: t for n, t in tensors.items() if n.startswith(("embedding.", "stack."))}
+            tensors = model_tensors(model) | body  # the rest starts afresh
+        load_model(model, tensors, str(checkpoint.path))
     return model
 
 

@@ -12,8 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from revformer import GradCache, ReplayError, cached_backward, cached_forward, gather_ranks
 from revformer.training.launch import launch
-from tests.support import Lambda, Mlp, assert_equal, grads, make_stack, peak_tensor_bytes
-from tests.support import relative_error, run_in_mode
+from tests.support import (
+    Lambda,
+    Mlp,
+    assert_equal,
+    grads,
+    make_stack,
+    peak_tensor_bytes,
+    relative_error,
+    run_in_mode,
+)
 
 
 class Encoder(nn.Module):

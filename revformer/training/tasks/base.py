@@ -1,12 +1,16 @@
 """What a task that is built from a `RunConfig` adds to `Task`."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
+from revformer.models.token_model import IGNORED, cross_entropy
 from revformer.training.run_config import RunConfig
 from revformer.training.task import Task
 from revformer.training.tasks.config import Scoring
@@ -25,7 +29,13 @@ class ConfiguredTask(Task):
     def check_trainable(self) -> None:
         """Raise if there is too little data to train on."""
 
-    def complete_model(self, n_special: int, required: int = 0, causal: bool = True) -> None:
+    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        metrics = super().metrics(totals)
+        if "correct" in totals:
+            metrics["accuracy"] = totals["correct"] / totals["count"]
+        return metrics | {"tokens": int(totals["count"])}
+
+    def complete_model(self, n_special: int, required: int = 0, causal: bool | None = True) -> None:
         """Unless `model.vocab_size` is set, add `n_special` ids; `required` of them must exist."""
         model, base = self.config.model, self.tokenizer.base_size
         vocab_size = model.vocab_size or base + max(n_special, self.tokenizer.n_special)
@@ -34,7 +44,7 @@ class ConfiguredTask(Task):
                 f"model.vocab_size={vocab_size} is less than the {least} tokens of this task; "
                 "use null to derive it."
             )
-        if model.causal != causal:
+        if causal not in (None, model.causal):
             raise ConfigError(
                 f"task={self.config.task.name} needs model.causal={str(causal).lower()}."
             )
@@ -50,3 +60,20 @@ class ConfiguredTask(Task):
                 f"A length of {self.config.data.seq_len} is more than model.max_len={model.max_len}, "
                 f"which {model.positions} positions cannot go beyond; use a shorter one."
             )
+
+
+def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]:
+    return {
+        "loss": cross_entropy(logits.flatten(0, -2), targets.flatten(), "sum"),
+        "count": (targets != IGNORED).sum(),
+        "correct": (logits.argmax(-1) == targets).sum(),
+    }
+
+
+def padded(rows: Sequence[np.ndarray], fill: int = 0) -> tuple[Tensor, Tensor]:
+    """The rows, padded on the right, and the mask of their real tokens."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(max(1, lengths.max())) < lengths[:, None]
+    tokens = np.full(mask.shape, fill, np.int64)
+    tokens[mask] = np.concatenate(rows)
+    return torch.from_numpy(tokens), torch.from_numpy(mask)

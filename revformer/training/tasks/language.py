@@ -11,7 +11,8 @@ from revformer.data.corpus import open_corpus
 from revformer.data.sampling import ScoringWindows, training_window
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
-from revformer.models.language_model import IGNORED, LanguageModel
+from revformer.models.language_model import LanguageModel
+from revformer.models.token_model import IGNORED
 from revformer.training.run_config import RunConfig
 from revformer.training.tasks.base import ConfiguredTask
 from revformer.training.tasks.config import Scoring
@@ -64,7 +65,7 @@ class NextToken(ConfiguredTask):
         tokens = torch.zeros(len(windows), max(len(w) for w, _ in windows), dtype=torch.long)
         targets = torch.full_like(tokens, IGNORED)
         for index, (window, scored) in enumerate(windows):
-            row = self._read(window.start - 1, window.stop)
+            row = self.read(window.start - 1, window.stop)
             tokens[index, : len(window)] = row[:-1]
             targets[index, len(window) - len(scored) : len(window)] = row[-len(scored) :]
         n_bytes = sum(self.val.store.bytes_between(s.start, s.stop) for _, s in windows)
@@ -79,13 +80,16 @@ class NextToken(ConfiguredTask):
 
     def metrics(self, totals: dict[str, float]) -> dict[str, float]:
         bpb = totals["loss"] / math.log(2) / max(totals["bytes"], 1)
-        return super().metrics(totals) | {"bpb": bpb, "tokens": int(totals["count"])}
+        return super().metrics(totals) | {"bpb": bpb}
 
     def sample(self, model: Any) -> str | None:
         room = self.length if model.stack.positions else math.inf
         shown = self.val.tokens[: max(1, min(64, self.length // 4))]
-        prompt, count = self._read(shown.start, shown.stop), int(min(256, room - len(shown)))
+        prompt, count = (
+            self.read(shown.start, shown.stop),
+            int(min(256, self.length, room - len(shown))),
+        )
         return self.tokenizer.decode(model.generate(prompt, count, temperature=0.7)[0])
 
-    def _read(self, start: int, stop: int) -> Tensor:
+    def read(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self.val.store.read(start, stop, self.tokenizer.separator))

@@ -1,0 +1,2 @@
+# Random words and their reversals, written to data/reversal.jsonl on first use.
+name: reversal

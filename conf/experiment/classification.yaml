@@ -1,0 +1,16 @@
+# @package _global_
+# Which module is this piece of code from? For your own labels, set data.path.
+defaults:
+  - override /task: classification
+  - override /data: modules
+  - override /optim: muon
+
+data:
+  seq_len: 256
+trainer:
+  steps: 400
+  batch_size: 16
+  micro_batch_size: 8
+  eval_every: 100
+optim:
+  lr: 3e-3

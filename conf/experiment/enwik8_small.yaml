@@ -1,0 +1,23 @@
+# @package _global_
+# For a laptop: a few minutes on two cores.
+defaults:
+  - override /model: reformer
+  - override /data: enwik8
+  - override /optim: muon
+
+model:
+  dim: 128
+  depth: 4
+  heads: 4
+  dropout: 0.05
+data:
+  seq_len: 512
+trainer:
+  steps: 1000
+  batch_size: 8
+  micro_batch_size: 4
+  eval_every: 250
+  save_every: 250
+optim:
+  lr: 1.5e-2
+  weight_decay: 0.3

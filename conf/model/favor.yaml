@@ -1,0 +1,2 @@
+# FAVOR+ in every layer, as published.
+pattern: [favor]

@@ -1,0 +1,2 @@
+# LSH attention in every layer, as published.
+pattern: [lsh]

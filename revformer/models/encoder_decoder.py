@@ -1,0 +1,82 @@
+"""Sequence to sequence: a reversible encoder, and a reversible decoder that attends to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from revformer.attention.padding import as_mask
+from revformer.models.config import ModelConfig
+from revformer.models.decoding import Sampling, decode, left_pad
+from revformer.models.layers import Linear
+from revformer.models.stack import REFORMER, Stack
+from revformer.models.token_model import TokenModel
+
+
+class EncoderDecoder(TokenModel):
+    """Both sides share embeddings and the options, which are the fields of `ModelConfig`."""
+
+    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
+        config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
+        super().__init__(replace(config, causal=False))
+        self.decoder = Stack(replace(config, causal=True), cross_attention=True)
+        self.head = Linear(config.dim, self.vocab_size)
+
+    def forward(
+        self,
+        source: Tensor,
+        tokens: Tensor,
+        source_mask: Tensor | None = None,
+        mask: Tensor | None = None,
+        targets: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """Return the logits of the decoder's `tokens` or, given unshifted `targets`, the loss."""
+        mask = as_mask(mask, tokens.shape)
+        hidden = self.decoder(self.embed(tokens, mask), mask, **self._encode(source, source_mask))
+        if targets is None:
+            return self.head(hidden)
+        return self.score(self.head, hidden, mask, targets, reduction)
+
+    def generate(
+        self,
+        source: Tensor | Sequence[Sequence[int] | Tensor],
+        start_token: int,
+        max_new_tokens: int = 100,
+        temperature: float = 0.0,
+        *,
+        source_mask: Tensor | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_token: int | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """Return the tokens that follow `start_token`. The rest is as in a language model."""
+        source, source_mask = left_pad(source, source_mask, self.head.weight.device)
+        sampling = Sampling(temperature, top_k, top_p, stop_token, seed)
+        steps = self.stream(source, source_mask, start_token, max_new_tokens, sampling)
+        return torch.cat([source[:, :0], *(tokens[:, None] for tokens in steps)], -1)
+
+    def stream(
+        self,
+        source: Tensor,
+        source_mask: Tensor | None,
+        start_token: int,
+        max_new_tokens: int,
+        sampling: Sampling,
+    ) -> Iterator[Tensor]:
+        caches, context = self.decoder.new_caches(max_new_tokens), {}
+
+        def hidden(tokens: Tensor, _: Tensor | None) -> Tensor:
+            if not context:
+                context.update(self._encode(source, source_mask))
+            return self.decoder(self.embed(tokens), None, caches, **context)
+
+        start = source.new_full((len(source), 1), start_token, dtype=torch.long)
+        return decode(self, hidden, self.head, start, None, max_new_tokens, sampling)
+
+    def _encode(self, source: Tensor, mask: Tensor | None) -> dict[str, Any]:
+        mask = as_mask(mask, source.shape)
+        return {"context": self.stack(self.embed(source, mask), mask), "context_mask": mask}

@@ -1,0 +1,84 @@
+"""What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from revformer.errors import require_choice
+from revformer.models.config import ModelConfig
+from revformer.models.stack import Stack, automatic_chunks
+
+if TYPE_CHECKING:
+    from revformer.data.tokenizer import Tokenizer
+
+IGNORED = -100
+
+
+class TokenModel(nn.Module):
+    tokenizer: "Tokenizer"  # attached by `revformer.load`
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.vocab_size = config.vocab_size or 256
+        self.embedding = nn.Embedding(self.vocab_size, config.dim)
+        nn.init.normal_(self.embedding.weight, std=config.embedding_std)
+        self.stack = Stack(config)
+
+    @property
+    def memory(self) -> str:
+        return self.stack.memory
+
+    @memory.setter
+    def memory(self, memory: str) -> None:
+        for stack in self.children():
+            if isinstance(stack, Stack):
+                stack.memory = memory
+
+    def embed(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        if tokens.dim() != 2 or tokens.numel() == 0 or tokens.is_floating_point():
+            raise ValueError(
+                f"tokens is {tokens.dtype} of shape {tuple(tokens.shape)}; pass integers of shape "
+                "[batch, length], with at least one token."
+            )
+        tokens = tokens.long() if mask is None else tokens.long().masked_fill(~mask, 0)
+        try:
+            return self.embedding(tokens)
+        except IndexError:
+            raise IndexError(
+                f"The tokens range from {int(tokens.min())} to {int(tokens.max())}, but "
+                f"vocab_size={self.vocab_size} allows 0 to {self.vocab_size - 1}."
+            ) from None
+
+    def score(
+        self, head: nn.Module, hidden: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
+    ) -> Tensor:
+        """The cross-entropy of `head(hidden)`, with only one piece's logits in memory."""
+        require_choice(("mean", "sum"), reduction=reduction)
+        if targets.shape != hidden.shape[:2]:
+            raise ValueError(
+                f"targets has shape {tuple(targets.shape)} and tokens {tuple(hidden.shape[:2])}; "
+                "pass one target for each token."
+            )
+        targets = targets.long() if mask is None else targets.long().masked_fill(~mask, IGNORED)
+        hidden, targets = hidden.flatten(0, 1), targets.flatten()
+
+        def loss(hidden: Tensor, targets: Tensor) -> Tensor:
+            return cross_entropy(head(hidden), targets, "sum")
+
+        # A piece also reads the whole output matrix, so it should have as many rows as that.
+        automatic = min(automatic_chunks(hidden, self.vocab_size), len(hidden) // hidden.shape[1])
+        if (chunks := self.config.loss_chunks or automatic) <= 1:
+            total = loss(hidden, targets)
+        else:
+            pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
+            total = torch.stack([checkpoint(loss, *p, use_reentrant=False) for p in pieces]).sum()
+        return total if reduction == "sum" else total / (targets != IGNORED).sum().clamp(min=1)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction=reduction)

@@ -1,0 +1,56 @@
+"""Masked language modelling (Devlin et al. 2019)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from revformer.data.sampling import mix
+from revformer.errors import ConfigError
+from revformer.models.token_model import IGNORED
+from revformer.training.tasks.base import ConfiguredTask, padded, token_accuracy
+from revformer.training.tasks.language import NextToken
+
+
+class MaskedTokens(NextToken):
+    """Of the chosen tokens, 80% become the mask token and 10% a random one; 10% stay."""
+
+    objective = "loss"
+
+    def complete_vocabulary(self) -> None:
+        if self.scoring.stride:
+            raise ConfigError("A masked model has no use for a sliding window; leave out --stride.")
+        self.complete_model(n_special=2, required=2, causal=False)  # the separator and the mask
+        self.targets_per_example = max(1, round(self.length * self.config.task.mask_rate))
+
+    def train_batch(self, indices: range) -> dict[str, Any]:
+        rows = self.training_rows(indices)[:, 1:]
+        return self._masked(rows, (mix(self.config.seed, index) for index in indices))
+
+    def val_batch(self, indices: range) -> dict[str, Any]:
+        windows = (self.windows[index][0] for index in indices)
+        return self._masked([self.read(window.start, window.stop) for window in windows], indices)
+
+    def measure(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor | float]:
+        return token_accuracy(model(batch["tokens"], batch["mask"]), batch["targets"])
+
+    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        return ConfiguredTask.metrics(self, totals)
+
+    def sample(self, model: Any) -> None:
+        return None
+
+    def _masked(self, rows: Iterable[Tensor], seeds: Iterable[int]) -> dict[str, Any]:
+        inputs, targets, base = [], [], self.tokenizer.base_size
+        for row, seed in zip(rows, seeds, strict=True):
+            rng, original = np.random.default_rng(seed), row.numpy()
+            chosen = rng.permutation(len(row)) < max(
+                1, round(len(row) * self.config.task.mask_rate)
+            )
+            fate, others = rng.random(len(row)), rng.integers(base, size=len(row))
+            changed = np.select([fate < 0.8, fate < 0.9], [base + 1, others], original)
+            inputs.append(np.where(chosen, changed, original))
+            targets.append(np.where(chosen, original, IGNORED))
+        tokens, mask = padded(inputs)
+        return {"tokens": tokens, "mask": mask, "targets": padded(targets, IGNORED)[0]}

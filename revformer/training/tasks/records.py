@@ -1,0 +1,158 @@
+"""Tasks whose examples are the lines of JSON Lines files."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from revformer.data.corpus import Split, open_corpus
+from revformer.data.records import Reading
+from revformer.data.sampling import shuffled
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError, DataError
+from revformer.models.classifier import SequenceClassifier
+from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.token_model import IGNORED
+from revformer.training.run_config import RunConfig
+from revformer.training.tasks.base import ConfiguredTask, padded, token_accuracy
+from revformer.training.tasks.config import Scoring
+
+logger = logging.getLogger(__name__)
+
+
+class _RecordTask(ConfiguredTask):
+    def __init__(
+        self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
+    ) -> None:
+        super().__init__(config, tokenizer, scoring)
+        if scoring.stride:
+            raise ConfigError("This task scores whole records; leave out --stride.")
+        self.corpus = open_corpus(config.data, tokenizer, reading)
+        self.fingerprint = self.corpus.fingerprint
+        self.val = self.corpus.split(scoring.split)
+        self.longest = max(split.store.longest for split in self.corpus.splits.values())
+
+    @abstractmethod
+    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]: ...
+
+    def train_batch(self, indices: range) -> dict[str, Tensor]:
+        split = self.corpus.splits["train"]
+        return self.batch(
+            split, [shuffled(i, len(split.records), self.config.seed) for i in indices]
+        )
+
+    def val_size(self) -> int:
+        share = min(1, (self.scoring.limit or len(self.val.tokens)) / len(self.val.tokens))
+        return max(1, int(len(self.val.records) * share))
+
+    def val_batch(self, indices: range) -> dict[str, Tensor]:
+        return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        return model(**batch, reduction="sum"), (batch["targets"] != IGNORED).sum()
+
+
+class Classification(_RecordTask):
+    """A text and its label. Texts are cut to `data.seq_len` tokens."""
+
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
+        reading = Reading(fields=(config.data.text_field,), label_field=config.task.label_field)
+        super().__init__(config, tokenizer, scoring, reading)
+        found = {name for split in self.corpus.splits.values() for name in split.store.label_names}
+        labels = config.task.labels or sorted(found)
+        if unknown := sorted(found - set(labels)):
+            raise DataError(
+                f"{self.corpus.label} has the label {unknown[0]!r}, which is not among "
+                f"task.labels={labels}; mend those records."
+            )
+        if len(labels) < 2:
+            raise DataError(f"{self.corpus.label} has only the label {labels[0]!r}; add another.")
+        if self.longest > config.data.seq_len:
+            logger.warning(
+                "Texts have up to %d tokens, of which the first data.seq_len=%d are used.",
+                *(self.longest, config.data.seq_len),
+            )
+        self._classes = {name: index for index, name in enumerate(labels)}
+        self.config = replace(config, task=replace(config.task, labels=labels))
+        self.complete_model(n_special=1, causal=None)
+
+    @staticmethod
+    def build_model(config: RunConfig) -> nn.Module:
+        return SequenceClassifier(config.task.labels or [], **asdict(config.model))
+
+    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
+        records, store = list(records), split.store
+        tokens, mask = padded([split.document(i)[: self.config.data.seq_len] for i in records])
+        names = [store.label_names[store.labels[split.records[i]]] for i in records]
+        return {
+            "tokens": tokens,
+            "mask": mask,
+            "targets": torch.tensor([self._classes[n] for n in names]),
+        }
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
+        return token_accuracy(model(batch["tokens"], batch["mask"]), batch["targets"])
+
+    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        metrics = super().metrics(totals)
+        metrics["examples"] = metrics.pop("tokens")
+        return metrics
+
+
+class SequenceToSequence(_RecordTask):
+    """A source and its target. A separator ends the source, and starts and ends the target."""
+
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
+        reading = Reading(fields=(config.task.source_field, config.task.target_field))
+        super().__init__(config, tokenizer, scoring, reading)
+        if self.longest >= config.data.seq_len:
+            raise DataError(
+                f"{self.corpus.label} has a source or target of {self.longest} tokens, too long for "
+                f"data.seq_len={config.data.seq_len}; use data.seq_len={self.longest + 1}."
+            )
+        self.targets_per_example = max(1, len(self.val.tokens) // len(self.val.records) // 2)
+        self.complete_model(n_special=1, required=1, causal=None)
+
+    @staticmethod
+    def build_model(config: RunConfig) -> nn.Module:
+        return EncoderDecoder(**asdict(config.model))
+
+    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
+        end = [self.tokenizer.separator]
+        pairs = [(split.document(i, 0), split.document(i, 1)) for i in records]
+        source, source_mask = padded([np.concatenate([source, end]) for source, _ in pairs])
+        return {
+            "source": source,
+            "source_mask": source_mask,
+            "tokens": padded([np.concatenate([end, target]) for _, target in pairs])[0],
+            "targets": padded([np.concatenate([target, end]) for _, target in pairs], IGNORED)[0],
+        }
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
+        logits, targets = (
+            model(batch["source"], batch["tokens"], batch["source_mask"]),
+            batch["targets"],
+        )
+        # Greedy decoding gives the target exactly if, fed the target, every argmax is right.
+        exact = ((logits.argmax(-1) == targets) | (targets == IGNORED)).all(1)
+        return token_accuracy(logits, targets) | {"exact": exact.sum(), "examples": len(exact)}
+
+    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+        exact = {"exact_match": totals["exact"] / totals["examples"]}
+        return super().metrics(totals) | exact | {"examples": int(totals["examples"])}
+
+    def sample(self, model: Any) -> str:
+        end, decode = self.tokenizer.separator, self.tokenizer.decode
+        sources = [
+            [*self.val.document(i, 0).tolist(), end] for i in range(min(3, len(self.val.records)))
+        ]
+        outputs = model.generate(sources, end, min(256, self.longest + 1), stop_token=end)
+        pairs = zip(sources, outputs, strict=True)
+        return "\n".join(
+            f"{decode(source[:-1])} -> {decode(out[out != end])}" for source, out in pairs
+        )

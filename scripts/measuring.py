@@ -1,0 +1,68 @@
+"""Time and peak memory of a piece of work, in a process of its own. Memory needs Linux or CUDA."""
+
+import ctypes
+import gc
+import multiprocessing
+import re
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
+    """With the allocator set as the trainer sets it, for every contestant alike."""
+    if sys.platform == "linux":
+        _set_allocator(mmap_from=32 << 20, trim_from=1 << 30)
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def peak_mib(work: Callable[[], Any], device: str = "cpu") -> float:
+    """The peak above what was held before. On the CPU this is the kernel's count of resident
+    memory, so it includes workspaces and Python's objects. Call it before `seconds`."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    _set_allocator(mmap_from=64 << 10, trim_from=128 << 10)  # what is freed leaves at once
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+    before = status_mib("VmRSS")
+    work()
+    return status_mib("VmHWM") - before
+
+
+def status_mib(field: str, pid: int | str = "self") -> float:
+    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0.0
+
+
+def allocate_gradients(model: torch.nn.Module) -> None:
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+
+
+def _set_allocator(mmap_from: int, trim_from: int) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, mmap_from)
+    libc.mallopt(_M_TRIM_THRESHOLD, trim_from)

@@ -1,0 +1,259 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import revformer
+from revformer import PerformerLM, ReformerLM
+from revformer.errors import ConfigError
+from revformer.models import layers
+from revformer.models.positions import rotate
+from tests.support import (
+    assert_equal,
+    assert_modes_agree,
+    grads,
+    peak_tensor_bytes,
+    relative_error,
+    run_in_mode,
+)
+
+KINDS = {
+    "lsh": {"pattern": ["lsh"]},
+    "favor": {"pattern": ["favor"]},
+    "favor-relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned"},
+    "local": {"pattern": ["local"], "conv_taps": 4},
+    "full": {"pattern": ["full"], "conv_taps": 0},
+    "local heads": {"pattern": ["favor", "lsh"], "local_heads": 1},
+    "mixed": {"pattern": ["local", "lsh"], "depth": 4, "tie_layers": True, "positions": "axial"},
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def small(kind, **options):
+    sizes = {"dim": 16, "depth": 2, "heads": 2, "max_len": 200, "n_hashes": 2, "bucket_size": 4}
+    sizes |= {"n_buckets": 6, "n_features": 16, "window": 9, "local_heads": 0}
+    return ReformerLM(50, **sizes | KINDS[kind] | options)
+
+
+def tokens(*shape):
+    return torch.randint(50, shape)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", ["lsh", "favor"])
+def test_reversible_gradients_equal_stored_ones_at_depth_48(kind, autocast, kernels, device):
+    model, x = small(kind, depth=48, dropout=0.1, attn_dropout=0.1, ff_chunks=2), tokens(2, 70)
+
+    def scenario(model):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(x, targets=x.roll(1, 1))
+        loss.backward()
+        assert loss.isfinite()
+
+    assert_modes_agree(model, scenario, ["reversible"])
+
+
+@pytest.mark.parametrize("kind", ["lsh", "favor"])
+def test_stored_gradients_are_those_of_plain_floats_given_the_same_buckets(kind, monkeypatch):
+    model, x = small(kind, depth=48, dropout=0.1), tokens(2, 70)
+    buckets, hash_buckets = [], revformer.models.attention.hash_buckets
+
+    def remember(*args):
+        buckets.append(hash_buckets(*args))
+        return buckets[-1]
+
+    def plain(model):
+        x1 = x2 = model.embedding(x)
+        for block in model.stack.layers:
+            x1 = x1 + block.f(x2)
+            x2 = x2 + block.g(x1)
+        F.cross_entropy(model.head(model.stack.norm((x1 + x2) / 2)).mT, x).backward()
+
+    monkeypatch.setattr("revformer.models.attention.hash_buckets", remember)
+    stored = run_in_mode(model, "store", lambda m: m(x, targets=x).backward())
+    monkeypatch.setattr("revformer.models.attention.hash_buckets", lambda *_: buckets.pop(0))
+    assert relative_error(stored[1], run_in_mode(model, "store", plain)[1]) < 1e-4
+
+
+@every_kind
+@pytest.mark.parametrize("causal", [True, False])
+def test_every_kind_is_exact_with_padding_and_dropout(kind, causal, kernels):
+    x, mask = tokens(3, 40), torch.rand(3, 40) < 0.8
+    model = small(kind, causal=causal, dropout=0.1, attn_dropout=0.1, loss_chunks=3)
+    assert_modes_agree(model, lambda m: m(x, mask, targets=x).backward())
+
+
+@every_kind
+@pytest.mark.parametrize("training", [False, True])
+def test_later_tokens_change_no_bit_of_an_earlier_logit(kind, training, kernels, device):
+    model, x = small(kind, dropout=0.1, attn_dropout=0.1).train(training), tokens(2, 150)
+
+    def logits(x):
+        torch.manual_seed(1)
+        return model(x)
+
+    for cut in 1, 37, 64, 149:
+        changed = torch.cat([x[:, :cut], (x[:, cut:] + 1 + tokens(2, 150 - cut) // 2) % 50], 1)
+        before, after = logits(x), logits(changed)
+        assert torch.equal(before[:, :cut], after[:, :cut])
+        assert not torch.equal(before[:, cut], after[:, cut])
+
+
+@every_kind
+def test_without_causality_later_tokens_do_count(kind):
+    model, x = small(kind, causal=False, conv_taps=0, n_buckets=1).eval(), tokens(1, 8)
+    assert not torch.allclose(model(x)[:, 4], model(torch.cat([x[:, :5], tokens(1, 3)], 1))[:, 4])
+
+
+@every_kind
+@pytest.mark.parametrize("causal", [True, False])
+def test_padding_and_other_rows_do_not_change_a_row(kind, causal, kernels):
+    model, x = small(kind, causal=causal).eval(), tokens(5, 60)
+    places = torch.arange(60)
+    mask = torch.stack([places < 41, places > 20, torch.rand(60) < 0.5, places == 7, places < 0])
+    logits = model(x.masked_fill(~mask, -100), mask)
+    assert logits.isfinite().all()
+    for row, real, got in zip(x[:4], mask, logits, strict=False):
+        torch.testing.assert_close(got[real], model(row[real][None])[0], atol=1e-4, rtol=0)
+    model(x, mask, targets=x).backward()
+    assert all(gradient.isfinite().all() for gradient in grads(model).values())
+
+
+@every_kind
+def test_any_length_is_accepted_and_evaluation_repeats_itself(kind):
+    model, x = small(kind).eval(), tokens(1, 131)
+    whole = model(x)
+    assert torch.equal(model(x), whole)
+    for length in 1, 2, 65:
+        torch.testing.assert_close(model(x[:, :length]), whole[:, :length], atol=1e-4, rtol=0)
+
+
+@every_kind
+@pytest.mark.parametrize("how", ["autocast", "weights"])
+def test_fp16_stays_finite_and_close(kind, how):
+    model, x = small(kind, n_buckets=1).eval(), tokens(1, 24)
+    expected = model(x)
+    with torch.autocast("cpu", torch.float16, enabled=how == "autocast"):
+        logits = (model if how == "autocast" else model.half())(x)
+    logits.float().square().mean().backward()
+    torch.testing.assert_close(logits.float(), expected, atol=0.02, rtol=0)
+    assert all(gradient.isfinite().all() for gradient in grads(model).values())
+
+
+def test_rotary_scores_depend_on_distance_alone_even_at_ten_million():
+    q, k = torch.randn(2, 1, 1, 1, 16)
+
+    def score(position):
+        at = torch.tensor([[position]])
+        return (rotate(q, at + 3) * rotate(k, at)).sum()
+
+    torch.testing.assert_close(score(10_000_000), score(0))
+    assert not torch.allclose(score(0), (q * k).sum())
+
+
+@pytest.mark.parametrize("chunks", [1, 4])
+def test_the_loss_is_the_cross_entropy_of_the_logits(chunks):
+    model, x, targets = small("lsh", loss_chunks=chunks).eval(), tokens(2, 21), tokens(2, 21)
+    targets[0, :9] = -100
+    for reduction in "mean", "sum":
+        expected = F.cross_entropy(model(x).mT, targets, reduction=reduction)
+        loss = model(x, targets=targets, reduction=reduction)
+        weight = model.embedding.weight
+        torch.testing.assert_close(
+            (loss, torch.autograd.grad(loss, weight)),
+            (expected, torch.autograd.grad(expected, weight)),
+        )
+    assert model(x, targets=torch.full_like(x, -100)) == 0
+
+
+def test_the_loss_does_not_hold_all_logits_at_once():
+    model, x = ReformerLM(20_000, dim=8, depth=1, heads=2), tokens(1, 1024)
+    assert peak_tensor_bytes(lambda: model(x, targets=x).backward()) < 1024 * 20_000 * 4 / 2
+
+
+def test_tied_layers_share_one_block_for_each_place_in_the_pattern():
+    blocks = small("mixed", depth=5).stack.layers
+    assert [blocks[i] is blocks[0] for i in range(5)] == [True, False, True, False, True]
+
+
+def test_features_follow_the_step_and_nothing_else():
+    def features(model):
+        return [b.clone() for name, b in model.named_buffers() if name.endswith("features")]
+
+    first, second = (small("favor", redraw_every=10) for _ in range(2))
+    start, state = features(first), torch.get_rng_state()
+    revformer.redraw_features(first, 9)
+    first(torch.zeros(1, 5, dtype=torch.long))
+    assert_equal(features(first), start)
+    for step in 10, 25:
+        revformer.redraw_features(first, step)
+    revformer.redraw_features(second, 20)
+    assert_equal(features(first), features(second))
+    assert not any(map(torch.equal, features(first), start))
+    assert not torch.equal(*features(first))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_redraw_between_forward_and_backward_changes_no_gradient():
+    x = tokens(1, 30)
+
+    def scenario(model):
+        loss = model(x, targets=x)
+        revformer.redraw_features(model, 5000)
+        loss.backward()
+
+    assert_modes_agree(small("favor", n_features=4096), scenario)
+
+
+def test_linear_through_onednn_matches_the_matrix_product(monkeypatch):
+    monkeypatch.setattr(layers, "_onednn_is_faster", lambda: True)
+    layer, x = layers.Linear(96, 200), torch.randn(3, 200, 96, requires_grad=True)
+    results = []
+    for y in layer(x), F.linear(x, layer.weight, layer.bias):
+        results.append((y, torch.autograd.grad(y.sin().mean(), [x, *layer.parameters()])))
+    assert "Convolution" in str([e.name() for e in _nodes(results[0][0].grad_fn)])
+    torch.testing.assert_close(*results)
+
+
+def _nodes(node):
+    return [node, *(n for parent, _ in node.next_functions if parent for n in _nodes(parent))]
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    out = layers.Dropout(0.3)(torch.ones(1001, 999))
+    assert (out == 0).float().mean() == pytest.approx(0.3, abs=0.003)
+    assert out.mean() == pytest.approx(1, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (
+            lambda: ReformerLM(dim=100),
+            "model.dim=100 is not a multiple of model.heads=8; use dim=96 or dim=104",
+        ),
+        (lambda: PerformerLM(n_feature=3), "did you mean n_features"),
+        (lambda: small("lsh", pattern=["lhs"]), "use one of lsh, favor"),
+        (lambda: small("lsh", dropout=1.5), "model.dropout=1.5"),
+        (lambda: small("mixed", axial_shape=[4, 4]), "does not cover model.max_len=200"),
+        (lambda: small("favor-relu")(tokens(1, 201)), "201 tokens are more than the 200 positions"),
+        (lambda: small("lsh")(tokens(1, 5) + 50), "vocab_size=50 allows 0 to 49"),
+        (lambda: small("lsh")(tokens(5)), r"\[batch, length\]"),
+        (lambda: small("lsh")(tokens(1, 5), torch.ones(1, 4).bool()), r"shape \(1, 5\)"),
+        (lambda: small("lsh")(tokens(1, 5), targets=tokens(1, 4)), "one target for each"),
+    ],
+)
+def test_mistakes_are_explained(mistake, message):
+    with pytest.raises((ConfigError, TypeError, ValueError, IndexError), match=message):
+        mistake()
+
+
+def test_importing_the_package_loads_neither_the_trainer_nor_its_libraries():
+    code = "import sys, revformer; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True
+    ).stdout.split()
+    assert "revformer.models.stack" in loaded
+    assert not {"hydra", "wandb", "torch._dynamo", "revformer.training"} & set(loaded)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+import revformer
+from revformer import EncoderDecoder, MaskedLM, SequenceClassifier
+from tests.support import assert_modes_agree, grads
+
+SIZES = {"dim": 16, "depth": 2, "heads": 2, "bucket_size": 4, "n_buckets": 2, "n_features": 8}
+patterns = pytest.mark.parametrize("pattern", ["lsh", "favor", "full"])
+
+
+@pytest.fixture
+def batch():
+    return torch.randint(256, (3, 12)), torch.arange(12) < torch.tensor([[12], [5], [0]])
+
+
+@patterns
+def test_an_encoder_decoder_is_exact_and_trains_its_encoder(pattern, batch):
+    source, mask = batch
+    model = EncoderDecoder(pattern=pattern, dropout=0.1, attn_dropout=0.1, **SIZES)
+    tokens = torch.randint(256, (3, 9))
+    stored = assert_modes_agree(model, lambda m: m(source, tokens, mask, targets=tokens).backward())
+    assert all(gradient.any() and gradient.isfinite().all() for gradient in stored[1].values())
+
+
+@patterns
+def test_a_decoder_sees_the_real_source_and_its_own_past(pattern, batch):
+    (source, mask), tokens = batch, torch.randint(256, (3, 9))
+    model = EncoderDecoder(pattern=pattern, **SIZES).eval()
+    logits = model(source, tokens, mask)
+    alone = model(source[1:2, :5], tokens[1:2, :4])
+    torch.testing.assert_close(logits[1:2, :4], alone, atol=1e-4, rtol=0)
+    assert not torch.allclose(model(source[1:2, :4], tokens[1:2, :4]), alone, atol=1e-3)
+
+
+@patterns
+def test_cached_translation_takes_the_likeliest_tokens_of_the_full_pass(pattern, batch):
+    source, mask = (part[:2] for part in batch)
+    model = EncoderDecoder(pattern=pattern, positions="learned", **SIZES).eval()
+    out = model.generate([source[0], source[1, :5]], start_token=1, max_new_tokens=10)
+    fed = torch.cat([torch.ones(2, 1, dtype=torch.long), out[:, :-1]], 1)
+    assert torch.equal(model(source, fed, mask).argmax(-1), out)
+
+
+def test_a_classifier_ignores_padding_and_is_exact(batch):
+    tokens, mask = batch
+    model = SequenceClassifier(["a", "b", "c"], dropout=0.1, **SIZES)
+    assert_modes_agree(model, lambda m: m(tokens, mask, targets=torch.tensor([0, 2, 1])).backward())
+    logits = model.eval()(tokens, mask)
+    assert logits.isfinite().all()
+    torch.testing.assert_close(logits[1], model(tokens[1:2, :5])[0], atol=1e-4, rtol=0)
+
+
+def test_a_masked_model_looks_ahead():
+    model = MaskedLM(**SIZES).eval()
+    first, second = model(torch.tensor([[1, 2, 3, 4], [1, 2, 3, 5]]))
+    assert not torch.allclose(first[0], second[0])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    "name", ["FullAttention", "LocalAttention", "LSHAttention", "FavorAttention"]
+)
+def test_attention_layers_work_alone_on_any_embeddings(name, causal):
+    layer = getattr(revformer, name)(24, 3, causal=causal, conv_taps=3).eval()
+    x, mask = torch.randn(2, 30, 24), torch.rand(2, 30) < 0.7
+    out = layer(x.masked_fill(~mask[..., None], torch.nan), mask)
+    out.square().sum().backward()
+    torch.testing.assert_close(out[0, mask[0]], layer(x[:1, mask[0]])[0])
+    assert not out[~mask].any()
+    assert all(gradient.isfinite().all() for gradient in grads(layer).values())

@@ -1,0 +1,108 @@
+"""Start tiny runs, in this process or through the real command line, and read what they leave."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import hydra
+from safetensors.torch import load_file
+
+from revformer.cli import hydra_app
+from revformer.cli.composition import to_run_config
+from revformer.training.checkpoint import list_checkpoints
+from revformer.training.metrics import read_metrics
+from revformer.training.run import run
+from tests.support import assert_equal, sample_text
+
+ROOT = Path(__file__).parents[2]
+TINY = ["model.dim=16", "model.depth=2", "model.heads=2", "model.bucket_size=4", "model.n_features=8", "model.window=8", "model.dropout=0.1", "model.attn_dropout=0.1", "data.seq_len=32", "trainer.steps=6", "trainer.batch_size=6", "trainer.micro_batch_size=2", "trainer.log_every=1", "trainer.precision=fp32", "trainer.device=cpu", "trainer.eval_tokens=null", "optim.warmup_steps=2", "optim.lr=3e-3"]
+
+
+def tiny(folder, *overrides):
+    """Overrides for a run of a second on a corpus in `folder`."""
+    corpus = folder / "corpus.txt"
+    if not corpus.exists():
+        corpus.write_text(sample_text(6010))
+    return [*TINY, f"data.path={corpus}", f"data.dir={folder / 'data'}", *overrides]
+
+
+def configure(*overrides):
+    hydra_app.register([])
+    with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
+        return to_run_config(hydra.compose("config", list(overrides)), list(overrides))
+
+
+def train(directory, *overrides):
+    """A tiny run in `directory`, or with `resume=`, its continuation."""
+    resuming = any(override.startswith("resume=") for override in overrides)
+    run(configure(*(overrides if resuming else tiny(directory.parent, *overrides))), directory)
+    return directory
+
+
+def command(module, *arguments, cwd, status=0, **options):
+    done = subprocess.run(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **options,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@contextmanager
+def background(module, *arguments, cwd, **options):
+    """The process leads a group of its own, as under a shell, and none of it outlives the test."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def group_members(process):
+    """The live processes in the group that `process` leads, with their command lines."""
+    members = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            state, _, group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
+            if int(group) == process.pid and state != "Z":
+                members[int(folder.name)] = (folder / "cmdline").read_text()
+    return members
+
+
+def column(directory, key="train/loss"):
+    return [row[key] for row in read_metrics(directory) if key in row]
+
+
+def weights(directory):
+    return load_file(list_checkpoints(directory)[-1] / "model.safetensors")
+
+
+def assert_same_run(got, expected):
+    assert column(got, "step") == column(expected, "step")
+    assert column(got) == column(expected)
+    assert_equal(weights(got), weights(expected))

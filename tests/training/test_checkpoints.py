@@ -1,0 +1,167 @@
+import json
+import resource
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from filelock import FileLock
+
+import revformer
+from revformer.errors import CheckpointError
+from revformer.training.checkpoint import find_checkpoint, list_checkpoints, step_of
+from tests.support import assert_equal, sample_text, write_tokenizer
+from tests.training.runs import ROOT, assert_same_run, column, command, train, weights
+
+
+def steps(run):
+    return [step_of(path) for path in list_checkpoints(run)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "optim=muon",
+        "optim=adamw",
+        "trainer.precision=fp16",
+        "trainer.precision=bf16",
+        "model=performer model.redraw_every=2",
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(options, tmp_path):
+    whole = train(tmp_path / "whole", *options.split())
+    run = train(tmp_path / "run", *options.split(), "trainer.steps=3", "optim.decay_steps=6")
+    assert_same_run(train(run, f"resume={run}", "trainer.steps=6"), whole)
+    assert find_checkpoint(run).scaler == find_checkpoint(whole).scaler
+
+
+def test_validation_and_the_memory_mode_do_not_change_training(tmp_path):
+    other = train(tmp_path / "b", "trainer.eval_every=1", "model.memory=store")
+    assert_same_run(other, train(tmp_path / "a"))
+
+
+def test_more_steps_make_no_jump_in_the_learning_rate(tmp_path):
+    run = train(tmp_path / "run")
+    rates = column(train(run, f"resume={run}", "trainer.steps=9"), "train/lr")
+    assert len(rates) == 9
+    assert rates[2:] == sorted(rates[2:], reverse=True)
+
+
+def test_the_same_command_finds_its_own_checkpoint_and_repeats_no_row(tmp_path):
+    whole, run = train(tmp_path / "whole", "trainer.save_every=2"), tmp_path / "run"
+    shutil.copytree(whole, run)
+    last = list_checkpoints(run)[-1]
+    last.rename(last.with_name(f".partial-{last.name}"))
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "train/lo')
+    assert_same_run(train(run, "trainer.save_every=2"), whole)
+    assert_same_run(train(run, "trainer.save_every=2"), whole)
+
+
+@pytest.mark.parametrize(
+    "change", ["seed=1", "optim.lr=0.5", "model.n_hashes=3", "trainer.batch_size=2"]
+)
+def test_a_new_run_never_touches_the_files_of_another(change, tmp_path):
+    run = train(tmp_path / "run")
+    before = {path: path.read_bytes() for path in run.rglob("*.*") if path.is_file()}
+    with pytest.raises(CheckpointError, match=f"belongs to a run with {change.partition('=')[0]}="):
+        train(run, change)
+    with pytest.raises(CheckpointError, match="another run"):
+        train(run, f"resume={train(tmp_path / 'other', change)}")
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_two_runs_cannot_write_to_one_directory(tmp_path):
+    (tmp_path / "run").mkdir()
+    with FileLock(tmp_path / "run" / ".lock"), pytest.raises(CheckpointError, match="Another run"):
+        train(tmp_path / "run")
+
+
+def test_moved_data_is_accepted_and_changed_data_is_not(tmp_path):
+    run = train(tmp_path / "run")
+    moved = (tmp_path / "corpus.txt").rename(tmp_path / "moved.txt")
+    assert steps(train(run, f"resume={run}", f"data.path={moved}", "trainer.steps=7"))[-1] == 7
+    moved.write_text(sample_text(6010, seed=1))
+    with pytest.raises(CheckpointError, match="The data has changed"):
+        train(run, f"resume={run}", "trainer.steps=8")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize("damage", ["cut", "flip", "delete"])
+def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(
+    name, damage, tmp_path, caplog
+):
+    whole, run = train(tmp_path / "whole", "trainer.save_every=2"), tmp_path / "run"
+    shutil.copytree(whole, run)
+    file = list_checkpoints(run)[-1] / name
+    data = bytearray(file.read_bytes())
+    data[-20] ^= 1
+    file.unlink() if damage == "delete" else file.write_bytes(
+        data[:99] if damage == "cut" else data
+    )
+    assert_same_run(train(run, f"resume={run}"), whole)
+    assert f"{file.parent} is damaged: {name}" in caplog.text
+    assert (run / "checkpoints" / "step-00000006.unused-1").is_dir()
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints_and_a_clear_error(tmp_path):
+    run = train(tmp_path / "run")
+
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    arguments = f"resume={run}", "trainer.steps=8"
+    done = command("revformer.train", *arguments, cwd=tmp_path, status=1, preexec_fn=small_disk)
+    assert "step-00000008 cannot be written" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-00000006"]
+    assert column(train(run, *arguments), "step") == list(range(1, 9))
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path):
+    (tmp_path / "val.txt").write_text("QZXJ" * 20)  # the better the model, the worse it does here
+    every = [
+        "trainer.eval_every=1",
+        "trainer.save_every=1",
+        "trainer.keep_last=2",
+        "trainer.steps=12",
+    ]
+    run = train(tmp_path / "run", *every, f"data.val_path={tmp_path / 'val.txt'}", "optim.lr=0.05")
+    scores = column(run, "val/bpb")
+    best = scores.index(min(scores)) + 1
+    assert best < 11
+    assert steps(run) == [best, 11, 12]
+    newest, chosen = revformer.load(run), revformer.load(run, best=True)
+    assert_equal(chosen.state_dict(), revformer.load(list_checkpoints(run)[0]).state_dict())
+    assert not torch.equal(newest.head.weight, chosen.head.weight)
+
+
+def test_init_from_takes_the_weights_the_model_and_the_tokenizer_alone(tmp_path):
+    first = train(
+        tmp_path / "first", f"data.tokenizer={write_tokenizer(tmp_path)}", "model.ff_dim=7"
+    )
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "corpus.txt").write_text(sample_text(3000, seed=2))
+    second = train(tmp_path / "second", f"init_from={first}", "optim.lr=0", "trainer.steps=2")
+    assert column(second, "step") == [1, 2]
+    assert_equal(weights(second), weights(first))
+    assert len(revformer.load(second).tokenizer.encode("the stream")) < 5
+    with pytest.raises(CheckpointError, match="does not fit this model"):
+        train(tmp_path / "third", f"init_from={first}", "model.dim=32")
+
+
+def test_a_checkpoint_is_plain_data_with_a_version(tmp_path):
+    (path,) = list_checkpoints(train(tmp_path / "run"))
+    assert {file.suffix for file in path.iterdir()} == {".json", ".safetensors"}
+    manifest = json.loads((path / "checkpoint.json").read_text())
+    (path / "checkpoint.json").write_text(json.dumps(manifest | {"format": 99}))
+    with pytest.raises(CheckpointError, match=r"format 99.*upgrade"):
+        revformer.load(path)
+
+
+def test_a_run_survives_sigkill_at_random_moments(tmp_path):
+    script = [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills=3"]
+    done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 kills" in done.stdout

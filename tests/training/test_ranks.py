@@ -1,0 +1,143 @@
+"""Real processes: the number of ranks changes nothing, and none is ever left behind."""
+
+import json
+import os
+import signal
+import socket
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from revformer.training.checkpoint import list_checkpoints
+from tests.training.runs import (
+    assert_same_run,
+    background,
+    column,
+    command,
+    group_members,
+    tiny,
+    train,
+    wait_for,
+    weights,
+)
+
+TWENTY = ["trainer.steps=20", "trainer.batch_size=10"]  # five micro-batches
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("one") / "run", *TWENTY)
+
+
+@pytest.mark.parametrize("how", ["nproc=2", "nproc=3", "nproc=4", "nproc=2 strategy=fsdp"])
+def test_any_number_of_ranks_has_the_losses_of_one(how, one_rank, tmp_path):
+    run = train(tmp_path / "run", *TWENTY, *(f"trainer.{key}" for key in how.split()))
+    assert column(run) == pytest.approx(column(one_rank), abs=1e-4)
+    assert column(run, "val/bpb") == pytest.approx(column(one_rank, "val/bpb"), abs=1e-4)
+    assert column(run, "val/tokens") == [301]
+
+
+@pytest.mark.parametrize("find_unused", ["true", "false"])
+def test_tied_layers_under_ddp_match_one_process(find_unused, tmp_path):
+    tied = ["model.tie_layers=true", "model.depth=4", "model.ff_chunks=3", "optim=adamw"]
+    ranks = ["trainer.nproc=2", f"trainer.find_unused_parameters={find_unused}"]
+    one, two = train(tmp_path / "one", *tied), train(tmp_path / "two", *tied, *ranks)
+    assert column(two) == pytest.approx(column(one), abs=1e-5)
+    torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
+
+
+def test_ranks_draw_different_data_and_masks(tmp_path, monkeypatch):
+    from revformer.training.tasks.language import NextToken
+
+    seen, loss = [], NextToken.loss
+
+    def noting(self, model, batch):
+        seen.extend([torch.initial_seed(), str(batch["tokens"].tolist())] * model.training)
+        return loss(self, model, batch)
+
+    # One process sees every rank's micro-batches, as the test above shows.
+    monkeypatch.setattr(NextToken, "loss", noting)
+    train(tmp_path / "run")
+    assert len(seen) == len(set(seen)) == 2 * 6 * 3
+
+
+def test_a_run_moves_between_numbers_of_ranks_and_between_ddp_and_fsdp(one_rank, tmp_path):
+    run = train(tmp_path / "run", *TWENTY, "trainer.steps=5", "optim.decay_steps=20")
+    train(run, f"resume={run}", "trainer.steps=10", "trainer.nproc=3", "trainer.strategy=fsdp")
+    train(run, f"resume={run}", "trainer.steps=20", "trainer.nproc=2", "trainer.strategy=ddp")
+    assert column(run) == pytest.approx(column(one_rank), abs=1e-4)
+
+
+@pytest.mark.parametrize("how", ["nproc=3", "nproc=2 strategy=fsdp precision=fp16"])
+def test_several_ranks_resume_bit_for_bit(how, tmp_path):
+    options = [f"trainer.{key}" for key in (*how.split(), "save_every=3")]
+    whole = train(tmp_path / "whole", *options)
+    branch = train(tmp_path / "branch", f"resume={list_checkpoints(whole)[0]}")
+    assert column(branch) == column(whole)[3:]
+    torch.testing.assert_close(weights(branch), weights(whole), rtol=0, atol=0)
+
+
+def endless(tmp_path, *overrides):
+    overrides = tiny(tmp_path, "trainer.steps=100000", "hydra.run.dir=run", *overrides)
+    return background("revformer.train", *overrides, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("number", "nproc"), [(signal.SIGTERM, 2), (signal.SIGINT, 2), (signal.SIGINT, 1)]
+)
+def test_on_a_signal_the_ranks_agree_on_a_step_save_and_exit(number, nproc, tmp_path):
+    run = tmp_path / "run"
+    with endless(tmp_path, f"trainer.nproc={nproc}", "trainer.batch_size=4") as process:
+        wait_for(lambda: len(column(run)) > 2)
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 128 + number
+    assert "Traceback" not in output
+    step = column(run, "step")[-1]
+    assert f"Saved step {step}; continue with resume=" in output
+    train(run, f"resume={run}", f"trainer.steps={step + 2}", "trainer.nproc=1")
+    same = [f"trainer.steps={step + 2}", "trainer.batch_size=4", "optim.decay_steps=100000"]
+    assert_same_run(run, train(tmp_path / "whole", *same))
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_when_a_process_is_killed_no_other_is_left(victim, tmp_path):
+    with endless(tmp_path, "trainer.nproc=2") as process:
+        wait_for(lambda: column(tmp_path / "run"))
+        ranks = [pid for pid, line in group_members(process).items() if "spawn_main" in line]
+        os.kill(max(ranks) if victim == "rank" else process.pid, signal.SIGKILL)
+        output = process.communicate(timeout=30)[0]
+        wait_for(lambda: not group_members(process), 10)
+    if victim == "rank":
+        assert process.returncode == 1
+        assert "Rank 1 was killed by SIGKILL" in output
+
+
+def test_two_nodes_under_torchrun_share_one_directory_and_match_one_process(one_rank, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = (
+        f"--nnodes=2 --master-addr=127.0.0.1 --master-port={port} --local-addr=127.0.0.1".split()
+    )
+    job = ["-m", "revformer.train", *tiny(tmp_path, *TWENTY)]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(
+                background(
+                    "torch.distributed.run", *flags, f"--node-rank={n}", *job, cwd=tmp_path, env=env
+                )
+            )
+            for n in range(2)
+        ]
+        outputs = [node.communicate(timeout=120)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    (run,) = tmp_path.glob("outputs/*/*")
+    assert column(run) == pytest.approx(column(one_rank), abs=1e-4)
+
+
+def test_evaluation_is_the_same_on_any_number_of_ranks(one_rank, tmp_path):
+    done = command("revformer.evaluate", one_rank, "--json", "--nproc=3", cwd=tmp_path)
+    assert json.loads(done.stdout)["bpb"] == column(one_rank, "val/bpb")[-1]

@@ -1,0 +1,161 @@
+"""The trainer from Python, on a task of a user's own, against loops written by hand."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import revformer
+from revformer import OptimConfig, Task, Trainer, TrainerConfig
+from revformer.errors import CheckpointError, ConfigError, DivergedError
+from revformer.training.checkpoint import list_checkpoints
+from revformer.training.launch import RankError
+from tests.support import Mlp, assert_equal, make_stack
+from tests.training.runs import column, weights
+
+
+class Regression(Task):
+    """Example n has n % 5 real positions, so micro-batches hold different counts, at times none."""
+
+    def __init__(self, gain=1.0, spoilt_from=math.inf):
+        self.gain, self.spoilt_from = gain, spoilt_from
+
+    def train_batch(self, indices):
+        x = torch.stack([torch.arange(32.0).mul(n + 1).sin().view(4, 8) for n in indices])
+        real = torch.arange(4) < torch.tensor([n % 5 for n in indices])[:, None]
+        return x * (math.nan if indices[0] >= self.spoilt_from else 1), real
+
+    def loss(self, model, batch):
+        x, real = batch
+        return (model(x).float() - x.flip(-1))[real].square().sum() * self.gain, real.sum()
+
+    def val_size(self):
+        return 7
+
+    val_batch = train_batch
+
+
+def make_model():
+    return make_stack(2, lambda: Mlp(dropout=0))
+
+
+def fit(model, directory, task=None, optim=None, **options):
+    options = {
+        "steps": 4,
+        "batch_size": 6,
+        "log_every": 1,
+        "precision": "fp32",
+        "device": "cpu",
+    } | options
+    optim = optim or OptimConfig(
+        "adamw", 1e-2, weight_decay=0, clip=0.5, warmup_steps=0, decay_shape="constant"
+    )
+    return Trainer(model, task or Regression(), directory, TrainerConfig(**options), optim).fit()
+
+
+def by_hand(model):
+    task, losses, norms = Regression(), [], []
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, (0.9, 0.95), weight_decay=0)
+    for step in range(4):
+        total, count = task.loss(model, task.train_batch(range(6 * step, 6 * step + 6)))
+        (total / count).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append((total / count).item())
+    total, count = task.loss(model, task.val_batch(range(7)))
+    return losses, norms, (total / count).item()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"micro_batch_size": 1},
+        {"micro_batch_size": 4},
+        {"micro_batch_size": 99},
+        {"nproc": 2},
+        {"nproc": 2, "strategy": "fsdp"},
+    ],
+    ids=str,
+)
+def test_any_cutting_of_the_batch_follows_one_whole_batch_by_hand(options, tmp_path):
+    model = make_model()
+    losses, norms, val_loss = by_hand(oracle := copy.deepcopy(model))
+    assert fit(model, tmp_path, **options)["loss"] == pytest.approx(val_loss, rel=1e-4)
+    assert column(tmp_path) == pytest.approx(losses, rel=1e-4)
+    assert column(tmp_path, "train/grad_norm") == pytest.approx(norms, rel=1e-4)
+    torch.testing.assert_close(model.state_dict(), oracle.state_dict(), atol=1e-4, rtol=0)
+    assert_equal(revformer.load(tmp_path, model=make_model()).state_dict(), model.state_dict())
+    with pytest.raises(CheckpointError, match="model=model"):
+        revformer.load(tmp_path)
+
+
+def test_fp16_clips_unscaled_gradients_and_reports_skipped_steps(tmp_path, capsys):
+    model = make_model()
+    _, norms, _ = by_hand(copy.deepcopy(model))
+    fit(model, tmp_path, Regression(gain=16), precision="fp16", steps=12, log_every=100)
+    assert column(tmp_path, "train/skipped")[0] == 1
+    assert column(tmp_path, "train/skipped")[-1] == 0
+    assert column(tmp_path, "train/loss_scale")[:2] == [65536, 32768]
+    assert "step 1: skipped" in capsys.readouterr().out
+    torch.manual_seed(0)
+    fit(make_model(), tmp_path / "same", Regression(gain=1e-2), precision="fp16")
+    assert column(tmp_path / "same", "train/grad_norm")[0] == pytest.approx(
+        norms[0] / 100, rel=0.01
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_nan_run_stops_and_keeps_its_last_good_checkpoint(precision, tmp_path):
+    with pytest.raises(DivergedError, match="at step 3"):
+        fit(make_model(), tmp_path, Regression(spoilt_from=12), save_every=1, precision=precision)
+    assert list_checkpoints(tmp_path)[-1].name == "step-00000002"
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_compiled_weights_load_into_a_plain_model(tmp_path):
+    model = make_model()
+    fit(torch.compile(model, backend="eager"), tmp_path)
+    assert_equal(revformer.load(tmp_path, model=make_model()).state_dict(), model.state_dict())
+
+
+def test_unused_parameters_are_named_before_ddp_trips_over_them(tmp_path):
+    model = make_model()
+    model[0].spare = nn.Linear(1, 1)
+    with pytest.raises(ConfigError, match=r"blocks\.0\.spare\.weight.*find_unused_parameters=true"):
+        fit(model, tmp_path, nproc=2)
+
+
+class Failing(Regression):
+    def loss(self, model, batch):
+        if torch.distributed.get_rank() == 1:
+            raise ZeroDivisionError("on rank one alone")
+        return super().loss(model, batch)
+
+
+def test_the_error_of_the_rank_that_failed_is_the_one_shown(tmp_path):
+    with pytest.raises(RankError, match="(?s)Rank 1 failed.*on rank one alone"):
+        fit(make_model(), tmp_path, Failing(), nproc=2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "middle"), [("linear", 0.775), ("cosine", 0.868198), ("constant", 1)]
+)
+def test_the_learning_rate_warms_up_decays_and_stays(shape, middle):
+    config = OptimConfig(
+        lr=1, warmup_steps=10, decay_steps=110, decay_shape=shape, final_lr_ratio=0.1
+    )
+    end = 1 if shape == "constant" else 0.1
+    rates = [config.learning_rate(step) for step in (0, 9, 35, 110, 999)]
+    assert rates == pytest.approx([0.1, 1, middle, end, end])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_follows_the_loop_by_hand(precision, tmp_path):
+    model = make_model()
+    losses, _, _ = by_hand(copy.deepcopy(model))
+    fit(model, tmp_path, device="cuda", precision=precision, deterministic=True)
+    assert column(tmp_path)[0] == pytest.approx(losses[0], rel=0.02)

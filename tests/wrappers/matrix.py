@@ -1,0 +1,243 @@
+"""Train one small model under each wrapper, in each situation, on two real ranks.
+
+Every cell has dropout and two micro-batches a rank. All run under bf16 autocast, except the one
+whose weights are bf16 themselves. A cell's result is the weights after each SGD step.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from revformer import ReversibleBlock, ReversibleSequence
+from tests.support import Mlp, make_stack, set_memory
+
+CASES = ["plain", "tied", "called twice", "shared context", "frozen input", "half weights"]
+STEPS, RANKS, ACCUMULATE, LR = 3, 2, 2, 0.5
+
+
+class Model(nn.Module):
+    def __init__(self, case, memory):
+        super().__init__()
+        torch.manual_seed(0)
+        self.case = case
+        self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
+        tied = ReversibleSequence([ReversibleBlock(Mlp(), Mlp(), g_chunks=2)] * 3)
+        self.stack = tied if case == "tied" else make_stack(2)
+        self.encoder = make_stack(2) if case == "shared context" else None
+        self.embedding.requires_grad_(case != "frozen input")
+        set_memory(self, memory)
+        self.to(torch.bfloat16 if case == "half weights" else torch.float32)
+
+    def forward(self, tokens):
+        with torch.autocast("cpu", enabled=self.case != "half weights"):
+            x = self.embedding(tokens)
+            context = {"context": self.encoder(x.flip(1))} if self.encoder else {}
+            x = self.stack(x, context)
+            x = self.stack(x) if self.case == "called twice" else x
+            return nn.functional.cross_entropy(self.head(x).float().mT, tokens.roll(1, 1))
+
+
+def loss_of(model, step, rank, micro):
+    torch.manual_seed((step * RANKS + rank) * ACCUMULATE + micro)
+    return model(torch.randint(11, (3, 6)))
+
+
+def snapshot(model):
+    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return torch.cat([p.detach().double().flatten() for p in whole])
+
+
+def sgd(model):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], LR)
+
+
+def loop(
+    model, wrapped, optimizer, no_sync=lambda step: nullcontext(), backward=torch.Tensor.backward
+):
+    history = [snapshot(model)]
+    for step in range(STEPS):
+        for micro in range(ACCUMULATE):
+            with no_sync(step) if micro < ACCUMULATE - 1 else nullcontext():
+                backward(loss_of(wrapped, step, dist.get_rank(), micro) / ACCUMULATE)
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append(snapshot(model))
+    return history
+
+
+def one_process(model):
+    before = snapshot(model)
+    for rank in range(RANKS):
+        for micro in range(ACCUMULATE):
+            (loss_of(model, 0, rank, micro) / ACCUMULATE / RANKS).backward()
+    sgd(model).step()
+    return before, snapshot(model)
+
+
+def ddp(**options):
+    def train(model):
+        wrapped = DistributedDataParallel(model, **options)
+
+        def no_sync(step):  # with static_graph, torch refuses it in the very first backward pass
+            return nullcontext() if step == 0 and "static_graph" in options else wrapped.no_sync()
+
+        return loop(model, wrapped, sgd(model), no_sync)
+
+    return train
+
+
+def fsdp(unit, mixed=False):
+    def train(model):
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy(*[torch.bfloat16, torch.float32] * mixed)
+        units = [m for m in model.modules() if isinstance(m, unit)]
+        for module in *units, model:
+            fully_shard(module, mp_policy=policy)
+        return loop(model, model, sgd(model))
+
+    return train
+
+
+def compile_sublayers(model):
+    torch.compiler.reset()
+    for module in model.modules():
+        if isinstance(module, Mlp):
+            module.compile()
+    return model
+
+
+def compiled(model):
+    wrapped = DistributedDataParallel(compile_sublayers(model))
+    return loop(model, torch.compile(wrapped), sgd(model), lambda step: wrapped.no_sync())
+
+
+def lightning_trainer(model):
+    import lightning
+
+    history = [snapshot(model)]
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch, index):
+            return loss_of(self.model, index // ACCUMULATE, self.global_rank, index % ACCUMULATE)
+
+        def on_train_batch_end(self, outputs, batch, index):
+            history.extend([snapshot(model)] * (index % ACCUMULATE == ACCUMULATE - 1))
+
+        def configure_optimizers(self):
+            return sgd(model)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(
+        accelerator="cpu", devices=RANKS, strategy="ddp", max_epochs=1, enable_model_summary=False,
+        accumulate_grad_batches=ACCUMULATE, **quiet,
+    ).fit(Module(), range(STEPS * ACCUMULATE))  # fmt: skip
+    return history
+
+
+def fabric(model):
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=RANKS, strategy="ddp")
+    fabric.launch()
+    wrapped, optimizer = fabric.setup(model, sgd(model))
+    return loop(
+        model, wrapped, optimizer, lambda _: fabric.no_backward_sync(wrapped), fabric.backward
+    )
+
+
+def accelerate(model):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    wrapped, optimizer = accelerator.prepare(model, sgd(model))
+    assert isinstance(wrapped, DistributedDataParallel)
+    return loop(
+        model, wrapped, optimizer, lambda _: accelerator.no_sync(wrapped), accelerator.backward
+    )
+
+
+def zero(stage):
+    def train(model):
+        import deepspeed
+
+        config = {
+            "train_micro_batch_size_per_gpu": 3,
+            "gradient_accumulation_steps": ACCUMULATE,
+            "gradient_clipping": 0,
+            "zero_optimization": {
+                "stage": stage,
+                "reduce_bucket_size": 500,
+                "allgather_bucket_size": 500,
+            },
+            "zero_allow_untested_optimizer": True,
+            "bf16": {"enabled": model.case == "half weights"},
+        }
+        engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)
+        history = [snapshot(model)]
+        for step in range(STEPS):
+            for micro in range(ACCUMULATE):
+                engine.backward(loss_of(engine, step, dist.get_rank(), micro))
+                engine.step()
+            history.append(snapshot(model))
+        return history
+
+    return train
+
+
+NATIVE = {
+    "DDP": ddp(),
+    "DDP find_unused_parameters": ddp(find_unused_parameters=True),
+    "DDP static_graph": ddp(static_graph=True),
+    "DDP gradient_as_bucket_view": ddp(gradient_as_bucket_view=True),
+    "FSDP2 on blocks": fsdp(ReversibleBlock),
+    "FSDP2 on sublayers": fsdp(Mlp),
+    "FSDP2 mixed precision": fsdp(ReversibleBlock, mixed=True),
+}
+THIRD_PARTY = {
+    "Lightning Trainer": lightning_trainer,
+    "Fabric": fabric,
+    "Accelerate": accelerate,
+    "DeepSpeed ZeRO 1": zero(1),
+    "DeepSpeed ZeRO 2": zero(2),
+    "torch.compile": compiled,
+}
+
+
+@contextmanager
+def as_under_torchrun():
+    """The libraries look for their rank in the environment, and for ninja on the path."""
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", DS_ACCELERATOR="cpu")
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        yield
+
+
+def run_cells(wrappers):
+    """On each rank. Returns {(wrapper, case): {"store", "reversible" or "alone": weights}}."""
+    results = {}
+    with as_under_torchrun():
+        for wrapper in wrappers:
+            for case in CASES:
+                cell = results[wrapper, case] = {}
+                for memory in "store", "reversible":
+                    cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](Model(case, memory))
+                alone = Model(case, "store")
+                cell["alone"] = one_process(
+                    compile_sublayers(alone) if "compile" in wrapper else alone
+                )
+    return results

@@ -1,0 +1,33 @@
+from functools import cache, partial
+
+import pytest
+
+from revformer.training.launch import launch
+from tests.support import assert_equal
+from tests.wrappers.matrix import CASES, NATIVE, STEPS, THIRD_PARTY, run_cells
+
+# The wrappers of a group share one start of the processes.
+GROUPS = [
+    tuple(NATIVE),
+    ("Lightning Trainer", "Fabric", "Accelerate"),
+    ("DeepSpeed ZeRO 1", "DeepSpeed ZeRO 2"),
+    ("torch.compile",),
+]
+SLOW = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+@cache
+def results(group):
+    return launch(partial(run_cells, group), 2)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("wrapper", [*NATIVE, *(pytest.param(w, marks=SLOW) for w in THIRD_PARTY)])
+def test_reversible_equals_stored_under_the_wrapper_and_follows_one_process(wrapper, case):
+    cell = results(next(group for group in GROUPS if wrapper in group))[wrapper, case]
+    assert len(cell["reversible"]) == 1 + STEPS
+    assert_equal(cell["reversible"], cell["store"])
+
+    update, expected = (weights[1] - weights[0] for weights in (cell["reversible"], cell["alone"]))
+    rounding = 0.03 if case == "half weights" or "mixed" in wrapper else 1e-5
+    assert (update - expected).norm() < rounding * expected.norm()
