@@ -29,5 +29,5 @@ if __name__ == "__main__":  # the guard lets further ranks import this file
     model = nn.Sequential(
         nn.Linear(1, 32), Reformer(32, depth=2, heads=2, max_len=128), nn.Linear(32, 1)
     )
-    config = TrainerConfig(steps=60, batch_size=8, micro_batch_size=4, nproc=2, device="cpu")
+    config = TrainerConfig(steps=100, batch_size=8, micro_batch_size=4, nproc=2, device="cpu")
     print(Trainer(model, Forecast(), "outputs/forecast", config, OptimConfig(lr=1e-2)).fit())

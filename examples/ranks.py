@@ -1,4 +1,4 @@
-"""What the examples share. Each trains on two ranks: torchrun --nproc-per-node 2 examples/NAME.py"""
+"""What the examples share. Start each with: torchrun --nproc-per-node 2 examples/NAME.py"""
 
 import argparse
 import os

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from revformer.cli.console import cell, is_first_rank, run_command, table
-from revformer.errors import CheckpointError
+from revformer.errors import RevformerError
 from revformer.training.evaluation import EvaluationOptions, evaluate
 from revformer.training.sweep import runs_in
 
@@ -57,10 +57,10 @@ def _evaluate_runs(sweep: Path, runs: dict[Path, str], options: EvaluationOption
     for run, label in runs.items():
         try:
             results.append(evaluate(run, options) | {"run": label})
-        except CheckpointError as error:
+        except RevformerError as error:
             logger.warning("%s", error)
     if not results:
-        raise CheckpointError(f"No run in {sweep} has a checkpoint; let one train first.")
+        raise RevformerError(f"No run in {sweep} could be evaluated; see the warnings above.")
     return sorted(results, key=lambda result: result.get("bpb", result["loss"]))
 
 

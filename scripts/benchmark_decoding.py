@@ -1,6 +1,7 @@
 """Milliseconds for each generated token after a prompt: dim 512, 8 heads, depth 2, fp32."""
 
 import time
+from itertools import pairwise
 from statistics import median
 
 import peers
@@ -22,7 +23,7 @@ def measure(name: str, length: int) -> float:
             moments.append(time.perf_counter())
     else:
         moments = [time.perf_counter() for _ in model.stream(tokens, None, 100, Sampling(0))]
-    return 1000 * median(b - a for a, b in zip(moments, moments[1:], strict=False))
+    return 1000 * median(b - a for a, b in pairwise(moments))
 
 
 if __name__ == "__main__":

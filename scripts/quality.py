@@ -180,7 +180,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs/quality"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", type=int, default=3_000_000)
-    parser.add_argument("--peer-seconds", type=float, default=300, help="the peers' time limit")
+    parser.add_argument("--peer-seconds", type=float, default=240, help="the peers' time limit")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
     flags = parser.parse_args()
     peers.require(*(name.replace("-", "_") for name in flags.models if name in PEER_OF.values()))

@@ -1,12 +1,11 @@
 # @package _global_
 # The model of Kitaev et al. (2020), Table 2: one layer, dim 256, 4 heads.
 defaults:
+  - override /model: lsh
   - override /task: duplication
   - override /optim: muon
 
 model:
-  pattern: [lsh]
-  local_heads: 0
   dim: 256
   depth: 1
   heads: 4

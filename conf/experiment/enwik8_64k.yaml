@@ -2,7 +2,7 @@
 # The model of the Reformer's authors for 65,536 tokens. A window of 192 matches what their local
 # chunks of 128 see on average.
 defaults:
-  - override /model: reformer
+  - override /model: long
   - override /data: enwik8
   - override /optim: adamw
 
@@ -14,7 +14,6 @@ model:
   ff_dim: 2048
   activation: gelu
   conv_taps: 0
-  pattern: [local, local, lsh, local]
   window: 192
   bucket_size: 256
   n_buckets: 512

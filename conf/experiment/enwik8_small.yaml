@@ -13,11 +13,11 @@ model:
 data:
   seq_len: 512
 trainer:
-  steps: 1000
-  batch_size: 8
+  steps: 2000
+  batch_size: 4
   micro_batch_size: 4
-  eval_every: 250
-  save_every: 250
+  eval_every: 500
+  save_every: 500
 optim:
-  lr: 1.5e-2
+  lr: 1e-2
   weight_decay: 0.3

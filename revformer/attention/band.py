@@ -15,7 +15,7 @@ from revformer.attention.band_spec import Band, dropout_scale
 
 
 def band_attention(q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
-    """Attend with logits `q.k`. `buckets` is int32 [batch, heads, rounds, length], -1 at padding."""
+    """Attend with logits `q.k`. `buckets` is [batch, heads, rounds, length], -1 at padding."""
     return _BandAttention.apply(q, k, v, buckets, draw_dropout_keys(q, band), band)
 
 

@@ -109,7 +109,7 @@ def draw_rotations(
 
 @torch.no_grad()
 def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
-    """For each round, the signed direction nearest to each token: [batch, heads, rounds, length]."""
+    """In each round, the signed direction nearest each token: [batch, heads, rounds, length]."""
     batch, heads, length, _ = qk.shape
     factors = bucket_factors(n_buckets)
     buckets = qk.new_zeros(batch, heads, len(rotations), length, dtype=torch.int32)

@@ -17,27 +17,29 @@ from revformer.training.run_directory import flatten
 def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:
     """`resume` takes all settings from its checkpoint, and `init_from` those of the model.
 
-    Keys on the command line then apply on top. If it chooses a group that holds those settings,
-    such as an experiment, they come from there instead, and must fit the checkpoint.
+    Keys on the command line then apply on top. If it chooses a group, that section comes from
+    there instead, and must fit the checkpoint. An experiment chooses the model, data and task.
     """
     values = _checked(composed)
     if not (source := values["resume"] or values["init_from"]):
         return RunConfig.from_dict(values)
     saved = asdict(RunConfig.from_checkpoint(find_checkpoint(Path(source).expanduser())))
     given = {key_of(override) for override in overrides}
-    groups = {key for key in given if key not in KEYS and not key.startswith("hydra")} - {"sweep"}
+    groups = {key for key in given if key not in KEYS and not key.startswith("hydra")}
+    sections = ["model"]
     if values["resume"]:
-        inherited = set() if groups else {*KEYS} - {"resume", "init_from"}
-    else:
-        inherited = {key for key in KEYS if key.startswith("model.")}
-        if groups & {"experiment", "model"}:
-            inherited = set()
-        if saved["model"]["positions"] == "rotary":
-            inherited -= {"model.max_len"}
-        if saved["task"]["name"] != values["task"]["name"]:
-            inherited -= {"model.causal"}
+        sections = ["trainer", "optim", "wandb", "seed", "model", "data", "task"]
+    chosen = groups | ({"model", "data", "task"} if "experiment" in groups else set())
+    inherited = {key for key in KEYS if key.partition(".")[0] in set(sections) - chosen}
+    inherited |= {"model.vocab_size"}
+    if values["resume"]:
+        inherited |= {"data.path", "data.val_path", "data.dir", "data.tokenizer"}
+    elif saved["model"]["positions"] == "rotary":
+        inherited -= {"model.max_len"}
+    if not values["resume"] and saved["task"]["name"] != values["task"]["name"]:
+        inherited -= {"model.causal", "model.vocab_size"}
     for key, value in flatten(saved).items():
-        if key in (inherited | {"model.vocab_size"}) - given:
+        if key in inherited - given:
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = value
     return RunConfig.from_dict(values)

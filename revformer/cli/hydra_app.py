@@ -41,6 +41,10 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(job)()
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise ConfigError(
+            f"{error.filename} cannot be written ({error.strerror}); choose another hydra.run.dir."
+        ) from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         cause = str(error.__cause__ or "").partition("\n")[0]
         message = (
@@ -105,7 +109,7 @@ def _run_directory(fresh: str, resume: str | None) -> str:
     if resume is None:
         return fresh
     path = Path(resume).expanduser().absolute()
-    if not path.exists():
+    if not path.is_dir():
         return fresh
     folder = path.parent if is_checkpoint(path) else path
     if folder.name == "checkpoints":

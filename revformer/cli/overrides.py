@@ -1,5 +1,6 @@
 """Check and mend a command line before Hydra reads it."""
 
+import os
 import re
 from dataclasses import asdict
 from difflib import get_close_matches
@@ -47,6 +48,11 @@ def _prepare(argument: str, is_sweep: bool) -> str:
     is_known = key in KEYS or key.startswith("hydra") or any(k.startswith(f"{key}.") for k in KEYS)
     if not is_known and key not in ("experiment", "sweep") and ("." in key or not prefix):
         raise unknown_key(key)
+    if key == "model.pattern" and re.fullmatch(r"\w+(,\w+)*", value):
+        kinds = value.replace(",", "],[") if is_sweep else value
+        return f"{prefix}{key}=[{kinds}]"
+    if key.startswith("hydra"):  # shells leave a "~" after a dotted key alone
+        value = os.path.expanduser(value)
     if not _TEXT_KEYS.fullmatch(key) or value in ("", "null") or re.search(r"^['\"]|\$\{", value):
         return argument
     # Hydra's grammar refuses "=", brackets and accents outside of quotes.

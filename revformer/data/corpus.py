@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from revformer.data.records import Reading
 from revformer.data.store import TokenStore, open_store
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 _BENCHMARK = re.compile(r"(enwik\d|text8)(\.txt)?")
 
@@ -55,6 +58,22 @@ class Corpus:
         parts = [(s.store.fingerprint, s.tokens.start, s.tokens.stop) for s in self.splits.values()]
         return f"{self.store.fingerprint}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}"
 
+    def check_shares(self, shares: list[float]) -> None:
+        """A few large documents, which stay whole, may leave the training split a small rest."""
+        train, val, test = (len(self.splits[name].tokens) for name in ("train", "val", "test"))
+        if (
+            self.splits["val"].store is not self.store
+            or train * sum(shares) >= shares[0] * (train + val + test) * 0.75
+        ):
+            return
+        message = (
+            f"{self.label} has too few documents for data.split: training gets {train:,} tokens, "
+            f"validation {val:,} and test {test:,}. Name the held-out files in data.val_path."
+        )
+        if max(val, test) > 4 * train:
+            raise DataError(message)
+        logger.warning("%s", message)
+
     def split(self, name: str) -> Split:
         if not self.splits[name].tokens:
             raise DataError(
@@ -86,6 +105,9 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading | Non
     else:
         label, files = config.name, [named_corpus(config).absolute()]
     val_files = None if config.val_path is None else find_files(config.val_path, "data.val_path")
+    held_out = {file.resolve() for file in val_files or []}
+    if not (files := [file for file in files if file.resolve() not in held_out]):
+        raise DataError(f"data.val_path covers all of {label}; leave it out, or name other files.")
     store = prepare(label, files)
     splits = _divide(store, [1, 0, 0] if val_files else [*config.split, 0][:3])
     if val_files:

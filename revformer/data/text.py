@@ -29,6 +29,8 @@ def decode(label: str, blocks: Iterator[bytes], encoding: str | None = None) -> 
     """A byte-order mark decides the encoding; then `encoding`; then what the bytes look like."""
     first = next(blocks, b"")
     marked = next((name for bom, name in _BYTE_ORDER_MARKS.items() if first.startswith(bom)), None)
+    if encoding is not None and (name := codecs.lookup(encoding).name) in ("utf-16", "utf-32"):
+        encoding = _wide_encoding(first) or f"{name}-le"  # these two codecs insist on a mark
     encoding = marked or encoding or _wide_encoding(first)
     if encoding is None and _is_binary(first[:8192].decode("latin-1")):
         raise NotTextError(

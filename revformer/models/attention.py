@@ -214,17 +214,21 @@ class FavorAttention(SelfAttention):
         self.redraw_every, self.seed = redraw_every, seed
         self._draw: int | None = None
         self.register_buffer("features", torch.empty(0))
-        self.redraw(0)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self._take_draw(0)
 
     def redraw(self, step: int) -> None:
-        draw = step // self.redraw_every if self.redraw_every else 0
-        if draw == self._draw:
-            return
+        if self.redraw_every and step // self.redraw_every != self._draw:
+            self._take_draw(step // self.redraw_every)
+
+    def _take_draw(self, draw: int) -> None:
         seed = np.random.SeedSequence([self.seed, draw]).generate_state(1).item()
         generator = torch.Generator().manual_seed(seed)
         # A new tensor: a graph that awaits its backward pass still needs the old one.
         self.features = draw_features(self.n_features, self.head_dim, generator).to(self.features)
-        self._draw = draw
+        self._draw = None if self.features.is_meta else draw
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         q, k, v = heads

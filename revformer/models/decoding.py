@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor, nn
@@ -89,12 +90,15 @@ def left_pad(
 ) -> tuple[Tensor, Tensor | None]:
     """Bring any form of prompt to [batch, length] and a mask."""
     if not isinstance(prompt, Tensor):
-        if len(prompt) == 0 or isinstance(prompt[0], int):
-            prompt = torch.tensor(prompt, dtype=torch.long)
+        if len(prompt) == 0 or isinstance(prompt[0], Integral):
+            prompt = torch.tensor(list(prompt), dtype=torch.long)
         elif isinstance(prompt[0], str):
             raise TypeError("The prompt is text; pass tokens, from model.tokenizer.encode(text).")
         else:
-            rows = [torch.as_tensor(row, dtype=torch.long) for row in prompt]
+            rows = [
+                torch.as_tensor(list(row) if isinstance(row, bytes) else row).long()
+                for row in prompt
+            ]
             prompt = pad_sequence(rows, batch_first=True, padding_side="left")
             real = [torch.ones_like(row, dtype=torch.bool) for row in rows]
             mask = pad_sequence(real, batch_first=True, padding_side="left")

@@ -81,14 +81,14 @@ class LanguageModel(TokenModel):
 
 
 class ReformerLM(LanguageModel):
-    """A language model of LSH and local attention. The options are the fields of `ModelConfig`."""
+    """LSH and local attention in turn. The options are the fields of `ModelConfig`."""
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options))
 
 
 class PerformerLM(LanguageModel):
-    """A language model of FAVOR+ and local attention. The options are the fields of `ModelConfig`."""
+    """FAVOR+ and local attention in turn. The options are the fields of `ModelConfig`."""
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **PERFORMER | options))

@@ -78,16 +78,17 @@ class ShortConvolution(nn.Module):
     def __init__(self, dim: int, taps: int, causal: bool) -> None:
         super().__init__()
         self.before = taps - 1 if causal else taps // 2
-        self.weight = nn.Parameter(torch.empty(taps, dim).uniform_(-(taps**-0.5), taps**-0.5))
+        self.weight = nn.Parameter(torch.empty(taps, dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = len(self.weight) ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
         """[batch, length, dim] -> the same."""
         padded = F.pad(x, (0, 0, self.before, len(self.weight) - 1 - self.before))
-        return self.unpadded(padded)
-
-    def unpadded(self, x: Tensor) -> Tensor:
-        """[batch, length + taps - 1, dim] -> [batch, length, dim]."""
-        image = x[:, :, None].permute(0, 3, 1, 2)
+        image = padded[:, :, None].permute(0, 3, 1, 2)
         out = F.conv2d(image, self.weight.T[:, None, :, None], groups=x.shape[-1])
         return out.permute(0, 2, 3, 1)[:, :, 0]
 

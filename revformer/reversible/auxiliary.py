@@ -37,3 +37,7 @@ def add_auxiliary_loss(loss: Tensor) -> None:
     """Hand `loss` to the innermost `auxiliary_losses`. Ignored outside one and in a second run."""
     if _thread.losses is not None and not is_replaying():
         _thread.losses.append(loss)
+
+
+def count_auxiliary_losses() -> int:
+    return len(_thread.losses or ())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import ReplayError, require_at_least, require_probability
-from revformer.reversible.internals import never_compiled, version
+from revformer.reversible.internals import never_compiled, tree_leaves, version
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MemoryMode, Step, Tape
 
@@ -57,7 +57,8 @@ class ReversibleBlock(nn.Module):
         carriers = [x1, x2] if _call else call.carriers
         dtype = call.receive(carriers)
         if call.skip:
-            carriers[0] = _ZeroGradients.apply(carriers[0], *self.parameters())
+            given = [x for x in tree_leaves((f_kwargs, g_kwargs)) if isinstance(x, Tensor)]
+            carriers[0] = _ZeroGradients.apply(carriers[0], *self.parameters(), *given)
         else:
             halves = [
                 ("f", 0, self.f, f_kwargs, self.f_chunks),
@@ -184,6 +185,11 @@ class _Call:
         Values live in the tape, so a hook's change to a carrier would be lost in silence.
         """
         sent, self.carriers = self.carriers, []
+        if not sent:
+            raise ReplayError(
+                "A block was run again outside of its stack, as torch.utils.checkpoint does. "
+                'Remove that wrapper; the stack has memory="checkpoint".'
+            )
         if carriers[0].dtype != sent[0].dtype:
             return carriers[0].dtype  # FSDP's mixed precision has cast the block's inputs
         for got, expected, count in zip(carriers, sent, self._versions, strict=True):
@@ -204,12 +210,13 @@ class _ZeroGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.parameters = parameters
+        ctx.parameters = [p.detach() for p in parameters]
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *(torch.zeros_like(p) if p.requires_grad else None for p in ctx.parameters)
+        pairs = zip(ctx.parameters, ctx.needs_input_grad[1:], strict=True)
+        return grad, *(torch.zeros_like(p) if is_needed else None for p, is_needed in pairs)
 
 
 def _per_block(name: str, kwargs: PerBlock, depth: int) -> Sequence[Kwargs | None]:

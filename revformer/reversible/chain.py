@@ -85,15 +85,20 @@ class Probe:
     """A few numbers of a call's inputs, by which to judge the ones that its inverse rebuilds."""
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self._sample = _sample(inputs)
-        # An input near zero cannot come back more finely than the outputs were rounded.
-        self._size = torch.maximum(self._sample.norm(), _sample(outputs).norm() * 1e-2)
+        # Each input is judged alone: a running log-determinant can dwarf all the rest. One near
+        # zero cannot come back more finely than its output was rounded.
+        self._samples = [_sample(x) for x in inputs]
+        floors = torch.stack([_sample(y).norm() * 1e-2 for y in outputs])
+        floors = floors if len(outputs) == len(inputs) else floors.amax()
+        self._sizes = torch.stack([sample.norm() for sample in self._samples]).maximum(floors)
         is_half = any(x.is_floating_point() and x.element_size() < 4 for x in (*inputs, *outputs))
         self._is_coarse = is_half or torch.is_autocast_enabled(inputs[0].device.type)
 
     def check(self, name: str, rebuilt: Sequence[Tensor], tolerance: float | None) -> None:
         """Raise when the backward pass ends, so as not to wait for the device now."""
-        error = (_sample(rebuilt) - self._sample).norm() / self._size
+        pairs = zip(rebuilt, self._samples, strict=True)
+        errors = torch.stack([(_sample(x) - sample).norm() for x, sample in pairs])
+        error = (errors / self._sizes.clamp(min=1e-30)).amax()
         limit = tolerance if tolerance is not None else 0.1 if self._is_coarse else 0.01
 
         def judge() -> None:
@@ -112,13 +117,9 @@ class Probe:
             after_backward(judge)
 
 
-def _sample(tensors: Sequence[Tensor]) -> Tensor:
-    parts = []
-    for x in tensors:
-        # A prime step, so that the sample does not fall on one channel or column.
-        places = torch.arange(min(x.numel(), _PROBE_SIZE), device=x.device)
-        if x.numel() > _PROBE_SIZE:
-            places = places * 2654435761 % x.numel()
-        part = x.detach().take(places)
-        parts.append((torch.view_as_real(part).flatten() if x.is_complex() else part).float())
-    return torch.cat(parts)
+def _sample(x: Tensor) -> Tensor:
+    places = torch.arange(min(x.numel(), _PROBE_SIZE), device=x.device)
+    if x.numel() > _PROBE_SIZE:  # a prime step, so as not to fall on one channel or column
+        places = places * 2654435761 % x.numel()
+    part = x.detach().take(places)
+    return (torch.view_as_real(part).flatten() if x.is_complex() else part).float()

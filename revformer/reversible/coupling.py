@@ -99,7 +99,11 @@ class AffineCoupling(_Coupling):
     @never_compiled
     def _run(self, run: Any, undo: Any, x: Tensor, log_det: Tensor | None, kwargs: dict) -> Any:
         settings = kwargs.pop("_settings", self)
-        inputs = [x] if log_det is None else [x, log_det.expand(len(x))]
+        inputs = (
+            [x]
+            if log_det is None
+            else [x, torch.as_tensor(log_det, device=x.device).expand(len(x))]
+        )
         return call_invertibly(self, run, undo, inputs, kwargs, settings.memory, settings.tolerance)
 
     def _scale(self, x: Tensor, log_det: Tensor | None = None, **kwargs: Any) -> Any:
@@ -125,8 +129,8 @@ class AffineCoupling(_Coupling):
         if isinstance(out, Tensor):
             if out.shape[self.dim] != 2 * target.shape[self.dim]:
                 raise ValueError(
-                    f"{type(module).__name__} returned shape {tuple(out.shape)} for a half of shape "
-                    f"{tuple(target.shape)}; return twice its size along dim {self.dim}, or a pair."
+                    f"{type(module).__name__} returned shape {tuple(out.shape)} for a half of "
+                    f"{tuple(target.shape)}; return twice that along dim {self.dim}, or a pair."
                 )
             out = out.chunk(2, self.dim)
         s, t = (part.to(target.dtype) for part in out)
@@ -161,7 +165,8 @@ class _CouplingTape(Tape):
     def end(self, x: Tensor, carriers: list[Tensor]) -> Tensor:
         output = HeldOutput(torch.cat(self.streams, self._dim), self.grid)
         y = torch.cat(self.finish(carriers), self._dim).to(self._dtype)
-        output.tag(y)
+        if not self.is_poisoned:  # its integers mean nothing, so the next call must see the NaN
+            output.tag(y)
         if self.memory == "reversible":
             self.outputs, self._probe = [output], Probe([x], [y])
             self._source = self._held.release(self) if self._held else None

@@ -52,7 +52,7 @@ class Verification:
 
     def __str__(self) -> str:
         if self:
-            return f"All {len(self.errors)} gradients equal those with stored activations, bit for bit."
+            return f"All {len(self.errors)} gradients equal the stored ones, bit for bit."
         count = sum(error > 0 for error in self.errors.values())
         worst = max(self.errors, key=self.errors.__getitem__)
         return (

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from revformer.errors import ReplayError, require_at_least
+from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.diagnostics import graph_leaves
 from revformer.reversible.internals import can_skip_sync, tree_leaves, tree_map
 from revformer.reversible.module_state import Arguments
@@ -78,8 +80,9 @@ class GradCache:
 @dataclass(frozen=True)
 class _Chunk:
     number: int
-    encoder: nn.Module
-    represent: Represent | None
+    name: str
+    encode: Callable[[Any], Tensor]
+    ddps: list[DistributedDataParallel]
     recording: Recording
     arguments: Arguments
     upstream: list[Tensor]  # the inputs that need gradients themselves
@@ -89,15 +92,25 @@ def cached_forward(encoder: nn.Module, batch: Any, *, represent: Represent | Non
     """Encode one small batch without a graph. Use the result in a loss for `cached_backward`."""
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     tensors = [x for x in tree_leaves(batch) if isinstance(x, Tensor)]
-    devices = {x.device for x in itertools.chain(tensors, encoder.parameters())}
-    with Recording.first_run(encoder, devices) as recording, torch.no_grad():
+    module = nn.ModuleList([encoder, represent]) if isinstance(represent, nn.Module) else encoder
+    devices = {x.device for x in itertools.chain(tensors, module.parameters())}
+    n_auxiliary = count_auxiliary_losses()
+    with Recording.first_run(module, devices, alone=False) as recording, torch.no_grad():
         # A copy, because a view such as `hidden[:, 0]` would keep all of `hidden` alive.
         out: Any = _encode(encoder, batch, represent).clone()
+    if count_auxiliary_losses() > n_auxiliary:
+        raise ReplayError(
+            f"The encoder {type(encoder).__name__} has an auxiliary loss, which would get no "
+            "gradient here; return it as one more column of the representation."
+        )
     upstream = [x for x in tensors if x.requires_grad]
-    if upstream or any(parameter.requires_grad for parameter in encoder.parameters()):
-        arguments = Arguments(batch, backups=None)
+    # `represent` may use weights that we cannot see.
+    if upstream or represent or any(parameter.requires_grad for parameter in encoder.parameters()):
+        ddps = [m for m in module.modules() if isinstance(m, DistributedDataParallel)]
+        encode = partial(_encode, encoder, represent=represent)
+        arguments, name = Arguments(batch, backups=None), type(encoder).__name__
         out.requires_grad_()
-        out._chunk = _Chunk(next(_counter), encoder, represent, recording, arguments, upstream)
+        out._chunk = _Chunk(next(_counter), name, encode, ddps, recording, arguments, upstream)
     return out
 
 
@@ -108,17 +121,17 @@ def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) ->
     has_upstream = any(leaf._chunk.upstream for leaf in found)
     _backward([scaler.scale(loss) if scaler else loss], None, retain_graph=has_upstream)
 
-    last = {ddp: leaf for leaf in found for ddp in _ddp_modules(leaf._chunk.encoder)}
+    last = {ddp: leaf for leaf in found for ddp in leaf._chunk.ddps}
     upstream, upstream_grads, errors = [], [], []
     for leaf in found:
         chunk, grad, leaf.grad = leaf._chunk, leaf.grad, None
         batch = chunk.arguments.get()
         with ExitStack() as stack:
-            for ddp in _ddp_modules(chunk.encoder):
+            for ddp in chunk.ddps:
                 if last[ddp] is not leaf and can_skip_sync(ddp):
                     stack.enter_context(ddp.no_sync())
-            with chunk.recording.second_run():
-                out = _encode(chunk.encoder, batch, chunk.represent)
+            with chunk.recording.second_run(alone=False):
+                out = chunk.encode(batch)
             first = leaf.detach().float()
             errors.append(((out.detach() - first).norm() / first.norm()).to(loss.device))
             if out.requires_grad:
@@ -132,9 +145,9 @@ def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) ->
     if upstream:
         _backward(upstream, upstream_grads)
     if errors and (wrong := torch.stack(errors) > _TOLERANCE).any():
-        encoder = found[int(wrong.nonzero()[0])]._chunk.encoder
+        name = found[int(wrong.nonzero()[0])]._chunk.name
         raise ReplayError(
-            f"The encoder {type(encoder).__name__} did not repeat itself, so the cached gradients "
+            f"The encoder {name} did not repeat itself, so the cached gradients "
             "are wrong. Draw random numbers from torch's default generator, and change neither "
             "weights nor batches before cached_backward."
         )
@@ -216,7 +229,3 @@ def _one_each(name: str, value: Any, count: int) -> list[Any]:
     if len(value) != count:
         raise ValueError(f"{name} has {len(value)} entries for {count} inputs; give one for each.")
     return list(value)
-
-
-def _ddp_modules(encoder: nn.Module) -> list[DistributedDataParallel]:
-    return [module for module in encoder.modules() if isinstance(module, DistributedDataParallel)]

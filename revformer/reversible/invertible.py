@@ -155,6 +155,7 @@ class _FloatCall:
         with self._lock:
             if self._saved.is_filled:
                 return
+            self._recording.require_same_weights(self._name)
             keep = graph_is_retained()
             inputs = self._kept or self._invert(keep)
             with self._recording.second_run(), self._saved.collecting():

@@ -93,6 +93,9 @@ class ModuleState:
         for state in self._states:
             state.settle()
 
+    def weights_changed(self) -> bool:
+        return any(version(p) != before for state in self._states for p, before in state.versions)
+
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Show the recorded state, and on exit undo whatever the second run did to it."""
@@ -118,6 +121,7 @@ class _OwnState:
             for name, parameter in module._parameters.items()
             if parameter is not None
         }
+        self.versions: list[tuple[Tensor, int]] = []
         self._buffers = dict(module._buffers.items())
         self._copies = {
             name: (_copy(buffer), version(buffer))
@@ -127,6 +131,7 @@ class _OwnState:
 
     def settle(self) -> None:
         """Let go of what the first run has shown to be of no use to the second."""
+        self.versions = [(p, version(p)) for p, _ in self._parameters.values()]
         for name, (copy, before) in list(self._copies.items()):
             buffer = self._buffers[name]
             assert buffer is not None

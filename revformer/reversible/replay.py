@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from revformer.errors import ReplayError
 from revformer.reversible.module_state import ModuleState
 
 # Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
@@ -63,11 +64,22 @@ class Recording:
 
     @classmethod
     @contextmanager
-    def first_run(cls, module: nn.Module, devices: Iterable[torch.device]) -> Iterator["Recording"]:
-        with _turn, uncached_autocast():
+    def first_run(
+        cls, module: nn.Module, devices: Iterable[torch.device], alone: bool = True
+    ) -> Iterator["Recording"]:
+        """Unless `alone`, other threads may run meanwhile, such as those the module starts."""
+        with _turn if alone else nullcontext(), uncached_autocast():
             recording = cls(module, devices)
             yield recording
             recording._module.settle()
+
+    def require_same_weights(self, name: str) -> None:
+        """For float paths, which have no checksum to notice the change."""
+        if self._module.weights_changed():
+            raise ReplayError(
+                f"{name} has a weight that was modified by an inplace operation after the forward "
+                "pass; call backward before the optimizer's step."
+            )
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -82,8 +94,8 @@ class Recording:
             yield
 
     @contextmanager
-    def second_run(self) -> Iterator[None]:
-        with _turn, torch.enable_grad(), self.restored():
+    def second_run(self, alone: bool = True) -> Iterator[None]:
+        with _turn if alone else nullcontext(), torch.enable_grad(), self.restored():
             outer, _thread.replaying = _thread.replaying, True
             try:
                 yield

@@ -87,6 +87,7 @@ class Tape:
         self._backward: int | None = None
         self._mismatches: list[tuple[str, Tensor]] = []
         self._verify = grid.exact
+        self.is_poisoned = False
 
     # The forward pass.
 
@@ -124,7 +125,7 @@ class Tape:
         for (name, _), peak in zip(peaks, values, strict=True):
             if not math.isfinite(peak):
                 # A product makes the gradients NaN too, which is what GradScaler looks at.
-                self._verify = False
+                self._verify, self.is_poisoned = False, True
                 return [carrier * math.nan for carrier in carriers]
             if peak > self.grid.limit:
                 raise StreamOverflowError(
@@ -260,6 +261,8 @@ class Tape:
         target_bits, source_bits = None, entry.input_bits
         if source_bits is None:
             target_bits, source_bits = self._views(step, entry.chunk)
+        if not self.grid.exact:
+            entry.recording.require_same_weights(step.name)
         with entry.recording.second_run(), entry.saved.collecting():
             origin = torch.empty(0, requires_grad=entry.input_requires_grad)
             x = self.grid.read(origin, source_bits, step.dtype)
@@ -307,6 +310,7 @@ def _not_repeated(name: str, symptom: str) -> ReplayError:
     return ReplayError(
         f"{name} did not repeat itself: its second run {symptom}, so the gradients of this "
         "backward pass are wrong. Draw random numbers from torch's default generator, use "
-        "deterministic operations (torch.use_deterministic_algorithms), and change no weight "
+        "deterministic operations (torch.use_deterministic_algorithms, no cudnn.benchmark), run "
+        "lazy modules once beforehand, and change no weight "
         'between forward and backward. Otherwise set memory="store".'
     )

@@ -1,5 +1,6 @@
 """Score a checkpoint, on its own data or on other data."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -59,7 +60,7 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> Configured
     if not Path(data.dir).is_dir():  # the checkpoint has come from another machine
         data = replace(data, dir="data")
     if options.n_hashes is not None and "lsh" not in config.model.pattern:
-        raise ConfigError("This model has no LSH attention; leave out --n-hashes.")
+        raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
     model = replace(config.model, **_given(options, "n_hashes"))
 
     def open_split(split: str, **changes: Any) -> ConfiguredTask:
@@ -78,13 +79,14 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> Configured
                 "now, name it with --data."
             )
         return task
-    other = {"path": options.data, "val_path": None, "encoding": options.encoding, "format": "auto"}
-    if data.format == "bytes":
-        other["format"] = "bytes"
-    task = open_split(options.split or "all", **other)
-    # The training corpus at a new place is split as in training. Other data is scored whole.
-    is_same = task.fingerprint == checkpoint.fingerprint
-    return open_split("val", **other) if is_same and options.split is None else task
+    # The training corpus at a new place is read and split as in training.
+    with suppress(DataError):
+        moved = open_split(options.split or "val", path=options.data)
+        if moved.fingerprint == checkpoint.fingerprint:
+            return moved
+    form = "bytes" if data.format == "bytes" else "auto"
+    other = {"val_path": None, "encoding": options.encoding, "format": form}
+    return open_split(options.split or "all", path=options.data, **other)
 
 
 def _score(checkpoint: Checkpoint, task: ConfiguredTask, options: EvaluationOptions) -> dict:

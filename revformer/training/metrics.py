@@ -10,8 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from revformer.errors import CheckpointError
-from revformer.training.run_directory import write_atomically
+from revformer.training.run_directory import write_atomically, writing
 from revformer.training.wandb_logger import WandbLogger
 
 _SECONDS_BETWEEN_LINES = 10
@@ -69,25 +68,24 @@ class Reporter:
     def log(self, row: dict[str, Any], sample: str | None = None) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
         line = json.dumps(finite).encode() + b"\n"
-        try:
+        with writing(self._path):
             while line:
                 line = line[self._file.write(line) :]
-        except OSError as error:
-            raise CheckpointError(
-                f"{self._path} cannot be written ({error.strerror}); free some space, then "
-                f"continue with resume={self._path.parent}."
-            ) from None
         self._wandb.log(finite, sample)
         if shown := [f"{key} {value:.6g}" for key, value in row.items() if key.startswith("val/")]:
             self.say(f"step {row['step']}: {', '.join(shown)}")
 
     def say(self, message: str) -> None:
-        tqdm.write(printable(message))
-        sys.stdout.flush()
+        try:
+            tqdm.write(printable(message))
+            sys.stdout.flush()
+        except OSError:  # Ctrl-C has also ended the `tee` that we write to; the save must go on
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def sync(self) -> None:
         """Call before a checkpoint, which must never be ahead of the rows on disk."""
-        os.fsync(self._file.fileno())
+        with writing(self._path):
+            os.fsync(self._file.fileno())
 
     def close(self, failed: bool) -> None:
         self._bar.close()

@@ -8,6 +8,7 @@ from torch import nn
 
 from revformer.errors import ConfigError, require_at_least, require_choice
 from revformer.reversible.blocks import ReversibleBlock
+from revformer.training.muon import Float32Muon
 
 
 @dataclass
@@ -48,7 +49,9 @@ class OptimConfig:
         return self.lr * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
 
 
-def build_optimizers(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    model: nn.Module, config: OptimConfig, precision: str
+) -> list[torch.optim.Optimizer]:
     """AdamW, and with `name=muon`, Muon for the weights of the hidden linear layers."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
@@ -64,7 +67,10 @@ def build_optimizers(model: nn.Module, config: OptimConfig) -> list[torch.optim.
     optimizers: list[torch.optim.Optimizer] = []
     if rest:
         optimizers.append(torch.optim.AdamW(groups, config.lr, betas, fused=True))
-    if matrices:  # scaled to the size of AdamW's updates, so that one learning rate serves both
+    # Muon's updates are scaled to the size of AdamW's, so that one learning rate serves both.
+    if matrices and precision == "fp32":
+        optimizers.append(Float32Muon(matrices, config.lr, config.weight_decay))
+    elif matrices:
         optimizers.append(
             torch.optim.Muon(
                 matrices, config.lr, config.weight_decay, adjust_lr_fn="match_rms_adamw"

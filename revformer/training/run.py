@@ -22,10 +22,14 @@ from revformer.training.trainer import Trainer
 from revformer.training.world import is_launched
 
 
-def run(config: RunConfig, directory: Path, isolated: bool = False) -> float:
-    """Train and return the task's objective. `isolated` takes a fresh process even for one rank."""
-    task = open_task(config)  # here, so that bad data stops the run before any rank starts
-    trainer = config.trainer
+def run(config: RunConfig, directory: Path) -> float:
+    """Train, and return the task's objective. Bad data stops the run before any rank starts."""
+    return run_task(open_task(config), directory)
+
+
+def run_task(task: ConfiguredTask, directory: Path, isolated: bool = False) -> float:
+    """`isolated` takes a fresh process even for one rank."""
+    trainer = task.config.trainer
     if (trainer.nproc > 1 or isolated) and not is_launched():
         return launch(partial(_train, task, directory), trainer.nproc, trainer.device)
     return _train(task, directory)
@@ -61,21 +65,37 @@ def build_model(task: ConfiguredTask) -> Any:
         source = RunConfig.from_checkpoint(checkpoint).task
         if (source.name, source.labels) != (config.task.name, config.task.labels):
             body = {n: t for n, t in tensors.items() if n.startswith(("embedding.", "stack."))}
-            tensors = model_tensors(model) | body  # the rest starts afresh
+            fresh = model_tensors(model)
+            if (known := body["embedding.weight"]).shape[1:] == fresh["embedding.weight"].shape[1:]:
+                rows = [known, fresh["embedding.weight"].detach()[len(known) :]]
+                body["embedding.weight"] = torch.cat(rows)[: len(fresh["embedding.weight"])]
+            tensors = fresh | body  # new special tokens and the output layer start afresh
         load_model(model, tensors, str(checkpoint.path))
     return model
 
 
 def _train(task: ConfiguredTask, directory: Path) -> float:
     config = task.config
-    trainer = Trainer(
-        build_model(task),
-        task,
-        directory,
-        config.trainer,
-        config.optim,
-        seed=config.seed,
-        wandb=config.wandb,
-        settings=asdict(config),
-    )
-    return trainer.fit(Path(config.resume).expanduser() if config.resume else None)[task.objective]
+    resume = Path(config.resume).expanduser() if config.resume else None
+    try:
+        trainer = Trainer(
+            build_model(task),
+            task,
+            directory,
+            config.trainer,
+            config.optim,
+            seed=config.seed,
+            wandb=config.wandb,
+            settings=asdict(config),
+        )
+        return trainer.fit(resume)[task.objective]
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(
+            error, torch.OutOfMemoryError | MemoryError
+        ) and "allocate memory" not in str(error):
+            raise
+        raise ConfigError(
+            f"There is not enough memory for model.dim={config.model.dim}, data.seq_len="
+            f"{config.data.seq_len} and trainer.micro_batch_size="
+            f"{config.trainer.micro_batch_size}; lower one of them."
+        ) from error

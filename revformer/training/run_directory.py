@@ -6,6 +6,7 @@ import logging
 import secrets
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,12 @@ logger = logging.getLogger(__name__)
 
 # These say how or where a run goes on, not which run it is. The fingerprint guards the data.
 _FREE = (
-    "trainer.* wandb.* resume init_from model.memory* model.*_chunks model.fraction_bits "
+    "trainer.* wandb.* resume model.memory* model.*_chunks model.fraction_bits "
     "data.path data.val_path data.dir data.url data.checksum data.tokenizer"
 )
-_FIXED = ("trainer.batch_size", "optim.name")
+_FIXED = ["trainer.batch_size", "optim.name"]
+# Whoever names the run to resume may change these. Otherwise they tell two runs apart.
+_BY_REQUEST = ["optim.*", "trainer.precision", "trainer.micro_batch_size", "init_from"]
 
 
 class RunDirectory:
@@ -50,7 +53,7 @@ class RunDirectory:
             ) from None
         except OSError as error:
             raise CheckpointError(
-                f"The run directory {self.path} cannot be written ({error.strerror}); choose another."
+                f"{self.path} cannot be written ({error.strerror}); choose another run directory."
             ) from None
 
     def unlock(self) -> None:
@@ -104,6 +107,8 @@ class RunDirectory:
             if step_of(path) > step:
                 names = (path.with_name(f"{path.name}.unused-{n}") for n in itertools.count(1))
                 aside = path.rename(next(name for name in names if not name.exists()))
+                with suppress(FileNotFoundError):  # its rows are about to be dropped
+                    shutil.copy(self.path / "metrics.jsonl", aside / "metrics-so-far.jsonl")
                 logger.warning("Continuing from step %d; moved %s to %s.", step, path, aside.name)
 
     def best_score(self) -> float | None:
@@ -116,11 +121,23 @@ class RunDirectory:
                 shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} cannot be written ({error.strerror}); free some space, then continue with "
+            f"resume={path.parent}."
+        ) from None
+
+
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, "utf-8")
-    sync(partial)
-    partial.replace(path)
+    with writing(path):
+        partial.write_text(text, "utf-8")
+        sync(partial)
+        partial.replace(path)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -132,13 +149,17 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _changes(saved: dict[str, Any], config: dict[str, Any], explicit: bool) -> Iterator[str]:
-    """Whoever names the run to resume may also change its optimizer's settings."""
-    free = [*_FREE.split(), *(["optim.*"] if explicit else [])]
+    def matches(key: str, patterns: list[str]) -> bool:
+        return any(fnmatch(key, pattern) for pattern in patterns)
+
     before, now = flatten(saved), flatten(json.loads(json.dumps(config)))
     for key in before:
         if key not in now or before[key] == now[key]:
             continue
-        if key == "optim.decay_steps" and now[key] is None:
+        if (key, now[key]) == ("optim.decay_steps", None) or (
+            key == "init_from" and saved.get("resume")
+        ):
             continue
-        if key in _FIXED or not any(fnmatch(key, pattern) for pattern in free):
+        is_free = explicit if matches(key, _BY_REQUEST) else matches(key, _FREE.split())
+        if key in _FIXED or not is_free:
             yield f"{key}={before[key]} (not {now[key]})"

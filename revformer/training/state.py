@@ -62,14 +62,14 @@ def load_optimizers(
     for optimizer in optimizers:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state = {
-            index: {key: _like(parameter, tensor) for key, tensor in saved.items()}
+            index: {key: shard_like(parameter, tensor) for key, tensor in saved.items()}
             for index, parameter in enumerate(parameters)
             if (saved := by_parameter.get(names[id(parameter)]))
         }
         optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def _like(parameter: Any, tensor: Tensor) -> Tensor:
+def shard_like(parameter: Any, tensor: Tensor) -> Tensor:
     if not is_sharded(parameter) or tensor.shape != parameter.shape:
         return tensor.clone()
     from torch.distributed.tensor import distribute_tensor

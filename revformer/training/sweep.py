@@ -16,12 +16,11 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from revformer.errors import DivergedError, RevformerError, StreamOverflowError
+from revformer.errors import CheckpointError, DivergedError, RevformerError, StreamOverflowError
 from revformer.training.checkpoint import list_checkpoints
-from revformer.training.run import run
+from revformer.training.run import open_task, run_task
 from revformer.training.run_config import RunConfig
 from revformer.training.run_directory import write_atomically
-from revformer.training.tasks.registry import TASKS
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Job:
     directory: Path
     overrides: list[str]
     state: str = "interrupted"  # until it is finished, diverged or failed
-    digest: str = ""  # of its settings
+    digest: str = ""  # of its settings and data
     objective: str = ""
     score: float | None = None
     error: str | None = None
@@ -59,8 +58,11 @@ def run_job(
     is_taken = earlier is not None and earlier.state == "finished"
     try:
         config = configure()
-        digest = hashlib.sha256(json.dumps(asdict(config)).encode()).hexdigest()[:16]
-        job = replace(job, digest=digest, objective=TASKS[config.task.name].objective)
+        task = open_task(config)
+        digest = hashlib.sha256(
+            json.dumps([asdict(config), task.fingerprint]).encode()
+        ).hexdigest()[:16]
+        job = replace(job, digest=digest, objective=task.objective)
         if earlier and earlier.digest == digest and earlier.score is not None:
             print(f"{directory}: finished before, skipping", flush=True)
             return earlier.score
@@ -69,16 +71,18 @@ def run_job(
         name = config.wandb.name or f"{sweep.name}/{directory.name}"
         wandb = replace(config.wandb, group=config.wandb.group or sweep.name, name=name)
         with _own_devices(config, sweep) as device:
-            config = replace(config, wandb=wandb, trainer=replace(config.trainer, device=device))
-            score = run(config, directory, isolated=True)
+            trainer = replace(config.trainer, device=device)
+            task.config = replace(task.config, wandb=wandb, trainer=trainer)
+            score = run_task(task, directory, isolated=True)
+        replace(job, state="finished", score=score).write()
     except Exception as error:
         message = str(error) if isinstance(error, RevformerError) else traceback.format_exc()
         state = "diverged" if isinstance(error, DivergedError | StreamOverflowError) else "failed"
         logger.error("%s %s: %s", directory, state, message)
         if not is_taken:
-            replace(job, state=state, error=message).write()
+            with suppress(CheckpointError):
+                replace(job, state=state, error=message).write()
         return math.inf
-    replace(job, state="finished", score=score).write()
     return score
 
 

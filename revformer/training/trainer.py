@@ -111,7 +111,7 @@ class Trainer:
         if start:
             state.load_model(self.model, start.tensors(MODEL), str(start.path))
         self._parallel = ParallelModel(self.model.train(), world, self.config)
-        self._optimizers = build_optimizers(self.model, self.optim)
+        self._optimizers = build_optimizers(self.model, self.optim, self._precision)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._precision == "fp16")
         if start:
             state.load_optimizers(self.model, self._optimizers, start.tensors(OPTIMIZER))
@@ -144,16 +144,16 @@ class Trainer:
             is_last = self._step == config.steps
             validating = is_last or self._is_due(config.eval_every)
             self._metrics = self._validate() if validating else {}
-            sampling = is_last or (validating and self._wandb.mode != "disabled")
-            sample = self._sample() if sampling else None
-            row |= {f"val/{name}": value for name, value in self._metrics.items()}
-            logging = validating or self._is_due(config.log_every) or row.get("train/skipped")
-            if self._reporter and logging:
-                self._reporter.log(row, sample)
-
             score = self._metrics.get(self.task.objective)
             if score is not None and not math.isfinite(score):
                 raise self._diverged(f"validation {self.task.objective} is {score}")
+            sampling = is_last or (validating and self._wandb.mode != "disabled")
+            sample = self._sample() if sampling else None
+            row |= {f"val/{name}": value for name, value in self._metrics.items()}
+            is_logged = validating or self._is_due(config.log_every) or row.get("train/skipped")
+            if self._reporter and is_logged:
+                self._reporter.log(row, sample)
+
             improved = score is not None and (self._best is None or score < self._best)
             self._best = score if improved else self._best
             if is_last or stop or improved or self._is_due(config.save_every):
@@ -249,8 +249,12 @@ class Trainer:
         if self._world.rank > 0 and not self._parallel.is_sharded:
             return None
         torch.manual_seed(self.seed)
-        with evaluating(self.model):
-            return self.task.sample(self.model)
+        try:
+            with evaluating(self.model):
+                return self.task.sample(self.model)
+        except Exception as error:  # the checkpoint that follows is worth more
+            self._say(f"step {self._step}: no sample, because of {error!r}")
+            return None
 
     def _save(self, score: float | None) -> None:
         keep = self._world.rank == 0

@@ -117,3 +117,14 @@ def test_scoring_windows_score_every_token_exactly_once():
         scored = [token for _, part in windows for token in part]
         assert len(scored) == len(set(scored) & set(tokens)) == min(limit or 100, len(tokens))
         assert all(len(window) <= length and part.stop == window.stop for window, part in windows)
+
+
+def test_held_out_files_in_the_corpus_folder_are_never_trained_on(tmp_path):
+    (folder := tmp_path / "wiki").mkdir()
+    for name, size in {"test": 60, "train": 1000, "valid": 50}.items():
+        (folder / f"{name}.txt").write_text("x" * size)
+    config = DataConfig(path=str(folder), dir=str(tmp_path))
+    with pytest.raises(DataError, match=r"training gets 61 tokens.*data\.val_path"):
+        open_corpus(config, Tokenizer()).check_shares(config.split)
+    config.val_path = str(folder / "valid.txt")
+    assert len(open_corpus(config, Tokenizer()).split("train").tokens) == 61 + 1001

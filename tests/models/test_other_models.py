@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import revformer
 from revformer import EncoderDecoder, MaskedLM, SequenceClassifier
@@ -69,3 +70,32 @@ def test_attention_layers_work_alone_on_any_embeddings(name, causal):
     torch.testing.assert_close(out[0, mask[0]], layer(x[:1, mask[0]])[0])
     assert not out[~mask].any()
     assert all(gradient.isfinite().all() for gradient in grads(layer).values())
+
+
+def test_dropping_every_decoder_block_leaves_no_parameter_unused(batch):
+    model, tokens = EncoderDecoder(layer_dropout=0.99, **SIZES), batch[0]
+    assert revformer.unused_parameters(model, model(tokens, tokens, targets=tokens)) == []
+
+
+@patterns
+def test_a_gradient_penalty_is_exact_on_every_kind_of_attention(pattern, kernels):
+    x = torch.randn(1, 20, 16)
+
+    def scenario(model):
+        with sdpa_kernel(SDPBackend.MATH):
+            score = model(given := x.clone().requires_grad_()).sin().sum()
+        torch.autograd.grad(score, given, create_graph=True)[0].square().sum().backward()
+
+    assert_modes_agree(revformer.Reformer(pattern=[pattern, "local"], **SIZES), scenario)
+
+
+def test_features_are_drawn_after_a_start_on_the_meta_device_and_stay_when_told_to():
+    with torch.device("meta"):
+        layer = revformer.FavorAttention(16, 2)
+    revformer.redraw_features(layer.to_empty(device="cpu"), 0)
+    assert torch.equal(layer.features, revformer.FavorAttention(16, 2).features)
+    revformer.redraw_features(layer, 5000)
+    fixed = revformer.FavorAttention(16, 2, redraw_every=0)
+    fixed.load_state_dict(layer.state_dict())
+    revformer.redraw_features(fixed, 1)
+    assert torch.equal(fixed.features, layer.features)

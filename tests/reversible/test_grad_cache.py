@@ -1,5 +1,6 @@
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,12 +11,21 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from revformer import GradCache, ReplayError, cached_backward, cached_forward, gather_ranks
+from revformer import (
+    GradCache,
+    ReplayError,
+    add_auxiliary_loss,
+    auxiliary_losses,
+    cached_backward,
+    cached_forward,
+    gather_ranks,
+)
 from revformer.training.launch import launch
 from tests.support import (
     Lambda,
     Mlp,
     assert_equal,
+    assert_modes_agree,
     grads,
     make_stack,
     peak_tensor_bytes,
@@ -117,6 +127,35 @@ def test_an_encoder_that_does_not_repeat_itself_is_named():
     encoder = nn.Sequential(nn.Linear(8, 8), Lambda(lambda x: x + random.random()))
     with pytest.raises(ReplayError, match="Sequential did not repeat itself"):
         GradCache(encoder, 2, contrastive)(*torch.randn(2, 6, 8))
+
+
+def test_a_trainable_projection_learns_from_a_frozen_tower_too():
+    x = torch.randn(6, 3, 8)
+    model = nn.ModuleList([Encoder().requires_grad_(False), Encoder(), nn.Linear(8, 4)])
+    got = run_in_mode(
+        model, "store", lambda m: GradCache(m[:2], 2, contrastive, represent=m[2])(x, x)
+    )
+    expected = run_in_mode(
+        model, "store", lambda m: contrastive(m[2](m[0](x)), m[2](m[1](x))).backward()
+    )
+    torch.testing.assert_close(got[1], expected[1])
+
+
+@pytest.mark.timeout(30)
+def test_an_encoder_may_run_its_stack_in_another_thread_as_data_parallel_does():
+    class Threaded(Encoder):
+        def forward(self, x):
+            run = torch.set_grad_enabled(torch.is_grad_enabled())(super().forward)
+            return ThreadPoolExecutor(1).submit(run, x).result(20)
+
+    x = torch.randn(4, 3, 8)
+    assert_modes_agree(Threaded(0.2), lambda m: GradCache(m, 2, contrastive)(x, x))
+
+
+def test_an_auxiliary_loss_that_would_get_no_gradient_is_refused():
+    encoder = nn.Sequential(nn.Linear(8, 8), Lambda(lambda x: add_auxiliary_loss(x.sum()) or x))
+    with auxiliary_losses(), pytest.raises(ReplayError, match="has an auxiliary loss"):
+        cached_forward(encoder, torch.randn(2, 8))
 
 
 def test_mistakes_are_explained():

@@ -8,11 +8,14 @@ from torch import nn
 
 from revformer import AdditiveCoupling, AffineCoupling, Invertible, ReplayError, check_inverse
 from tests.support import (
+    Mlp,
     assert_equal,
     assert_modes_agree,
+    make_stack,
     peak_tensor_bytes,
     relative_error,
     run_in_mode,
+    set_memory,
 )
 
 
@@ -184,7 +187,7 @@ def test_several_inputs_and_a_condition_match_the_bare_module(x):
         for layer in layers:
             pair = layer(*pair, shift=shift)
         (pair[0].sin() * pair[1]).sum().backward()
-        return dict(a=a.grad, b=b.grad, shift=shift.grad)
+        return {"a": a.grad, "b": b.grad, "shift": shift.grad}
 
     bare = nn.ModuleList(TwoWay() for _ in range(4)).double()
     expected = run_in_mode(bare, "store", scenario)
@@ -258,7 +261,39 @@ def test_a_wrong_inverse_is_caught_by_the_helper_and_by_the_backward_pass(x):
     assert check_inverse(Halves(), x) < 1e-5
     with pytest.raises(ReplayError, match=r"Wrong\.inverse does not undo forward"):
         check_inverse(Wrong(), x)
-    with pytest.raises(ReplayError, match="Wrong rebuilt its input with a relative error of 0.5"):
+    with pytest.raises(ReplayError, match=r"Wrong rebuilt its input with a relative error of 0\.5"):
         Invertible(Wrong())(x).sum().backward()
     with pytest.raises(TypeError, match="`inverse` method"):
         Invertible(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("memory", ["reversible", "store"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_nan_passes_along_a_chain_to_the_loss(kind, memory, x):
+    x[0, 0, 0, 0, 0] = torch.nan
+    loss = set_memory(chain(kind), memory)(x).sum()
+    loss.backward()
+    assert loss.isnan()
+
+
+def test_a_large_second_input_does_not_hide_a_wrong_inverse(x):
+    class WithTotal(Wrong):
+        def forward(self, x, total):
+            return super().forward(x), total + 1
+
+        def inverse(self, y, total):
+            return super().inverse(y), total - 1
+
+    with pytest.raises(ReplayError, match="rebuilt its input"):
+        Invertible(WithTotal())(x, torch.full((2,), -3e4))[0].sum().backward()
+
+
+@pytest.mark.parametrize("kind", [*LAYERS, "float streams"])
+def test_an_optimizer_step_before_the_backward_pass_is_an_error(kind, x):
+    model = chain(kind) if kind in LAYERS else make_stack(2, lambda: Mlp(4), exact=False)
+    loss = model(x).sum()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 1e-4
+    with pytest.raises(ReplayError):
+        loss.backward()

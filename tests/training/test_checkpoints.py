@@ -12,7 +12,7 @@ import revformer
 from revformer.errors import CheckpointError
 from revformer.training.checkpoint import find_checkpoint, list_checkpoints, step_of
 from tests.support import assert_equal, sample_text, write_tokenizer
-from tests.training.runs import ROOT, assert_same_run, column, command, train, weights
+from tests.training.runs import ROOT, assert_same_run, column, command, configure, train, weights
 
 
 def steps(run):
@@ -60,7 +60,14 @@ def test_the_same_command_finds_its_own_checkpoint_and_repeats_no_row(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", ["seed=1", "optim.lr=0.5", "model.n_hashes=3", "trainer.batch_size=2"]
+    "change",
+    [
+        "seed=1",
+        "optim.lr=0.5",
+        "model.n_hashes=3",
+        "trainer.batch_size=2",
+        "trainer.precision=bf16",
+    ],
 )
 def test_a_new_run_never_touches_the_files_of_another(change, tmp_path):
     run = train(tmp_path / "run")
@@ -160,8 +167,15 @@ def test_a_checkpoint_is_plain_data_with_a_version(tmp_path):
         revformer.load(path)
 
 
+@pytest.mark.slow
 def test_a_run_survives_sigkill_at_random_moments(tmp_path):
     script = [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills=3"]
     done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 kills" in done.stdout
+
+
+def test_resuming_with_the_experiment_named_again_keeps_the_saved_settings(tmp_path):
+    run = train(tmp_path / "run", "+experiment=enwik8_small")
+    config = configure("+experiment=enwik8_small", f"resume={run}")
+    assert (config.optim.lr, config.trainer.steps, config.trainer.micro_batch_size) == (3e-3, 6, 2)

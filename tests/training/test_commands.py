@@ -134,6 +134,7 @@ def test_a_mistake_gives_a_short_error_and_no_run_directory(override, message, t
         ("model.vocab_size=100", "less than the 256 tokens"),
         ("model.causal=false", "needs model.causal=true"),
         ("data.split=[1,0,0]", "data.split"),
+        ("model.dim=1000000000000", "not enough memory for model.dim"),
         ("optim.lr=-1", "optim.lr=-1"),
         ("init_from=absent", "absent does not exist"),
     ],
@@ -167,3 +168,24 @@ def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_p
     score = revformer.training.run.run(configure(*overrides, *small), tmp_path / "run")
     result = evaluate(tmp_path / "run", EvaluationOptions(tokens=200))
     assert result.get("bpb", result["loss"]) == score < 10
+
+
+def test_a_moved_corpus_is_still_validated_on_its_held_out_file(tmp_path):
+    (tmp_path / "val.txt").write_text(sample_text(77, seed=3))
+    run = train(tmp_path / "run", f"data.val_path={tmp_path / 'val.txt'}")
+    moved = (tmp_path / "corpus.txt").rename(tmp_path / "moved.txt")
+    assert evaluate(run, EvaluationOptions(data=str(moved)))["tokens"] == 77
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("model.pattern=lsh,local", "model.pattern=[lsh,local]"),
+        ("-m model.pattern=lsh,full", "-m model.pattern=[lsh],[full]"),
+        ("-m data.path=é.txt,b=1.txt", "-m data.path='é.txt','b=1.txt'"),
+        ("hydra.run.dir=~/a", "hydra.run.dir='/home/me/a'"),
+    ],
+)
+def test_overrides_are_read_as_they_were_meant(typed, meant, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert prepare_arguments(typed.split(), CONF) == meant.split()

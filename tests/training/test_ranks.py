@@ -141,3 +141,17 @@ def test_two_nodes_under_torchrun_share_one_directory_and_match_one_process(one_
 def test_evaluation_is_the_same_on_any_number_of_ranks(one_rank, tmp_path):
     done = command("revformer.evaluate", one_rank, "--json", "--nproc=3", cwd=tmp_path)
     assert json.loads(done.stdout)["bpb"] == column(one_rank, "val/bpb")[-1]
+
+
+def test_a_run_still_saves_when_the_reader_of_its_output_has_gone(tmp_path):
+    with endless(
+        tmp_path, "trainer.eval_every=1", "trainer.eval_tokens=8", "optim.lr=0"
+    ) as process:
+        wait_for(lambda: len(column(tmp_path / "run")) > 2)
+        process.stdout.close()
+        process.stdout = None
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert list_checkpoints(tmp_path / "run")[-1].name.endswith(
+        str(column(tmp_path / "run", "step")[-1])
+    )

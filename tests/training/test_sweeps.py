@@ -1,16 +1,19 @@
 import json
+import math
 import os
 import signal
 import threading
+from functools import partial
 
 import pytest
 
-from revformer.training.sweep import claim_slot, list_jobs
+from revformer.training.sweep import claim_slot, list_jobs, run_job
 from tests.training.runs import (
     assert_same_run,
     background,
     column,
     command,
+    configure,
     group_members,
     tiny,
     train,
@@ -33,7 +36,7 @@ def test_a_sweep_marks_bad_jobs_goes_on_and_ranks_the_rest(tmp_path):
         ("3", "failed"),
         ("5", "failed"),
     ]
-    header, first, *rest = done.stdout.splitlines()[-7:]
+    header, first, *_ = done.stdout.splitlines()[-7:]
     assert header.split()[:2] == ["rank", "val/bpb"]
     assert first.split()[:2] == ["1", f"{column(sweep / '4', 'val/bpb')[-1]:.4f}"]
     assert first.endswith("optim.lr=0.03 model.heads=2")
@@ -65,6 +68,15 @@ def test_an_interrupted_two_rank_sweep_skips_finished_jobs_and_resumes_the_other
         assert_same_run(sweep / job, train(tmp_path / job, *longer, f"seed={seed}"))
 
 
+def test_a_finished_job_is_not_taken_for_one_on_changed_data(tmp_path):
+    job = train(tmp_path / "job")
+    again = partial(run_job, partial(configure, *tiny(tmp_path)), tmp_path, job, [])
+    assert again() == column(job, "val/bpb")[-1]
+    (tmp_path / "corpus.txt").write_text("other text " * 500)
+    assert again() == math.inf
+
+
+@pytest.mark.slow
 def test_jobs_run_side_by_side_from_a_shipped_sweep_each_with_its_own_peak_memory(tmp_path):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=sweep"]
     command("revformer.train", *tiny(tmp_path, "+sweep=attention", *launcher), cwd=tmp_path)
@@ -73,6 +85,7 @@ def test_jobs_run_side_by_side_from_a_shipped_sweep_each_with_its_own_peak_memor
     assert len({job.score for job in jobs}) == 3
 
 
+@pytest.mark.slow
 def test_a_job_does_not_report_the_peak_memory_of_the_one_before(tmp_path):
     arguments = [a for a in tiny(tmp_path, "trainer.steps=1") if not a.startswith("model.dim")]
     swept = ["model.dim=1024,16", "optim=adamw", "hydra.sweep.dir=s", "trainer.eval_tokens=8"]
@@ -97,10 +110,9 @@ def test_a_slot_has_one_holder_at_a_time(tmp_path):
     assert taken == [1]
 
 
+@pytest.mark.slow
 def test_a_preempted_slurm_job_saves_is_requeued_and_continues(tmp_path):
-    local = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher"
-    launcher = ["hydra/launcher=slurm", f"hydra.launcher._target_={local}", "hydra.sweep.dir=s"]
-    launcher += ["hydra.launcher.gpus_per_node=0"]
+    launcher = ["hydra/launcher=slurm_local", "hydra.sweep.dir=s"]
     job = tmp_path / "s" / "0"
     arguments = tiny(tmp_path, "trainer.steps=100", *launcher)
     with background("revformer.train", "-m", *arguments, cwd=tmp_path) as process:
@@ -121,3 +133,10 @@ def test_a_sweep_in_which_every_job_fails_says_so(name, key, tmp_path):
     done = command("revformer.train", f"+sweep={name}", "data.path=absent", cwd=tmp_path, status=1)
     assert "No job in" in done.stderr
     assert done.stdout.count(f"{key}=") == 4
+
+
+def test_the_slurm_config_asks_for_a_gpu_for_each_rank(tmp_path):
+    flags = ["--cfg=hydra", "--package=hydra.launcher", "--resolve"]
+    done = command("revformer.train", "hydra/launcher=slurm", "trainer.nproc=4", *flags, cwd=tmp_path)
+    assert "SlurmLauncher" in done.stdout
+    assert "gpus_per_node: 4" in done.stdout

@@ -82,6 +82,14 @@ def test_a_masked_model_learns_and_starts_a_classifier(tmp_path):
     assert torch.equal(weights(tuned)["embedding.weight"], weights(run)["embedding.weight"])
 
 
+def test_a_masked_model_starts_from_a_language_model_with_fewer_tokens(tmp_path):
+    first = train(tmp_path / "lm")
+    second = train(tmp_path / "mlm", "task=mlm", f"init_from={first}", "optim.lr=0")
+    assert torch.equal(
+        weights(second)["embedding.weight"][:256], weights(first)["embedding.weight"]
+    )
+
+
 def test_masking_hides_its_share_and_scores_only_that(tmp_path):
     task = open_task(configure(*tiny(tmp_path, "task=mlm", "data.seq_len=1000")))
     batch, original = task.train_batch(range(20)), task.training_rows(range(20))[:, 1:]

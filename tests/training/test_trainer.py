@@ -12,6 +12,7 @@ from revformer import OptimConfig, Task, Trainer, TrainerConfig
 from revformer.errors import CheckpointError, ConfigError, DivergedError
 from revformer.training.checkpoint import list_checkpoints
 from revformer.training.launch import RankError
+from revformer.training.muon import Float32Muon
 from tests.support import Mlp, assert_equal, make_stack
 from tests.training.runs import column, weights
 
@@ -136,7 +137,7 @@ class Failing(Regression):
 
 
 def test_the_error_of_the_rank_that_failed_is_the_one_shown(tmp_path):
-    with pytest.raises(RankError, match="(?s)Rank 1 failed.*on rank one alone"):
+    with pytest.raises(RankError, match=r"(?s)Rank 1 failed.*on rank one alone"):
         fit(make_model(), tmp_path, Failing(), nproc=2)
 
 
@@ -159,3 +160,27 @@ def test_a_gpu_follows_the_loop_by_hand(precision, tmp_path):
     losses, _, _ = by_hand(copy.deepcopy(model))
     fit(model, tmp_path, device="cuda", precision=precision, deterministic=True)
     assert column(tmp_path)[0] == pytest.approx(losses[0], rel=0.02)
+
+
+def test_muon_in_fp32_takes_the_steps_of_torchs_own_to_bf16_rounding():
+    start = [torch.randn(8, 24), torch.randn(24, 8)]
+    ours, theirs = ([nn.Parameter(w.clone()) for w in start] for _ in range(2))
+    optimizers = (
+        Float32Muon(ours, 0.1, 0.1),
+        torch.optim.Muon(theirs, 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
+    )
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    for a, b, before in zip(ours, theirs, start, strict=True):
+        assert 0 < (a - b).norm() < 0.02 * (b - before).norm()
+
+
+def test_a_failing_sample_does_not_cost_the_checkpoint(tmp_path, capsys):
+    task = Regression()
+    task.sample = lambda model: 1 / 0
+    fit(make_model(), tmp_path, task)
+    assert list_checkpoints(tmp_path)
+    assert "ZeroDivisionError" in capsys.readouterr().out

@@ -57,8 +57,8 @@ class ConfiguredTask(Task):
             model.max_len or 0
         ):
             raise ConfigError(
-                f"A length of {self.config.data.seq_len} is more than model.max_len={model.max_len}, "
-                f"which {model.positions} positions cannot go beyond; use a shorter one."
+                f"A length of {self.config.data.seq_len} is beyond the model.max_len="
+                f"{model.max_len} of these {model.positions} positions; use a shorter one."
             )
 
 

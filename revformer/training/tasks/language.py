@@ -45,6 +45,7 @@ class NextToken(ConfiguredTask):
                 f"{self.corpus.label} is too short: it has {size} tokens to train on, fewer than "
                 f"data.seq_len={self.length}. Use more text, or a smaller data.seq_len."
             )
+        self.corpus.check_shares(self.config.data.split)
 
     def train_batch(self, indices: range) -> dict[str, Any]:
         rows = self.training_rows(indices)

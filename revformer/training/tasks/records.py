@@ -112,7 +112,7 @@ class SequenceToSequence(_RecordTask):
         super().__init__(config, tokenizer, scoring, reading)
         if self.longest >= config.data.seq_len:
             raise DataError(
-                f"{self.corpus.label} has a source or target of {self.longest} tokens, too long for "
+                f"{self.corpus.label} has a source or target of {self.longest} tokens, beyond "
                 f"data.seq_len={config.data.seq_len}; use data.seq_len={self.longest + 1}."
             )
         self.targets_per_example = max(1, len(self.val.tokens) // len(self.val.records) // 2)

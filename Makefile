@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
+
+.PHONY: train test test-slow lint bench peers
+
+# Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
+train: $(VENV)/.base
+	$(BIN)/python -m revformer.train hydra.run.dir=$(RUN) $(ARGS)
+	$(BIN)/python -m revformer.evaluate $(RUN)
+
+test: $(VENV)/.with-test
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Third-party wrappers, torch.compile, cluster launchers, SIGKILL and fresh installs.
+test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
+	$(PYTEST) -m slow $(ARGS)
+
+lint: $(VENV)/.with-test $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: peers
+	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+# What the comparisons in scripts/ need. MemCNN's own requirements would replace torch.
+peers: $(VENV)/.with-peers $(VENV)/.with-plot
+	$(BIN)/pip install --quiet --no-deps memcnn==1.5.2 gradcache==0.0.1
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install "$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/.with-%: $(VENV)/.base
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@
