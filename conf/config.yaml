@@ -18,6 +18,8 @@ model:
   bucket_size: 32
   n_features: 64
   window: 64
+trainer:
+  steps: 700
 
 hydra:
   job:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from revformer.attention import band_cpu, band_tiles
 from revformer.attention.band_spec import Band, dropout_scale
+from revformer.compiling import never_compiled
 
 
+@never_compiled
 def band_attention(q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
     """Attend with logits `q.k`. `buckets` is [batch, heads, rounds, length], -1 at padding."""
     return _BandAttention.apply(q, k, v, buckets, draw_dropout_keys(q, band), band)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from revformer.attention.band_spec import Band
 from revformer.attention.compiler import load_library
+from revformer.compiling import never_compiled
 
 _SOURCE = Path(__file__).with_name("band.cpp")
 _SIZES = "batch heads length dim rounds n_buckets before after include_self threads"
@@ -32,6 +33,7 @@ class _Problem(ctypes.Structure):
     ]
 
 
+@never_compiled
 def supports(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return (
         all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu for x in (q, k, v))

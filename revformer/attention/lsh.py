@@ -15,6 +15,7 @@ from torch import Tensor
 from revformer.attention.band import band_attention, naive_band_attention
 from revformer.attention.band_spec import Band
 from revformer.attention.padding import zero_padding
+from revformer.compiling import never_compiled
 from revformer.errors import ConfigError
 
 _LARGEST_FACTOR = 64
@@ -107,6 +108,7 @@ def draw_rotations(
     return F.normalize(directions, dim=-1)
 
 
+@never_compiled
 @torch.no_grad()
 def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
     """In each round, the signed direction nearest each token: [batch, heads, rounds, length]."""

@@ -44,9 +44,14 @@ def find_files(pattern: str, key: str = "data.path") -> list[Path]:
     if not matches:
         raise DataError(f"{key}={pattern} matches no file; give a file, a folder or a glob.")
     files = {match.absolute() for match in matches if not match.is_dir()}
-    for folder in filter(Path.is_dir, matches):
+    visited = set()
+    for folder in sorted(filter(Path.is_dir, matches)):
         for parent, folders, names in os.walk(folder.absolute(), followlinks=True):
-            folders[:] = [name for name in folders if not _is_clutter(name)]
+            if (real := os.path.realpath(parent)) in visited:  # a link has led back here
+                folders.clear()
+                continue
+            visited.add(real)
+            folders[:] = [name for name in sorted(folders) if not _is_clutter(name)]
             files.update(Path(parent, name) for name in names if not _is_clutter(name))
     if not files:
         raise DataError(f"{key}={pattern} is an empty folder; put text or JSON Lines files in it.")

@@ -80,6 +80,8 @@ def _json_records(label: str, text: Iterable[str], reading: Reading) -> Iterator
         if not (line := line.strip().strip("\ufeff\x1a")):
             continue
         try:
+            if line[0] == "[":
+                raise ValueError("found an array; put one object on each line (jq -c .[]).")
             record = _record(parse(line), reading)
         except json.JSONDecodeError as error:
             raise DataError(

@@ -19,12 +19,12 @@ from revformer.attention.lsh import (
     lsh_band,
 )
 from revformer.attention.padding import Packing, as_mask, zero_padding
+from revformer.compiling import never_compiled
 from revformer.errors import require_at_least, require_choice, require_probability
 from revformer.models.caches import KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
 from revformer.models.layers import Linear, ShortConvolution
 from revformer.models.positions import rotate
-from revformer.reversible.internals import never_compiled
 
 
 class SelfAttention(nn.Module):

@@ -102,8 +102,8 @@ def left_pad(
             prompt = pad_sequence(rows, batch_first=True, padding_side="left")
             real = [torch.ones_like(row, dtype=torch.bool) for row in rows]
             mask = pad_sequence(real, batch_first=True, padding_side="left")
-    prompt = torch.atleast_2d(prompt).to(device)
-    mask = as_mask(None if mask is None else torch.atleast_2d(mask).to(device), prompt.shape)
-    if prompt.shape[1] == 0 or (mask is not None and not mask.any(1).all()):
+    tokens = torch.atleast_2d(prompt).to(device)
+    mask = as_mask(None if mask is None else torch.atleast_2d(mask).to(device), tokens.shape)
+    if tokens.shape[1] == 0 or (mask is not None and not mask.any(1).all()):
         raise ValueError("A prompt is empty; give each at least one token to continue from.")
-    return prompt, mask
+    return tokens, mask

@@ -67,7 +67,8 @@ class EncoderDecoder(TokenModel):
         max_new_tokens: int,
         sampling: Sampling,
     ) -> Iterator[Tensor]:
-        caches, context = self.decoder.new_caches(max_new_tokens), {}
+        caches = self.decoder.new_caches(max_new_tokens)
+        context: dict[str, Any] = {}
 
         def hidden(tokens: Tensor, _: Tensor | None) -> Tensor:
             if not context:

@@ -89,7 +89,7 @@ class Stack(nn.Module):
             if caches and caches[0].lengths is not None:
                 positions = positions + caches[0].lengths[:, None]
             x = x + self.positions(positions)
-        f_kwargs = [{"mask": mask, "cache": cache} for cache in caches or [None] * len(self.layers)]
+        f_kwargs = [{"mask": mask, "cache": caches and caches[i]} for i in range(len(self.layers))]
         g_kwargs = (
             [context | {"cache": kwargs["cache"]} for kwargs in f_kwargs] if context else None
         )

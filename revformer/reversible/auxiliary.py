@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from revformer.reversible.internals import never_compiled
+from revformer.compiling import never_compiled
 from revformer.reversible.replay import is_replaying
 
 

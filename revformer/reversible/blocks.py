@@ -6,8 +6,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
+from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, require_at_least, require_probability
-from revformer.reversible.internals import never_compiled, tree_leaves, version
+from revformer.reversible.internals import tree_leaves, version
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MemoryMode, Step, Tape
 

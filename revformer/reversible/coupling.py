@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revformer.compiling import never_compiled
 from revformer.reversible.chain import HeldOutput, Probe
-from revformer.reversible.internals import graph_is_retained, never_compiled
+from revformer.reversible.internals import graph_is_retained
 from revformer.reversible.invertible import SelfInverting, call_invertibly
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import Step, Tape

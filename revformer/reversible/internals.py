@@ -1,7 +1,6 @@
-"""Every private name of PyTorch that the engine relies on, in one place."""
+"""The private functions of PyTorch that the engine relies on, in one place."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,13 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = ["NormWithStatistics", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, without its second of imports at decoration."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def backward_id() -> int | None:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revformer.compiling import never_compiled
 from revformer.errors import ReplayError
 from revformer.reversible.chain import HeldOutput, Probe
 from revformer.reversible.diagnostics import relative_error
 from revformer.reversible.internals import (
     graph_is_retained,
-    never_compiled,
 )
 from revformer.reversible.module_state import Arguments
 from revformer.reversible.replay import RandomState, Recording, uncached_autocast

@@ -140,10 +140,10 @@ class _OwnState:
             changed = version(buffer) != before or isinstance(self._module, NormWithStatistics)
             if not (is_small or changed):
                 del self._copies[name]
-        for name, before in list(self._attributes.items()):
+        for name, kept in list(self._attributes.items()):
             now = vars(self._module).get(name)
             is_result = isinstance(now, Tensor) and now.grad_fn is not None
-            if is_result and isinstance(before, _Detached) and before.original() is not now:
+            if is_result and isinstance(kept, _Detached) and kept.original() is not now:
                 del self._attributes[name]
 
     def swap_in(self, undo: ExitStack) -> None:

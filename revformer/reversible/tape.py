@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, StreamOverflowError, require_choice
 from revformer.reversible.internals import (
     after_backward,
     backward_id,
     graph_is_retained,
-    never_compiled,
 )
 from revformer.reversible.module_state import Arguments, Backups
 from revformer.reversible.replay import Recording, uncached_autocast
@@ -271,7 +271,7 @@ class Tape:
             self._check()  # an earlier mismatch would be the cause of this one
             raise _not_repeated(step.name, "saved other tensors")
         bits = self.grid.round(update if step.sign > 0 else -update)
-        if self._verify:
+        if self._verify and entry.checksum is not None:
             self._mismatches.append((step.name, checksum(bits) != entry.checksum))
         if target_bits is not None:
             target_bits.add_(bits, alpha=direction)

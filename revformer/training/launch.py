@@ -82,11 +82,10 @@ def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
                 process.kill()
                 process.join()
     if failures := [outcome for outcome in outcomes.values() if outcome.error]:
-        error = min(failures, key=lambda outcome: outcome.time).error
-        assert error is not None
-        if signals.received and isinstance(error, Interrupted | RankError):
-            raise Interrupted(128 + signals.received)
-        raise error
+        first = min(failures, key=lambda outcome: outcome.time).error
+        # A rank that is signalled while it starts dies of that, which is no failure.
+        if first and not (signals.received and isinstance(first, Interrupted | RankError)):
+            raise first
     if signals.received:
         raise Interrupted(128 + signals.received)
     return outcomes[0].value

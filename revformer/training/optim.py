@@ -81,6 +81,8 @@ def build_optimizers(
 
 def _hidden_matrices(model: nn.Module) -> set[int]:
     """Those inside reversible blocks or, in a model without any, all but the last layer's."""
-    blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
+    blocks: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, ReversibleBlock)
+    ]
     layers = [m for root in blocks or [model] for m in root.modules() if isinstance(m, nn.Linear)]
     return {id(layer.weight) for layer in (layers if blocks else layers[:-1])}

@@ -81,8 +81,10 @@ def test_a_folder_a_glob_and_a_zip_give_documents_in_order_without_clutter(read,
             (tmp_path / "my [docs]" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "my [docs]" / name).write_bytes(data)
             archive.writestr(name, data)
+    (tmp_path / "my [docs]" / "loop").symlink_to(tmp_path / "my [docs]")
     assert read("my [docs]") == read("all.zip") == f"one{END}two{END}three{END}".encode()
     assert "p.png is not text" in caplog.text
+    (tmp_path / "my [docs]" / "loop").unlink()
     assert read("my*/**/*.txt") == f"one{END}two{END}".encode()
 
 

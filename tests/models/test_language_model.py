@@ -142,6 +142,24 @@ def test_fp16_stays_finite_and_close(kind, how):
     assert all(gradient.isfinite().all() for gradient in grads(model).values())
 
 
+@pytest.mark.parametrize("kind", ["lsh", "favor", "local"])
+def test_compiled_sublayers_are_exact_and_compile_once(kind):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    model, x = small(kind, depth=1, dropout=0.1, attn_dropout=0.1).eval(), tokens(2, 40)
+    eager, backend = model(x), CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    for sublayer in model.stack.layers[0].children():
+        sublayer.compile(backend=backend)
+    assert revformer.verify(model.train(), lambda m: m(x, targets=x))
+    count = backend.frame_count
+    revformer.redraw_features(model, 5000)
+    model(x, targets=x).backward()
+    assert backend.frame_count == count > 0
+    revformer.redraw_features(model, 0)
+    torch.testing.assert_close(model.eval()(x), eager, atol=1e-4, rtol=0)
+
+
 def test_rotary_scores_depend_on_distance_alone_even_at_ten_million():
     q, k = torch.randn(2, 1, 1, 1, 16)
 

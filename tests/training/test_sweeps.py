@@ -137,6 +137,8 @@ def test_a_sweep_in_which_every_job_fails_says_so(name, key, tmp_path):
 
 def test_the_slurm_config_asks_for_a_gpu_for_each_rank(tmp_path):
     flags = ["--cfg=hydra", "--package=hydra.launcher", "--resolve"]
-    done = command("revformer.train", "hydra/launcher=slurm", "trainer.nproc=4", *flags, cwd=tmp_path)
+    done = command(
+        "revformer.train", "hydra/launcher=slurm", "trainer.nproc=4", *flags, cwd=tmp_path
+    )
     assert "SlurmLauncher" in done.stdout
     assert "gpus_per_node: 4" in done.stdout

@@ -79,7 +79,7 @@ def test_a_masked_model_learns_and_starts_a_classifier(tmp_path):
         "model.dim=32",
         "optim.lr=0",
     )
-    assert torch.equal(weights(tuned)["embedding.weight"], weights(run)["embedding.weight"])
+    assert torch.equal(weights(tuned)["embedding.weight"], weights(run)["embedding.weight"][:257])
 
 
 def test_a_masked_model_starts_from_a_language_model_with_fewer_tokens(tmp_path):
