@@ -129,6 +129,7 @@ def main() -> None:
     parser.add_argument(
         "--precisions", nargs="+", choices=["fp32", "bf16"], help="all that run fast"
     )
+    parser.add_argument("--skip", nargs="+", choices=MODELS, default=[], metavar="MODEL")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmark.json"))
@@ -147,7 +148,8 @@ def main() -> None:
     }
     flags.output.parent.mkdir(parents=True, exist_ok=True)
     for name in flags.suites:
-        results[name] = run_suite(chosen[name], flags.device, flags.repeats)
+        rows = [row for row in chosen[name] if not {row[0].model, row[1].model} & {*flags.skip}]
+        results[name] = run_suite(rows, flags.device, flags.repeats)
         flags.output.write_text(json.dumps(results, indent=1))
 
 

@@ -7,13 +7,14 @@ from statistics import median
 import peers
 import torch
 from benchmark import MODELS
-from measuring import in_fresh_process
+from measuring import in_fresh_process, keep_freed_memory
 
 from revformer.cli.console import table
 from revformer.models.decoding import Sampling
 
 
 def measure(name: str, length: int) -> float:
+    keep_freed_memory()
     model = MODELS[name](512, 2, 8, length + 128).eval()
     tokens, moments = torch.randint(256, (1, length)), []
     if name == "reformer-pytorch":  # it has no cache, and runs the whole sequence for each token

@@ -26,7 +26,7 @@ def chain(kind: str, depth: int, memory: str) -> Work:
         return revformer.AffineCoupling(convolutions(16))
 
     model = nn.Sequential(*(revformer.Invertible(coupling(), memory) for _ in range(depth)))
-    x = torch.randn(1, 16, 48, 48, 48)
+    x = torch.randn(1, 16, 32, 32, 32)
     return model, lambda: model(x).square().mean().backward()
 
 
@@ -49,7 +49,7 @@ def loop(iterations: int, how: str) -> Work:
     def cell() -> nn.Module:
         return nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 128), nn.Tanh())
 
-    block, x = revformer.ReversibleBlock(cell(), cell()), torch.randn(8192, 128)
+    block, x = revformer.ReversibleBlock(cell(), cell()), torch.randn(4096, 128)
 
     def checkpointed() -> None:
         def iteration(x1: torch.Tensor, x2: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -68,7 +68,8 @@ def loop(iterations: int, how: str) -> Work:
 def measure(make: Callable[..., Work], *arguments: object) -> float:
     torch.manual_seed(0)
     model, work = make(*arguments)
-    work()
+    _, warm_up = make(*(min(a, 4) if isinstance(a, int) else a for a in arguments))
+    warm_up()
     allocate_gradients(model)
     return peak_mib(work)
 

@@ -19,14 +19,19 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, initializer=_return_memory_at_once) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
-    """With the allocator set as the trainer sets it, for every contestant alike."""
+def keep_freed_memory() -> None:
+    """For timings: the allocator as the trainer sets it, for every contestant alike."""
     if sys.platform == "linux":
         _set_allocator(mmap_from=32 << 20, trim_from=1 << 30)
+
+
+def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
+    keep_freed_memory()
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     began = time.perf_counter()
@@ -44,7 +49,6 @@ def peak_mib(work: Callable[[], Any], device: str = "cpu") -> float:
         before = torch.cuda.memory_allocated()
         work()
         return (torch.cuda.max_memory_allocated() - before) / 2**20
-    _set_allocator(mmap_from=64 << 10, trim_from=128 << 10)  # what is freed leaves at once
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
     before = status_mib("VmRSS")
@@ -60,6 +64,12 @@ def status_mib(field: str, pid: int | str = "self") -> float:
 def allocate_gradients(model: torch.nn.Module) -> None:
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
+
+
+def _return_memory_at_once() -> None:
+    """From the start, or the holes that a warm-up leaves in the heap would count as memory."""
+    if sys.platform == "linux":
+        _set_allocator(mmap_from=64 << 10, trim_from=128 << 10)
 
 
 def _set_allocator(mmap_from: int, trim_from: int) -> None:

@@ -31,7 +31,7 @@ from revformer.training.run_config import RunConfig
 from revformer.training.tasks.config import Scoring
 from revformer.training.tasks.language import NextToken
 
-LENGTH, BATCH, RATES, SEEDS = 1024, 2, (5e-3, 1e-2, 2e-2), (0, 1)
+LENGTH, BATCH, RATES, SEEDS = 1024, 4, (5e-3, 1e-2, 2e-2), (0, 1)
 SIZE = {"dim": 128, "depth": 4, "heads": 4}
 OURS = SIZE | {"max_len": LENGTH, "n_hashes": 2, "bucket_size": 32, "n_features": 64, "window": 64}
 # The peers get the same hashes and features, and as much local attention as our presets have.
@@ -85,7 +85,9 @@ def train(
         RunConfig(data=data, seed=seed), Tokenizer(), Scoring(limit=10_000 if trial else 50_000)
     )
     task.check_trainable()
-    every = 0 if trial else 100
+    every = 0 if trial else 50
+    # Under autocast the peers' gradients are wrong, so they stay in fp32.
+    precision = "fp32" if name in PEER_OF.values() else flags.precision
     config = TrainerConfig(
         steps,
         BATCH,
@@ -94,7 +96,7 @@ def train(
         save_every=every,
         keep_last=1,
         device="cpu",
-        precision="fp32",
+        precision=precision,
         threads=1,
     )
     torch.manual_seed(seed)
@@ -167,7 +169,7 @@ def report(results: dict[str, list[dict]], output: Path) -> None:
         )
     header = "model,parameters,lr,steps,seconds,seeds,bpb,to ordinary,reaches its peer in"
     print(table(header.split(","), rows))
-    by_steps.set(xlabel="steps of 2,048 tokens", ylabel="validation bits per byte")
+    by_steps.set(xlabel="steps of 4,096 tokens", ylabel="validation bits per byte")
     by_time.set(xlabel="seconds of training on one core")
     by_steps.legend()
     figure.savefig(output / "quality.svg")
@@ -180,7 +182,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs/quality"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", type=int, default=3_000_000)
-    parser.add_argument("--peer-seconds", type=float, default=240, help="the peers' time limit")
+    parser.add_argument("--peer-seconds", type=float, default=200, help="the peers' time limit")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
     flags = parser.parse_args()
     peers.require(*(name.replace("-", "_") for name in flags.models if name in PEER_OF.values()))

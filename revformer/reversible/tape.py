@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, StreamOverflowError, require_choice
+from revformer.reversible.heap import release_holes
 from revformer.reversible.internals import (
     after_backward,
     backward_id,
@@ -78,6 +79,7 @@ class Tape:
         self.streams: list[Tensor] = []
         self._entries: list[_Entry] = []
         self._backups: Backups = {}
+        self._n_steps = 0  # taken in either direction
         self._peaks: list[tuple[str, Tensor]] = []
 
         self._lock = threading.RLock()
@@ -103,6 +105,8 @@ class Tape:
         self, step: Step, carriers: Sequence[Tensor], kwargs: Mapping[str, Any], chunks: int = 1
     ) -> Tensor:
         """Take a step, in `chunks` pieces along dimension -2, and return the target's carrier."""
+        if self.memory == "reversible":
+            self._count_step()
         target, source = carriers[step.target], carriers[1 - step.target]
         if chunks <= 1 or source.shape[-2] <= 1:
             return self._apply(step, None, target, source, kwargs)
@@ -188,6 +192,10 @@ class Tape:
             self._peaks.append((name, peak))
         return bits
 
+    def _count_step(self) -> None:
+        release_holes(self._n_steps, self.streams[0])
+        self._n_steps += 1
+
     def _views(self, step: Step, chunk: slice | None) -> tuple[Tensor, Tensor]:
         target, source = self.streams[step.target], self.streams[1 - step.target]
         return (target, source) if chunk is None else (target[..., chunk, :], source[..., chunk, :])
@@ -261,6 +269,8 @@ class Tape:
         target_bits, source_bits = None, entry.input_bits
         if source_bits is None:
             target_bits, source_bits = self._views(step, entry.chunk)
+            if entry.chunk is None or entry.chunk.start == 0:
+                self._count_step()
         if not self.grid.exact:
             entry.recording.require_same_weights(step.name)
         with entry.recording.second_run(), entry.saved.collecting():
