@@ -35,10 +35,14 @@ def tiny(folder, *overrides):
     return [*TINY, f"data.path={corpus}", f"data.dir={folder / 'data'}", *overrides]
 
 
-def configure(*overrides):
+def compose(*overrides, with_hydra=False):
     hydra_app.register([])
     with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
-        return to_run_config(hydra.compose("config", list(overrides)), list(overrides))
+        return hydra.compose("config", list(overrides), return_hydra_config=with_hydra)
+
+
+def configure(*overrides):
+    return to_run_config(compose(*overrides), list(overrides))
 
 
 def train(directory, *overrides):

@@ -70,6 +70,7 @@ def test_a_run_moves_between_numbers_of_ranks_and_between_ddp_and_fsdp(one_rank,
 
 
 @pytest.mark.parametrize("how", ["nproc=3", "nproc=2 strategy=fsdp precision=fp16"])
+@pytest.mark.slow
 def test_several_ranks_resume_bit_for_bit(how, tmp_path):
     options = [f"trainer.{key}" for key in (*how.split(), "save_every=3")]
     whole = train(tmp_path / "whole", *options)

@@ -13,6 +13,7 @@ from tests.training.runs import (
     background,
     column,
     command,
+    compose,
     configure,
     group_members,
     tiny,
@@ -52,6 +53,7 @@ def test_a_sweep_marks_bad_jobs_goes_on_and_ranks_the_rest(tmp_path):
     assert "optim.lr=0.03" in (tmp_path / "curves.svg").read_text()
 
 
+@pytest.mark.slow
 def test_an_interrupted_two_rank_sweep_skips_finished_jobs_and_resumes_the_others(tmp_path):
     longer = ["trainer.steps=40", "trainer.batch_size=4"]
     arguments = ["-m", *tiny(tmp_path, *longer, "trainer.nproc=2", "seed=1,2")]
@@ -135,10 +137,7 @@ def test_a_sweep_in_which_every_job_fails_says_so(name, key, tmp_path):
     assert done.stdout.count(f"{key}=") == 4
 
 
-def test_the_slurm_config_asks_for_a_gpu_for_each_rank(tmp_path):
-    flags = ["--cfg=hydra", "--package=hydra.launcher", "--resolve"]
-    done = command(
-        "revformer.train", "hydra/launcher=slurm", "trainer.nproc=4", *flags, cwd=tmp_path
-    )
-    assert "SlurmLauncher" in done.stdout
-    assert "gpus_per_node: 4" in done.stdout
+def test_the_slurm_config_asks_for_a_gpu_for_each_rank():
+    launcher = compose("hydra/launcher=slurm", "trainer.nproc=4", with_hydra=True).hydra.launcher
+    assert launcher._target_.endswith("SlurmLauncher")
+    assert (launcher.gpus_per_node, launcher.timeout_min) == (4, 240)

@@ -103,6 +103,7 @@ def test_an_example_runs_under_torchrun(name, tmp_path):
     assert "step 3: loss" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_task_of_ones_own_trains_on_two_ranks_from_a_script(tmp_path):
     script = [sys.executable, ROOT / "examples" / "own_task.py"]
     last_line = subprocess.check_output(script, cwd=tmp_path, text=True).splitlines()[-1]
