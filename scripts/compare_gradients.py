@@ -178,7 +178,7 @@ def cell(library: str, case: dict[str, Any]) -> str:
 
 def cache_error(library: str, layer: Callable[[], nn.Module], autocast: bool) -> str:
     """Gradient caching against the same chunks with their graphs kept, buffers included."""
-    from gradcache import GradCache
+    from gradcache.grad_cache import GradCache
 
     def loss_fn(q: Tensor, p: Tensor) -> Tensor:
         return F.cross_entropy((q @ p.T).float(), torch.arange(len(q)))

@@ -79,7 +79,7 @@ class Tape:
         self.streams: list[Tensor] = []
         self._entries: list[_Entry] = []
         self._backups: Backups = {}
-        self._n_steps = 0  # taken in either direction
+        self._n_steps = 0  # of the running pass
         self._peaks: list[tuple[str, Tensor]] = []
 
         self._lock = threading.RLock()
@@ -120,7 +120,7 @@ class Tape:
 
     def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
         """Judge every range test at once: the only wait for the device in a forward pass."""
-        peaks, self._peaks = self._peaks, []
+        peaks, self._peaks, self._n_steps = self._peaks, [], 0
         if self.memory != "reversible":
             self.streams = []
         if not peaks or carriers[0].is_meta:
