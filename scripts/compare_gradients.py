@@ -5,6 +5,8 @@ masks, in one process. For the peers that is plain autograd; for us, store mode.
 """
 
 import copy
+import importlib
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -178,6 +180,8 @@ def cell(library: str, case: dict[str, Any]) -> str:
 
 def cache_error(library: str, layer: Callable[[], nn.Module], autocast: bool) -> str:
     """Gradient caching against the same chunks with their graphs kept, buffers included."""
+    # The published package imports itself under another name.
+    sys.modules["grad_cache"] = importlib.import_module("gradcache")
     from gradcache.grad_cache import GradCache
 
     def loss_fn(q: Tensor, p: Tensor) -> Tensor:
