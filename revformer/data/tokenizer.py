@@ -57,7 +57,7 @@ class FileTokenizer(Tokenizer):
         except ImportError:
             raise DataError("This needs the tokenizers package: pip install tokenizers.") from None
         try:
-            self._backend = tokenizers.Tokenizer.from_str(definition)
+            self._backend: Any = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
             raise DataError(
                 f"{label} is no `tokenizers` file ({error}); give a tokenizer.json."
