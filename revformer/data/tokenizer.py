@@ -1,6 +1,8 @@
 """Text to tokens and back: UTF-8 bytes, or a Hugging Face `tokenizers` file."""
 
 from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +54,10 @@ class Tokenizer:
 
 class FileTokenizer(Tokenizer):
     def __init__(self, definition: str, n_special: int = 1, label: str = "The tokenizer") -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise DataError("This needs the tokenizers package: pip install tokenizers.") from None
+        if find_spec("tokenizers") is None or not version("tokenizers").startswith("0."):
+            raise DataError('A tokenizer file needs this package: pip install "tokenizers<1".')
+        import tokenizers
+
         try:
             self._backend: Any = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
