@@ -25,24 +25,32 @@ def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:
         return RunConfig.from_dict(values)
     saved = asdict(RunConfig.from_checkpoint(find_checkpoint(Path(source).expanduser())))
     given = {key_of(override) for override in overrides}
-    groups = {key for key in given if key not in KEYS and not key.startswith("hydra")}
-    sections = ["model"]
-    if values["resume"]:
-        sections = ["trainer", "optim", "wandb", "seed", "model", "data", "task"]
-    chosen = groups | ({"model", "data", "task"} if "experiment" in groups else set())
-    inherited = {key for key in KEYS if key.partition(".")[0] in set(sections) - chosen}
-    inherited |= {"model.vocab_size"}
-    if values["resume"]:
-        inherited |= {"data.path", "data.val_path", "data.dir", "data.tokenizer"}
-    elif saved["model"]["positions"] == "rotary":
-        inherited -= {"model.max_len"}
-    if not values["resume"] and saved["task"]["name"] != values["task"]["name"]:
-        inherited -= {"model.causal", "model.vocab_size"}
+    inherited = _inherited_keys(values, saved, given) - given
     for key, value in flatten(saved).items():
-        if key in inherited - given:
+        if key in inherited:
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = value
     return RunConfig.from_dict(values)
+
+
+def _inherited_keys(values: dict[str, Any], saved: dict[str, Any], given: set[str]) -> set[str]:
+    chosen = {key for key in given if key not in KEYS and not key.startswith("hydra")}
+    if "experiment" in chosen:
+        chosen |= {"model", "data", "task"}
+
+    def keys_of(*sections: str) -> set[str]:
+        return {key for key in KEYS if key.partition(".")[0] in set(sections) - chosen}
+
+    if values["resume"]:
+        keys = keys_of("trainer", "optim", "wandb", "seed", "model", "data", "task")
+        places = {"data.path", "data.val_path", "data.dir", "data.tokenizer"}
+        return keys | places | {"model.vocab_size"}
+    keys = keys_of("model") | {"model.vocab_size"}
+    if saved["model"]["positions"] == "rotary":
+        keys -= {"model.max_len"}
+    if saved["task"]["name"] != values["task"]["name"]:
+        keys -= {"model.causal", "model.vocab_size"}
+    return keys
 
 
 def _checked(composed: DictConfig) -> dict[str, Any]:
