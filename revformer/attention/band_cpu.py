@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from revformer.attention.band_spec import Band
-from revformer.attention.compiler import load_library
+from revformer.native import load_library
 from revformer.compiling import never_compiled
 
 _SOURCE = Path(__file__).with_name("band.cpp")

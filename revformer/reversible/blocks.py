@@ -8,14 +8,17 @@ from torch import Tensor, nn
 
 from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, require_at_least, require_probability
-from revformer.reversible.internals import tree_leaves, version
+from revformer.reversible.budget import parse_budget
+from revformer.reversible.internals import has_forward_hooks, tree_leaves, version
 from revformer.reversible.streams import Grid, check_fraction_bits
-from revformer.reversible.tape import MemoryMode, Step, Tape
+from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
 
 Kwargs = Mapping[str, Any]
 PerBlock = Kwargs | Sequence[Kwargs | None] | None
 Pair = tuple[Tensor, Tensor]
 Chunks = int | Callable[[Tensor], int]
+
+STACK_MEMORY_MODES = (*MEMORY_MODES, "auto")
 
 
 class ReversibleBlock(nn.Module):
@@ -28,7 +31,8 @@ class ReversibleBlock(nn.Module):
         f, g: Modules that return one tensor, which broadcasts to the stream that it is added to.
         f_chunks, g_chunks: Run that sublayer on this many pieces of dimension -2, with only one
             piece's activations in memory. For sublayers that treat each position alone.
-            A function is asked for the number at each call, with the sublayer's input.
+            A function is asked for the number at each call. It gets a tensor with the shape and
+            device of the sublayer's input, but not with its values.
     """
 
     def __init__(
@@ -54,8 +58,8 @@ class ReversibleBlock(nn.Module):
         _call: "_Call | None" = None,
     ) -> Pair:
         """Return `(y1, y2)`. Called alone, a block acts as a stack of one."""
-        call = _call or _Call((x1, x2), "reversible", fraction_bits=18, exact=True)
-        carriers = [x1, x2] if _call else call.carriers
+        call = _call or _Call((x1, x2), None)
+        carriers = [x1, x2] if _call else list(call.carriers)
         dtype = call.receive(carriers)
         if call.skip:
             given = [x for x in tree_leaves((f_kwargs, g_kwargs)) if isinstance(x, Tensor)]
@@ -70,7 +74,7 @@ class ReversibleBlock(nn.Module):
                 step = Step(name, sublayer, target, call.sign, dtype)
                 count = chunks(carriers[1 - target]) if callable(chunks) else chunks
                 carriers[target] = call.tape.apply(step, carriers, kwargs or {}, count)
-        call.hand_out(carriers)
+        carriers = call.hand_out(carriers)
         y1, y2 = carriers if _call else (y.to(dtype) for y in call.finish(carriers))
         return y1, y2
 
@@ -81,13 +85,18 @@ class ReversibleSequence(MemoryMode):
     Args:
         blocks: The blocks in order. One that appears more than once has tied weights.
         memory: "reversible" keeps only the final streams, "checkpoint" each sublayer's input,
-            and "store" all activations. The choice changes time and memory, never a bit.
+            and "store" all activations. "auto" stores as many sublayers as fit the budget, and
+            rewinds the rest. The choice changes time and memory, never a bit.
+        memory_budget: What one call and its backward pass may take for activations under "auto",
+            in bytes or as in "2GiB". By default, half of the memory that is free at the call.
         fraction_bits: Streams hold multiples of `2**-fraction_bits`, of magnitude below
             `2**(31 - fraction_bits)`.
         exact: False gives float streams, of unlimited range, whose reversal is approximate.
         layer_dropout: The chance of skipping each block in training. A skipped block's
             parameters get zero gradients, so that distributed ranks stay in step.
     """
+
+    memory_modes = STACK_MEMORY_MODES
 
     def __init__(
         self,
@@ -97,6 +106,7 @@ class ReversibleSequence(MemoryMode):
         *,
         exact: bool = True,
         layer_dropout: float = 0.0,
+        memory_budget: int | str | None = None,
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
@@ -107,7 +117,8 @@ class ReversibleSequence(MemoryMode):
                 )
         check_fraction_bits(fraction_bits)
         require_probability(layer_dropout=layer_dropout)
-        self.memory = memory
+        parse_budget(memory_budget)
+        self.memory, self.memory_budget = memory, memory_budget
         self.fraction_bits, self.exact, self.layer_dropout = fraction_bits, exact, layer_dropout
 
     def __len__(self) -> int:
@@ -153,7 +164,7 @@ class ReversibleSequence(MemoryMode):
         skips = [False] * depth
         if self.training and self.layer_dropout:
             skips = (torch.rand(depth, device="cpu") < self.layer_dropout).tolist()
-        call = _Call(pair, self.memory, self.fraction_bits, self.exact, sign)
+        call = _Call(pair, self, sign)
         carriers = call.carriers
         for index in range(depth)[::sign]:
             call.index, call.skip = index, skips[index]
@@ -165,20 +176,25 @@ class ReversibleSequence(MemoryMode):
 class _Call:
     """What the blocks of one call of a stack share."""
 
-    def __init__(
-        self, pair: Pair, memory: str, fraction_bits: int, exact: bool, sign: int = 1
-    ) -> None:
+    def __init__(self, pair: Pair, stack: ReversibleSequence | None, sign: int = 1) -> None:
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2
         if not (is_pair and all(isinstance(x, Tensor) for x in pair)):
             raise TypeError(f"Expected two streams, as in (x1, x2); got a {type(pair).__name__}.")
         self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
-        self.tape = Tape(Grid.for_dtype(self._dtype, fraction_bits, exact), memory)
+        stack = ReversibleSequence([]) if stack is None else stack
+        grid = Grid.for_dtype(self._dtype, stack.fraction_bits, stack.exact)
+        self.tape = Tape(grid, stack.memory, parse_budget(stack.memory_budget))
+        # Between blocks, the streams are spelt out as floats only for those who might look.
+        self._is_watched = any(
+            type(block) is not ReversibleBlock or has_forward_hooks(block) for block in stack
+        )
         self.sign, self.index, self.skip = sign, 0, False
         self.hand_out(self.tape.start(pair))
 
-    def hand_out(self, carriers: list[Tensor]) -> None:
-        self.carriers = list(carriers)
-        self._versions = [version(carrier) for carrier in carriers]
+    def hand_out(self, carriers: list[Tensor]) -> list[Tensor]:
+        self.carriers = self.tape.values(carriers) if self._is_watched else list(carriers)
+        self._versions = [version(carrier) for carrier in self.carriers]
+        return self.carriers
 
     def receive(self, carriers: Sequence[Tensor]) -> torch.dtype:
         """Take the carriers back from the hooks between blocks; return the sublayers' dtype.
@@ -212,7 +228,7 @@ class _ZeroGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
         ctx.parameters = [p.detach() for p in parameters]
-        return x.clone()
+        return x.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

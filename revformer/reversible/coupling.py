@@ -198,7 +198,7 @@ class _CouplingTape(Tape):
         if held is not None or not self._is_exact:
             value = torch.cat(self.streams, self._dim)
             if not (held and held.grid and self._is_exact):
-                value = self.grid.decode(value).to(self._dtype)
+                value = self.grid.decode(value, self._dtype)
             if not self._is_exact:
                 self._probe.check(
                     "An AdditiveCoupling before a float module", [value], self._tolerance

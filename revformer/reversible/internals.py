@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -29,6 +29,12 @@ def after_backward(callback: Callable[[], None]) -> None:
 def can_skip_sync(ddp: DistributedDataParallel) -> bool:
     """With `static_graph`, DDP asserts if its very first backward pass is under `no_sync`."""
     return not ddp.static_graph or getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    shared = nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
 def version(tensor: Tensor) -> int:

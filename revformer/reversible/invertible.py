@@ -141,7 +141,7 @@ class _FloatCall:
         reference = weakref.ref(self)
         for output, y in zip(self.outputs, outputs, strict=True):
             output.tag(y)
-            if y.grad_fn is not None and not self._saved.layout:  # or nothing would ask in time
+            if y.grad_fn is not None and self._saved.is_empty:  # or nothing would ask in time
                 y.grad_fn.register_prehook(
                     lambda _: call._refill() if (call := reference()) else None
                 )
@@ -158,7 +158,7 @@ class _FloatCall:
             self._recording.require_same_weights(self._name)
             keep = graph_is_retained()
             inputs = self._kept or self._invert(keep)
-            with self._recording.second_run(), self._saved.collecting():
+            with self._recording.second_run(), self._saved.second_run():
                 self._run(*map(_as_before, inputs, self._layouts), **self._kwargs.get())
             if not self._saved.is_filled:
                 raise ReplayError(

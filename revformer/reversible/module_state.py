@@ -89,9 +89,12 @@ class ModuleState:
         children = (m for m in module.modules() if not isinstance(m, DistributedDataParallel))
         self._states = [_OwnState(child) for child in children]
 
-    def settle(self) -> None:
+    def settle(self, like: "ModuleState | None" = None) -> None:
         for state in self._states:
             state.settle()
+        if like and len(like._states) == len(self._states):
+            pairs = zip(self._states, like._states, strict=True)
+            self._states = [other if state.equals(other) else state for state, other in pairs]
 
     def weights_changed(self) -> bool:
         return any(version(p) != before for state in self._states for p, before in state.versions)
@@ -145,6 +148,16 @@ class _OwnState:
             is_result = isinstance(now, Tensor) and now.grad_fn is not None
             if is_result and isinstance(kept, _Detached) and kept.original() is not now:
                 del self._attributes[name]
+
+    def equals(self, other: "_OwnState") -> bool:
+        """Says no whenever there are buffers or tensor attributes."""
+
+        def summary(state: _OwnState) -> tuple:
+            parameters = [(name, id(p), flag) for name, (p, flag) in state._parameters.items()]
+            counts = [count for _, count in state.versions]
+            return id(state._module), state._training, state._attributes, parameters, counts
+
+        return not (self._buffers or other._buffers) and summary(self) == summary(other)
 
     def swap_in(self, undo: ExitStack) -> None:
         module = self._module

@@ -65,13 +65,22 @@ class Recording:
     @classmethod
     @contextmanager
     def first_run(
-        cls, module: nn.Module, devices: Iterable[torch.device], alone: bool = True
+        cls,
+        module: nn.Module,
+        devices: Iterable[torch.device],
+        alone: bool = True,
+        like: "Recording | None" = None,
     ) -> Iterator["Recording"]:
-        """Unless `alone`, other threads may run meanwhile, such as those the module starts."""
+        """Unless `alone`, other threads may run meanwhile, such as those the module starts.
+
+        What equals its counterpart in `like`, an earlier recording of the module, is shared.
+        """
         with _turn if alone else nullcontext(), uncached_autocast():
             recording = cls(module, devices)
             yield recording
-            recording._module.settle()
+            recording._module.settle(like._module if like else None)
+            if like and like._autocast == recording._autocast:
+                recording._autocast = like._autocast
 
     def require_same_weights(self, name: str) -> None:
         """For float paths, which have no checksum to notice the change."""

@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.errors import ReplayError
 from revformer.reversible.internals import after_backward, backward_id, graph_is_retained, version
+from revformer.reversible.recipes import Recipes, following
 
 
 class _ThreadState(threading.local):
@@ -43,19 +44,23 @@ class _Slot:
     the graph, and a refilled tensor is freed as soon as its node has run.
     """
 
-    __slots__ = ("__weakref__", "name", "refill", "tensor", "version")
+    __slots__ = ("__weakref__", "name", "rebuild", "refill", "tensor", "version")
 
     def __init__(self, name: str, refill: Callable[[], None] | None) -> None:
         self.name, self.refill = name, refill
         self.tensor: Tensor | None = None
+        self.rebuild: Callable[[], Tensor] | None = None  # stands in for the tensor
         self.version = 0
 
-    def fill(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor.detach(), version(tensor)
+    def fill(self, tensor: Tensor, recipes: Recipes | None) -> None:
+        self.rebuild = recipes.find(tensor) if recipes else None
+        self.tensor, self.version = None if self.rebuild else tensor.detach(), version(tensor)
 
     def unpack(self) -> Tensor:
-        if self.tensor is None and self.refill is not None:
+        if self.tensor is None and self.rebuild is None and self.refill is not None:
             self.refill()
+        if self.rebuild is not None:
+            return self.rebuild()
         assert self.tensor is not None
         if version(self.tensor) != self.version:  # hooks switch off autograd's own check
             raise ReplayError(
@@ -68,39 +73,58 @@ class _Slot:
 class SavedTensors:
     """The slots of one run of a module, in the order in which autograd saved them."""
 
+    __slots__ = ("__weakref__", "_layout", "_name", "_slots", "is_filled")
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._slots: list[weakref.ref[_Slot]] = []
-        self.layout: list[tuple[torch.Size, torch.dtype]] = []
+        self._layout = 0  # a hash of all shapes and dtypes
         self.is_filled = False
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._slots
+
+    def tensors(self) -> list[Tensor]:
+        slots = (reference() for reference in self._slots)
+        return [slot.tensor for slot in slots if slot and slot.tensor is not None]
+
     @contextmanager
-    def dropping(self, refill: Callable[[], None]) -> Iterator[None]:
-        """Wrap the first run. `refill` is called when the backward pass misses a tensor."""
+    def first_run(
+        self, refill: Callable[[], None], recipes: Recipes | None = None
+    ) -> Iterator[None]:
+        """Once the caller has cleared the slots, a backward pass that misses one calls `refill`."""
 
         def pack(tensor: Tensor) -> _Slot:
             slot = _Slot(self._name, refill)
-            slot.fill(tensor)  # held until the run ends, which may take gradients of its own
+            slot.fill(tensor, recipes)  # held while the run lasts, which may take gradients itself
             self._slots.append(weakref.ref(slot))
-            self.layout.append((tensor.shape, tensor.dtype))
+            self._layout = hash((self._layout, tensor.shape, tensor.dtype))
             return slot
 
-        with _hooks(pack):
+        with _hooks(pack), following(recipes):
+            yield
+        self.is_filled, recipes = True, None  # the graph keeps `pack`, and all that it refers to
+
+    @contextmanager
+    def dropping(self, refill: Callable[[], None]) -> Iterator[None]:
+        with self.first_run(refill):
             yield
         self.clear()
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
-        """Wrap the second run. Afterwards, `is_filled` says whether it saved what the first did."""
+    def second_run(self, recipes: Recipes | None = None) -> Iterator[None]:
+        """Afterwards, `is_filled` says whether this run saved what the first did."""
         self.is_filled = False
-        layout: list[tuple[torch.Size, torch.dtype]] = []
+        slots, layout = iter(self._slots), 0
 
         def pack(tensor: Tensor) -> _Slot:
-            if len(layout) < len(self._slots) and (slot := self._slots[len(layout)]()):
-                slot.fill(tensor)
-            layout.append((tensor.shape, tensor.dtype))
+            nonlocal layout
+            if (reference := next(slots, None)) and (slot := reference()):
+                slot.fill(tensor, recipes)
+            layout = hash((layout, tensor.shape, tensor.dtype))
             own = _Slot(self._name, None)
-            own.fill(tensor)
+            own.fill(tensor, recipes)
             return own
 
         # A retained graph frees no slots by itself, so each refill empties the one before.
@@ -110,9 +134,9 @@ class SavedTensors:
         if _thread.retained and backward_id() is not None:
             after_backward(self.clear)
         try:
-            with _hooks(pack):
+            with _hooks(pack), following(recipes):
                 yield
-            self.is_filled = layout == self.layout
+            self.is_filled = layout == self._layout
         finally:
             if not self.is_filled:
                 self.clear()
@@ -121,7 +145,7 @@ class SavedTensors:
         self.is_filled = False
         for reference in self._slots:
             if slot := reference():
-                slot.tensor = None
+                slot.tensor = slot.rebuild = None
 
 
 @contextmanager

@@ -1,11 +1,17 @@
 """Fixed-point streams, on which addition can be undone exactly.
 
 A stream is a pair. Its *bits* are integers that hold the value. Its *carrier* is a float tensor
-of the same value that stands for it in the autograd graph. Gradients pass straight through the
-rounding between the two.
+that stands for it in the autograd graph, and need not hold any value. Gradients pass straight
+through the rounding between the two.
+
+Each addition leaves a *report* on the device, two int32 for the caller to judge later: the float32
+bits of the largest magnitude in the update or the sum, in steps of the grid, and a checksum of the
+update. Casting inf or too large a value gives a finite, wrong integer, so the magnitude is taken
+before the cast.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,6 +20,7 @@ import torch
 from torch import Tensor
 
 from revformer.errors import ConfigError
+from revformer.reversible import stream_kernels
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,10 @@ class Grid:
         return self.carrier_dtype == torch.float64
 
     @property
+    def _dtype(self) -> torch.dtype:
+        return (torch.int64 if self._wide else torch.int32) if self.exact else self.carrier_dtype
+
+    @property
     def scale(self) -> float:
         """int64 spends its 32 further bits on precision, so the range is that of int32."""
         return 2.0 ** (self.fraction_bits + 32 * self._wide)
@@ -44,51 +55,79 @@ class Grid:
         """The largest magnitude allowed, less a margin for the rounding of the range test."""
         return 2.0 ** (31 - self.fraction_bits) * (1 - 2.0**-22)
 
-    def encode(self, x: Tensor, onto: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Return the bits of `x`, and the largest magnitude in `x` or in `onto + x`.
+    def zeros_like(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x, dtype=self._dtype)
 
-        Casting inf or too large a value gives a finite, wrong integer. The magnitude is taken
-        before the cast and stays on the device, for the caller to judge later.
-        """
+    def add(self, bits: Tensor, x: Tensor, sign: int = 1, direction: int = 1) -> Tensor | None:
+        """`bits += direction * round(sign * x)`. Returns the report, which floats do not have."""
         x = x.detach()
-        if not self.exact:
-            return x.to(self.carrier_dtype, copy=True), None
-        scaled = self._scaled(x)
-        bits = scaled.to(torch.int64 if self._wide else torch.int32)
-        if bits.numel() == 0 or (onto is not None and onto.numel() == 0):
-            return bits, None
-        extremes = [scaled.amax(), scaled.amin()]
-        if onto is not None:
-            total = onto.to(self.carrier_dtype).add_(scaled)
-            extremes += [total.amax(), total.amin()]
-        return bits, torch.stack(extremes).abs().amax() / self.scale
+        if not self.exact or bits.numel() == 0:
+            bits.add_(x.to(bits.dtype), alpha=sign * direction)
+            return None
+        report = stream_kernels.add(bits, x, sign * self.scale, direction)
+        return self.add_plainly(bits, x, sign, direction) if report is None else report
+
+    def add_plainly(self, bits: Tensor, x: Tensor, sign: int, direction: int) -> Tensor:
+        scaled = (x.to(self.carrier_dtype) * (sign * self.scale)).round_()
+        extremes = [*scaled.aminmax(), *bits.to(self.carrier_dtype).add_(scaled).aminmax()]
+        peak = torch.stack(extremes).abs().amax()
+        addend = scaled.to(self._dtype)
+        bits.add_(addend, alpha=direction)
+        checksum = _checksum(addend)
+        if self._wide:
+            peak = peak.where(peak.isinf(), peak.clamp(max=torch.finfo(torch.float32).max)).float()
+            checksum = (checksum ^ (checksum >> 32)).int()
+        return torch.stack([peak.view(torch.int32), checksum])
+
+    def peaks(self, reports: Sequence[Tensor]) -> list[float]:
+        """Waits for the device."""
+        steps = torch.stack(list(reports)).view(torch.float32)[:, 0].tolist()
+        return [peak / self.scale for peak in steps]
 
     def round(self, x: Tensor) -> Tensor:
         """The bits of a value whose range has been checked before."""
-        if not self.exact:
-            return x.detach().to(self.carrier_dtype)
-        return self._scaled(x.detach()).to(torch.int64 if self._wide else torch.int32)
+        self.add(bits := self.zeros_like(x), x)
+        return bits
 
-    def decode(self, bits: Tensor) -> Tensor:
-        if not self.exact:
-            return bits.clone()
-        return bits.to(self.carrier_dtype).mul_(1 / self.scale)
+    def decode(self, bits: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        x = bits.to(self.carrier_dtype, copy=True)
+        return (x.mul_(1 / self.scale) if self.exact else x).to(dtype or self.carrier_dtype)
 
     def read(self, carrier: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor with the value of `bits`, whose gradient goes to `carrier`."""
         return _Read.apply(carrier, bits, self, dtype)
 
-    def join(
-        self, carrier: Tensor, update: Tensor, bits: Tensor, sign: int, hook: Callable[[], None]
-    ) -> Tensor:
-        """The carrier of `carrier + sign * update`, a sum that `bits` already holds.
+    def blank(self, bits: Tensor) -> Tensor:
+        """The shape of a stream, in no memory. NaN, so that a use of its value cannot hide."""
+        return bits.new_full((), math.nan, dtype=self.carrier_dtype).expand(bits.shape)
 
-        `hook` runs when the backward pass arrives, before it enters the graph of `update`.
-        """
-        return _Join.apply(carrier, update, bits, self, sign, hook)
 
-    def _scaled(self, x: Tensor) -> Tensor:
-        return (x.to(self.carrier_dtype) * self.scale).round_()
+def carry(x: Tensor, blank: Tensor) -> Tensor:
+    """A carrier that holds no value, and whose gradient goes to `x`."""
+    return _Join.apply(x, None, blank, None, 1, None)
+
+
+def join(
+    carrier: Tensor,
+    update: Tensor,
+    blank: Tensor,
+    chunk: slice | None,
+    sign: int,
+    hook: Callable[[], None] | None,
+) -> Tensor:
+    """The carrier after `stream[..., chunk, :] += sign * update`.
+
+    `hook` runs when the backward pass arrives, before it enters the graph of `update`.
+    """
+    return _Join.apply(carrier, update, blank, chunk, sign, hook)
+
+
+def first_mismatch(reports: Sequence[Tensor], others: Sequence[Tensor]) -> int | None:
+    """Where the checksums first differ. Waits for the device."""
+    if not reports or reports[0].is_meta:
+        return None
+    flags = (torch.stack(list(reports)) != torch.stack(list(others)))[:, 1].tolist()
+    return flags.index(True) if any(flags) else None
 
 
 def check_fraction_bits(fraction_bits: int) -> None:
@@ -96,17 +135,17 @@ def check_fraction_bits(fraction_bits: int) -> None:
         raise ConfigError(f"fraction_bits={fraction_bits} is out of range; use 0 to 30.")
 
 
-def checksum(bits: Tensor) -> Tensor:
+def _checksum(bits: Tensor) -> Tensor:
     """A sum weighted by position. Integers wrap, so the order of addition cannot change it."""
     rows = torch.atleast_1d(bits)
-    columns = _weights(rows.shape[-1], rows.device)
-    sums = (rows * columns).sum(-1, dtype=bits.dtype).flatten()
-    return (sums * _weights(len(sums), rows.device).flip(0)).sum(dtype=bits.dtype)
+    sums = (rows * _weights(rows.shape[-1], False, rows.device)).sum(-1, dtype=bits.dtype).flatten()
+    return (sums * _weights(len(sums), True, rows.device)).sum(dtype=bits.dtype)
 
 
 @lru_cache(maxsize=16)
-def _weights(count: int, device: torch.device) -> Tensor:
-    mixed = torch.arange(1, count + 1, dtype=torch.int32, device=device) * 0x2C1B3C6D
+def _weights(count: int, for_rows: bool, device: torch.device) -> Tensor:
+    index = torch.arange(count, dtype=torch.int32, device=device)
+    mixed = ((~index if for_rows else index) + 1) * 0x2C1B3C6D
     return (mixed ^ (mixed >> 15)) * 0x297A2D39 | 1
 
 
@@ -116,7 +155,7 @@ def _weights(count: int, device: torch.device) -> Tensor:
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, carrier: Tensor, bits: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-        return grid.decode(bits).to(dtype)
+        return grid.decode(bits, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,19 +164,17 @@ class _Read(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        carrier: Tensor,
-        update: Tensor,
-        bits: Tensor,
-        grid: Grid,
-        sign: int,
-        hook: Callable[[], None],
-    ) -> Tensor:
-        ctx.sign, ctx.hook = sign, hook
-        return grid.decode(bits)
+    def forward(ctx: Any, carrier: Tensor, update: Tensor | None, blank: Tensor, *how: Any) -> Any:
+        ctx.how = how
+        return blank.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.hook()
-        return grad, grad if ctx.sign > 0 else -grad, None, None, None, None
+        chunk, sign, hook = ctx.how
+        if hook is not None:
+            hook()
+        part = None
+        if ctx.needs_input_grad[1]:
+            part = grad if chunk is None else grad[..., chunk, :]
+            part = part if sign > 0 else -part
+        return grad, part, None, None, None, None

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, StreamOverflowError, require_choice
+from revformer.reversible.budget import Ledger
 from revformer.reversible.heap import release_holes
 from revformer.reversible.internals import (
     after_backward,
@@ -25,9 +26,10 @@ from revformer.reversible.internals import (
     graph_is_retained,
 )
 from revformer.reversible.module_state import Arguments, Backups
+from revformer.reversible.recipes import Recipes
 from revformer.reversible.replay import Recording, uncached_autocast
 from revformer.reversible.saved import SavedTensors, effective_memory
-from revformer.reversible.streams import Grid, checksum
+from revformer.reversible.streams import Grid, carry, first_mismatch, join
 
 MEMORY_MODES = ("reversible", "checkpoint", "store")
 
@@ -35,13 +37,15 @@ MEMORY_MODES = ("reversible", "checkpoint", "store")
 class MemoryMode(nn.Module):
     """A module with a choice of what it keeps for the backward pass."""
 
+    memory_modes: tuple[str, ...] = MEMORY_MODES
+
     @property
     def memory(self) -> str:
         return self._memory
 
     @memory.setter
     def memory(self, memory: str) -> None:
-        require_choice(MEMORY_MODES, memory=memory)
+        require_choice(self.memory_modes, memory=memory)
         self._memory = memory
 
 
@@ -56,7 +60,7 @@ class Step:
     dtype: torch.dtype
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     """What it takes to run a step, or one chunk of it, again."""
 
@@ -67,27 +71,31 @@ class _Entry:
     saved: SavedTensors
     input_requires_grad: bool
     input_bits: Tensor | None  # only in checkpoint mode
-    checksum: Tensor | None
+    report: Tensor | None
 
 
 class Tape:
     """Belongs to one call, never to a module, and lives as long as that call's graph needs it."""
 
-    def __init__(self, grid: Grid, memory: str) -> None:
+    def __init__(self, grid: Grid, memory: str, budget: int | None = None) -> None:
         self.grid = grid
         self.memory = effective_memory(memory)
+        # "auto" is a reversible tape whose first entries keep what they saved.
+        self._ledger = Ledger(budget) if self.memory == "auto" else None
+        self.memory = "reversible" if self._ledger else self.memory
         self.streams: list[Tensor] = []
+        self._blanks: list[Tensor] = []
         self._entries: list[_Entry] = []
         self._backups: Backups = {}
         self._n_steps = 0  # of the running pass
-        self._peaks: list[tuple[str, Tensor]] = []
+        self._reports: list[tuple[str, Tensor]] = []
 
         self._lock = threading.RLock()
         self._position = 0  # the streams stand after this many entries
         self._filled: int | None = None  # the entry whose saved tensors are in place
         self._final: list[Tensor] | None = None  # kept while the graph is retained
         self._backward: int | None = None
-        self._mismatches: list[tuple[str, Tensor]] = []
+        self._repeats: list[tuple[str, Tensor, Tensor]] = []  # the reports of both runs
         self._verify = grid.exact
         self.is_poisoned = False
 
@@ -95,11 +103,11 @@ class Tape:
 
     def start(self, inputs: Sequence[Tensor], bits: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Put two inputs on the grid, unless their `bits` are known, and return their carriers."""
-        self.streams = list(bits) if bits else [self._encode("the input", x) for x in inputs]
-        return [
-            self.grid.read(x, stream, self.grid.carrier_dtype)
-            for x, stream in zip(inputs, self.streams, strict=True)
-        ]
+        self.streams = list(bits or map(self.grid.zeros_like, inputs))
+        for x, stream in zip(() if bits else inputs, self.streams, strict=False):
+            self._add("the input", stream, x)
+        self._blanks = [self.grid.blank(stream) for stream in self.streams]
+        return [carry(x, blank) for x, blank in zip(inputs, self._blanks, strict=True)]
 
     def apply(
         self, step: Step, carriers: Sequence[Tensor], kwargs: Mapping[str, Any], chunks: int = 1
@@ -110,34 +118,44 @@ class Tape:
         target, source = carriers[step.target], carriers[1 - step.target]
         if chunks <= 1 or source.shape[-2] <= 1:
             return self._apply(step, None, target, source, kwargs)
+        if target.shape[-2] != source.shape[-2]:
+            raise ValueError(
+                f"{step.name} runs in chunks, but the streams have shapes {tuple(source.shape)} "
+                f"and {tuple(target.shape)}; give both the same size in dimension -2."
+            )
         size = math.ceil(source.shape[-2] / chunks)
-        pairs = zip(target.split(size, -2), source.split(size, -2), strict=True)
-        pieces = [
-            self._apply(step, slice(i * size, (i + 1) * size), *pair, kwargs)
-            for i, pair in enumerate(pairs)
-        ]
-        return torch.cat(pieces, -2)
+        for i, piece in enumerate(source.split(size, -2)):
+            target = self._apply(step, slice(i * size, (i + 1) * size), target, piece, kwargs)
+        return target
+
+    def values(self, carriers: Sequence[Tensor]) -> list[Tensor]:
+        """Carriers that hold the values of the streams."""
+        pairs = zip(carriers, self.streams, strict=True)
+        return [self.grid.read(carrier, bits, self.grid.carrier_dtype) for carrier, bits in pairs]
 
     def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
-        """Judge every range test at once: the only wait for the device in a forward pass."""
-        peaks, self._peaks, self._n_steps = self._peaks, [], 0
-        if self.memory != "reversible":
+        """Return the values, and judge all range tests: the forward pass's only wait."""
+        outputs = self.values(carriers)
+        reports, self._reports, self._n_steps = self._reports, [], 0
+        if self._ledger:
+            self._ledger.close(self.streams)
+        if self.memory != "reversible" or (self._ledger and self._ledger.is_open):
             self.streams = []
-        if not peaks or carriers[0].is_meta:
-            return list(carriers)
-        values = torch.stack([peak for _, peak in peaks]).tolist()
-        for (name, _), peak in zip(peaks, values, strict=True):
+        if not reports or outputs[0].is_meta:
+            return outputs
+        peaks = self.grid.peaks([report for _, report in reports])
+        for (name, _), peak in zip(reports, peaks, strict=True):
             if not math.isfinite(peak):
                 # A product makes the gradients NaN too, which is what GradScaler looks at.
                 self._verify, self.is_poisoned = False, True
-                return [carrier * math.nan for carrier in carriers]
+                return [output * math.nan for output in outputs]
             if peak > self.grid.limit:
                 raise StreamOverflowError(
                     f"In {name}, a stream reached {peak:.6g}, but fraction_bits="
                     f"{self.grid.fraction_bits} holds only ±{self.grid.limit:.6g}. Normalise the "
                     "values, lower fraction_bits (each bit doubles the range) or pass exact=False."
                 )
-        return list(carriers)
+        return outputs
 
     def _apply(
         self,
@@ -149,48 +167,47 @@ class Tape:
     ) -> Tensor:
         target_bits, source_bits = self._views(step, chunk)
         x = self.grid.read(source, source_bits, step.dtype)
+        blank = self._blanks[step.target]
         if self.memory == "store":
             with uncached_autocast():
                 update = step.sublayer(x, **kwargs)
-            self._add(step, update, target_bits)
-            return self.grid.join(target, update, target_bits, step.sign, lambda: None)
+            self._add(step.name, target_bits, update, step.sign)
+            return join(target, update, blank, chunk, step.sign, None)
 
         index = len(self._entries)
         input_requires_grad = x.requires_grad
         arguments = Arguments(dict(kwargs), self._backups)
         saved = SavedTensors(step.name)
+        may_stay = self._ledger is not None and self._ledger.is_open
+        recipes = None if may_stay else self._recipes(x, source_bits)  # the streams move on
+        previous = self._entries[-1].recording if chunk and chunk.start else None
         with (
-            Recording.first_run(step.sublayer, [x.device]) as recording,
-            saved.dropping(partial(self._refill, index)),
+            Recording.first_run(step.sublayer, [x.device], like=previous) as recording,
+            saved.first_run(partial(self._refill, index), recipes),
         ):
             update = step.sublayer(x, **kwargs)
-        bits = self._add(step, update, target_bits)
+        if self._ledger:
+            self._ledger.enter(saved, step.sublayer, self.streams)
+        else:
+            saved.clear()
+        report = self._add(step.name, target_bits, update, step.sign)
+        input_bits = source_bits.clone() if self.memory == "checkpoint" else None
         self._entries.append(
             _Entry(
-                step,
-                chunk,
-                recording,
-                arguments,
-                saved,
-                input_requires_grad,
-                input_bits=source_bits.clone() if self.memory == "checkpoint" else None,
-                checksum=checksum(bits) if self.grid.exact else None,
+                step, chunk, recording, arguments, saved, input_requires_grad, input_bits, report
             )
         )
         self._position += 1
-        return self.grid.join(target, update, target_bits, step.sign, self._arrival_hook(index))
+        return join(target, update, blank, chunk, step.sign, self._arrival_hook(index))
 
-    def _add(self, step: Step, update: Any, target_bits: Tensor) -> Tensor:
-        _check_update(step.name, update, target_bits.shape)
-        bits = self._encode(step.name, update if step.sign > 0 else -update.detach(), target_bits)
-        target_bits += bits
-        return bits
+    def _add(self, name: str, bits: Tensor, update: Any, sign: int = 1) -> Tensor | None:
+        _check_update(name, update, bits.shape)
+        if (report := self.grid.add(bits, update, sign)) is not None:
+            self._reports.append((name, report))
+        return report
 
-    def _encode(self, name: str, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        bits, peak = self.grid.encode(x, onto)
-        if peak is not None:
-            self._peaks.append((name, peak))
-        return bits
+    def _recipes(self, x: Tensor, bits: Tensor) -> Recipes | None:
+        return Recipes.starting_from(x, partial(self.grid.decode, bits, x.dtype))
 
     def _count_step(self) -> None:
         release_holes(self._n_steps, self.streams[0])
@@ -273,19 +290,21 @@ class Tape:
                 self._count_step()
         if not self.grid.exact:
             entry.recording.require_same_weights(step.name)
-        with entry.recording.second_run(), entry.saved.collecting():
+        with entry.recording.second_run():
             origin = torch.empty(0, requires_grad=entry.input_requires_grad)
             x = self.grid.read(origin, source_bits, step.dtype)
-            update = step.sublayer(x, **entry.kwargs.get()).detach()
+            with entry.saved.second_run(self._recipes(x, source_bits)):
+                update = step.sublayer(x, **entry.kwargs.get()).detach()
         if not entry.saved.is_filled:
             self._check()  # an earlier mismatch would be the cause of this one
             raise _not_repeated(step.name, "saved other tensors")
-        bits = self.grid.round(update if step.sign > 0 else -update)
-        if self._verify and entry.checksum is not None:
-            self._mismatches.append((step.name, checksum(bits) != entry.checksum))
-        if target_bits is not None:
-            target_bits.add_(bits, alpha=direction)
+        if target_bits is None:  # only the checksum is of use
+            report = self.grid.add(self.grid.zeros_like(update), update, step.sign)
+        else:
+            report = self.grid.add(target_bits, update, step.sign, direction)
             self._position += direction
+        if self._verify and report is not None and entry.report is not None:
+            self._repeats.append((step.name, entry.report, report))
         self._filled = index
 
     def _empty_slots(self) -> None:
@@ -295,11 +314,11 @@ class Tape:
 
     def _check(self) -> None:
         """Judge every checksum at once: the only wait for the device in a backward pass."""
-        flags = torch.stack([flag for _, flag in self._mismatches]) if self._mismatches else None
-        if flags is not None and not flags.is_meta and flags.any():
-            # The flags stay: the streams are spoilt, so another backward pass must fail too.
-            raise _not_repeated(self._mismatches[int(flags.nonzero()[0])][0], "gave another output")
-        self._mismatches.clear()
+        names, first, second = zip(*self._repeats, strict=True) if self._repeats else ((),) * 3
+        if (index := first_mismatch(first, second)) is not None:
+            # The reports stay: the streams are spoilt, so another backward pass must fail too.
+            raise _not_repeated(names[index], "gave another output")
+        self._repeats.clear()
 
 
 def _check_update(name: str, update: Any, shape: torch.Size) -> None:

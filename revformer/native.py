@@ -1,0 +1,98 @@
+"""Which compiled kernels can run here: C++ on the CPU, built on first use, and Triton on GPUs.
+
+Each kernel has a twin in plain PyTorch, which takes over where it cannot, or where
+REVFORMER_KERNELS=0.
+"""
+
+import ctypes
+import hashlib
+import importlib.util
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_FLAGS = "-O3 -std=c++17 -shared -fPIC -march=native -fopenmp -fno-math-errno -fno-trapping-math"
+
+
+def are_ordinary(*tensors: Tensor) -> bool:
+    """Whether a kernel may take their addresses: no subclasses, and all on one device."""
+    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+    return is_plain and len({x.device for x in tensors}) == 1
+
+
+def triton_runs_on(x: Tensor) -> bool:
+    if os.environ.get("REVFORMER_KERNELS") == "0":
+        return False
+    return _has_triton(x.device) if x.is_cuda else x.is_cpu and _triton_is_interpreted()
+
+
+def load_library(source: Path) -> ctypes.CDLL | None:
+    """Build `source` for this processor, into the user's cache. None without a compiler."""
+    return None if os.environ.get("REVFORMER_KERNELS") == "0" else _load(source)
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    has_compiler = any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"]))
+    if not (has_compiler and importlib.util.find_spec("triton")):
+        logger.warning("Without Triton and a C compiler, plain PyTorch runs, which is slower.")
+        return False
+    return True
+
+
+@cache
+def _triton_is_interpreted() -> bool:
+    """Triton's interpreter runs GPU kernels on the CPU, slowly, for tests."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def _load(source: Path) -> ctypes.CDLL | None:
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split()]
+    try:
+        # The predefined macros name the compiler and the instruction set, so machines that share
+        # a home directory never load each other's builds.
+        macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+        code = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
+        identity = b"".join([*sorted(macros.splitlines()), _FLAGS.encode(), *code])
+        digest = hashlib.sha256(identity).hexdigest()[:16]
+        name, folder = f"{source.stem}-{digest}.so", _cache_folder()
+        if folder and (folder / name).exists():
+            return ctypes.CDLL(str(folder / name))
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch, name)
+            _run([*command, str(source), "-o", str(built)])
+            return ctypes.CDLL(str(built.replace(folder / name) if folder else built))
+    except (OSError, subprocess.SubprocessError) as error:
+        logger.warning(
+            "%s could not be built (%s), so plain PyTorch runs in its place, which is slower. "
+            "Install g++, or name a compiler with OpenMP in CXX.",
+            source.name,
+            error,
+        )
+        return None
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True, timeout=300).stdout
+
+
+def _cache_folder() -> Path | None:
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "revformer")
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder if os.access(folder, os.W_OK) else None

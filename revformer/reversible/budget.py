@@ -1,0 +1,102 @@
+"""`memory="auto"`: the first sublayers keep their activations, for as long as a budget lasts."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from revformer.errors import ConfigError
+from revformer.reversible.saved import SavedTensors
+
+_CGROUP = Path("/sys/fs/cgroup")
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{infix}b": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def parse_budget(budget: float | str | None, name: str = "memory_budget") -> int | None:
+    """Bytes, from a number of them or from a text such as "512MiB" or "1.5 GB"."""
+    if budget is None:
+        return None
+    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", str(budget).lower())
+    # A small bare number is more likely meant as gigabytes than as bytes.
+    if not found or found[2] not in _UNITS or (not found[2] and float(found[1]) < 1024):
+        raise ConfigError(f"{name}={budget} is not a size; give it a unit, as in 512MiB or 8GB.")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def free_memory(device: torch.device) -> int:
+    """What this process could still take: on the CPU, its share among the local ranks."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    amounts = []
+    with suppress(OSError, IndexError):
+        text = Path("/proc/meminfo").read_text()
+        amounts.append(int(re.findall(r"MemAvailable:\s*(\d+)", text)[0]) * 1024)
+    with suppress(OSError, ValueError):  # a container's limit
+        limit, used = (int((_CGROUP / f"memory.{n}").read_text()) for n in ("max", "current"))
+        amounts.append(limit - used)
+    if device.type != "cpu" or not amounts:
+        raise ConfigError(
+            f'memory="auto" cannot tell how much memory is free on this {device.type}; '
+            "give a memory_budget, as in 8GB."
+        )
+    return min(amounts) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+class Ledger:
+    """Decides which entries of one tape stay filled, by the bytes that they really saved.
+
+    Those come first, so the rewinding stops where they begin, and needs no copy of the streams.
+    """
+
+    def __init__(self, budget: int | None) -> None:
+        self._budget, self._is_given = budget, budget is not None
+        self._kept: list[tuple[SavedTensors, int]] = []
+        self._total = self._largest = 0
+        self.is_open = True  # until an entry has been dropped
+
+    def enter(self, saved: SavedTensors, sublayer: nn.Module, streams: Sequence[Tensor]) -> None:
+        if self._budget is None:
+            self._budget = free_memory(streams[0].device) // 2
+        size = _bytes(saved.tensors(), [*sublayer.parameters(), *sublayer.buffers()])
+        self._largest = max(self._largest, size)
+        if self.is_open:
+            self._kept.append((saved, size))
+            self._total += size
+        else:
+            saved.clear()
+        # Room for the streams, their gradients, the stack's input and output, and the largest
+        # sublayer with gradients as large as its activations.
+        reserve = 3 * sum(stream.nbytes for stream in streams) + 2 * self._largest
+        while self._kept and self._total + reserve > self._budget:
+            dropped, size = self._kept.pop()
+            dropped.clear()
+            self._total, self.is_open = self._total - size, False
+
+    def close(self, streams: Sequence[Tensor]) -> None:
+        self._kept.clear()
+        least = 5 * sum(stream.nbytes for stream in streams)
+        if self._is_given and self._budget is not None and self._budget < least:
+            warnings.warn(
+                f"memory_budget={self._budget / 2**20:.4g}MiB is too small for this input, even "
+                "with every sublayer rewound; use fewer or shorter sequences in a pass.",
+                stacklevel=1,
+            )
+
+
+def _bytes(tensors: Iterable[Tensor], held_anyway: Iterable[Tensor]) -> int:
+    def sizes(tensors: Iterable[Tensor]) -> dict[int, int]:
+        dense = (x for x in tensors if x.layout == torch.strided)
+        return {id(storage): storage.nbytes() for storage in (x.untyped_storage() for x in dense)}
+
+    shared = sizes(held_anyway)
+    return sum(size for key, size in sizes(tensors).items() if key not in shared)
