@@ -5,6 +5,7 @@ from `before` places back to `after` places ahead. One softmax runs over the key
 A query that sees no key in any round returns its own value.
 """
 
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,13 +13,37 @@ from torch import Tensor
 
 from revformer.attention import band_cpu, band_tiles
 from revformer.attention.band_spec import Band, dropout_scale
+from revformer.attention.kernel_support import differentiable, triton_supports
 from revformer.compiling import never_compiled
 
 
 @never_compiled
-def band_attention(q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
-    """Attend with logits `q.k`. `buckets` is [batch, heads, rounds, length], -1 at padding."""
+def band_attention(q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
+    """`buckets` is [batch, heads, rounds, length], -1 at padding.
+
+    Without `k`, the keys are the queries at unit length, which the kernels never write out.
+    """
+    batch, heads, length, _ = q.shape
+    fits = (*buckets.shape[:2], *buckets.shape[3:]) == (batch, heads, length)
+    # The kernels index with these. Only on the CPU can the values be read without a wait.
+    if not (fits and buckets.device == q.device) or (
+        q.is_cpu and buckets.numel() and buckets.max() >= band.n_buckets
+    ):
+        raise ValueError(
+            f"buckets must be [{batch}, {heads}, rounds, {length}] on {q.device}, "
+            f"with values below n_buckets={band.n_buckets}."
+        )
     return _BandAttention.apply(q, k, v, buckets, draw_dropout_keys(q, band), band)
+
+
+@never_compiled
+def kernel_for(*inputs: Tensor) -> ModuleType | None:
+    """The compiled implementation that takes these queries, keys and values, if there is one."""
+    if triton_supports(*inputs):
+        from revformer.attention import band_triton
+
+        return band_triton
+    return band_cpu if band_cpu.supports(*inputs) else None
 
 
 def draw_dropout_keys(q: Tensor, band: Band) -> Tensor | None:
@@ -38,7 +63,7 @@ def naive_band_attention(q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, band:
         visible &= distance != 0
     times_seen = visible.sum(2)
     alone = times_seen.sum(-1, keepdim=True) == 0
-    logits = q @ k.mT + (times_seen + alone).to(q.dtype).log()
+    logits = q @ k.mT * band.scale + (times_seen + alone).to(q.dtype).log()
     weights = logits.softmax(-1)
     if (keys := draw_dropout_keys(q, band)) is not None:
         weights = weights * dropout_scale(keys[:, :, 0, :, None], keys[:, :, 1, None, :], band)
@@ -49,14 +74,12 @@ class _BandAttention(torch.autograd.Function):
     """Saves only the merged output and logsumexp, so memory does not grow with the rounds."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
-    ) -> Tensor:
-        ctx.band, ctx.backend = band, band_cpu if band_cpu.supports(q, k, v) else band_tiles
+    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, *rest: Any) -> Tensor:
+        buckets, keys, ctx.band = rest
+        ctx.backend = kernel_for(q, q if k is None else k, v) or band_tiles
         with torch.autocast(q.device.type, enabled=False):
-            merged, logsumexp = ctx.backend.forward(q, k, v, buckets, keys, band)
-        # In the layout of the values, from which the caller joins the heads without a copy.
-        out = torch.empty_like(v).copy_(merged)
+            out, logsumexp = ctx.backend.forward(q, k, v, *rest)
+        out = out.to(v.dtype)
         ctx.save_for_backward(q, k, v, buckets, keys, out, logsumexp)
         return out
 
@@ -65,13 +88,10 @@ class _BandAttention(torch.autograd.Function):
         q, k, v, buckets, keys, out, logsumexp = ctx.saved_tensors
         with torch.autocast(q.device.type, enabled=False):
             if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
-                inputs = [
-                    x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-                    for x in (q, k, v)
-                ]
-                q, k, v = inputs
+                inputs = differentiable(x for x in (q, k, v) if x is not None)
+                q, k, v = inputs[0], None if k is None else inputs[1], inputs[-1]
                 merged, _ = band_tiles.forward(q, k, v, buckets, keys, ctx.band)
                 grads = torch.autograd.grad(merged, inputs, grad.to(merged), create_graph=True)
             else:
                 grads = ctx.backend.backward(q, k, v, buckets, keys, ctx.band, out, logsumexp, grad)
-        return *grads, None, None, None
+        return grads[0], None if k is None else grads[1], grads[-1], None, None, None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -12,17 +13,23 @@ class Band:
     after: int
     include_self: bool
     dropout: float = 0.0
+    scale: float = 1.0  # of the logits
 
     @property
     def dropout_threshold(self) -> int:
         return int(self.dropout * 2**32) - 2**31
 
 
+def unit_keys(qk: Tensor) -> Tensor:
+    wide = qk.to(torch.promote_types(qk.dtype, torch.float32))
+    return (wide * ((wide * wide).sum(-1, keepdim=True) + 1e-20).rsqrt()).to(qk.dtype)
+
+
 def dropout_scale(query_keys: Tensor, key_keys: Tensor, band: Band) -> Tensor:
     """0 or 1/(1-p) for each pair, as a hash of its two random integers.
 
     So a pair has the same fate in every round and in the backward pass, with no mask stored.
-    band.cpp computes the same hash.
+    The kernels compute the same hash.
     """
     mixed = (query_keys ^ key_keys) * 0x2C1B3C6D
     mixed = (mixed ^ (mixed >> 15)) * 0x297A2D39

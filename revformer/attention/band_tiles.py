@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.band_spec import Band, dropout_scale
+from revformer.attention.band_spec import Band, dropout_scale, unit_keys
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
 ) -> tuple[Tensor, Tensor]:
     """Return the merged output and its logsumexp, which is -inf where a query saw no key."""
     rounds = buckets.unbind(2)
@@ -26,7 +26,7 @@ def forward(
 
 def backward(
     q: Tensor,
-    k: Tensor,
+    k: Tensor | None,
     v: Tensor,
     buckets: Tensor,
     keys: Tensor | None,
@@ -37,9 +37,9 @@ def backward(
 ) -> list[Tensor]:
     """Differentiate one round at a time, given its share of the merged softmax."""
     grad = grad.to(logsumexp.dtype)
-    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-    q, k, v = inputs
-    totals = [torch.zeros_like(x, dtype=grad.dtype) for x in (q, k)]
+    inputs = [x.detach().requires_grad_() for x in (q, k, v) if x is not None]
+    q, k, v = inputs[0], None if k is None else inputs[1], inputs[-1]
+    totals = [torch.zeros_like(x, dtype=grad.dtype) for x in inputs[:-1]]
     totals.append(grad * _alone(logsumexp, buckets))
     for round_buckets in buckets.unbind(2):
         with torch.enable_grad():
@@ -53,7 +53,7 @@ def backward(
 
 
 def _one_round(
-    q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
 ) -> tuple[Tensor, Tensor]:
     tile = min(max(8, (band.before + band.after + 2) // 3), 128)
     back, ahead = math.ceil(band.before / tile) * tile, math.ceil(band.after / tile) * tile
@@ -79,7 +79,8 @@ def _one_round(
     visible &= ~tiles(empty[:, None])
 
     wide = torch.promote_types(q.dtype, torch.float32)
-    logits = (tiles(rows(q)) @ windows(rows(k))).to(wide).masked_fill(~visible, -math.inf)
+    products = tiles(rows(q * band.scale)) @ windows(rows(unit_keys(q) if k is None else k))
+    logits = products.to(wide).masked_fill(~visible, -math.inf)
     shift = _finite(logits.detach().amax(-1, keepdim=True))
     weights = (logits - shift).exp()
     total, logsumexp = _log_total(weights.sum(-1, keepdim=True), shift)

@@ -7,26 +7,19 @@ range, each key's features are split into a log-scale and a rest of at most 1, a
 relative to the largest log-scale *so far*. That factor cancels exactly and needs no later token.
 """
 
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.padding import zero_padding
-
-FEATURE_MAPS = ("softmax", "relu")
-
-_SEGMENT = 1024  # tokens in flight, in chunks that are handled all at once
-_RELU_FLOOR = 1e-3
-_NO_KEY = -1e30  # the log-scale of padding; its values are zero, so it adds nothing
-
-
-class RunningSums(NamedTuple):
-    """The sums of `phi(k) [v, 1]` over all keys so far, divided by `exp(log_scale)`."""
-
-    sums: Tensor  # [batch, heads, features, head_dim + 1], in fp32 or wider
-    log_scale: Tensor  # [batch, heads]
+from revformer.attention import favor_cpu, favor_plain
+from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums
+from revformer.attention.kernel_support import differentiable, triton_supports
+from revformer.attention.padding import as_mask, zero_padding
+from revformer.compiling import never_compiled
+from revformer.native import are_ordinary
 
 
 def draw_features(
@@ -53,22 +46,14 @@ def favor_attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """Estimate softmax attention in linear time. `dropout` hides a key from all queries at once."""
-    if dropout:
-        v = v * F.dropout(v.new_ones(*v.shape[:3], 1), dropout)
     if causal:
-        return favor_scan(q, k, v, features, feature_map, mask)[0]
-    dtype = v.dtype
+        return favor_scan(q, k, v, features, feature_map, mask, dropout=dropout)[0]
     with torch.autocast(q.device.type, enabled=False):
-        q, k, v = _prepare(q, k, v, mask)
-        phi_k, log_scale = _key_features(k, features, feature_map, mask)
-        weights = (log_scale - log_scale.amax(2, keepdim=True)).exp()
-        # In fp32: sums over a whole sequence differ little between features, and the gradient of
-        # a query is made of those differences.
-        sums = phi_k.to(weights.dtype).mT @ (v * weights[..., None])
-        out = _ratio(_query_features(q, features, feature_map).to(sums.dtype) @ sums)
-    return zero_padding(out.to(dtype), mask, 2)
+        out = favor_plain.attend_to_all(q, k, _drop_keys(v, dropout), features, feature_map, mask)
+    return zero_padding(out, mask, 2)
 
 
+@never_compiled
 def favor_scan(
     q: Tensor,
     k: Tensor,
@@ -77,20 +62,26 @@ def favor_scan(
     feature_map: str = "softmax",
     mask: Tensor | None = None,
     state: RunningSums | None = None,
+    dropout: float = 0.0,
 ) -> tuple[Tensor, RunningSums]:
     """Causal attention that continues from `state`. Also returns the state after these tokens."""
+    shape = (*v.shape[:2], len(features), v.shape[3] + 1)
     if state is None:
-        wide = torch.promote_types(v.dtype, torch.float32)
-        sums = v.new_zeros(*v.shape[:2], len(features), v.shape[3] + 1, dtype=wide)
-        state = RunningSums(sums, sums.new_full(v.shape[:2], _NO_KEY))
-    segments = list(zip(*(x.split(_SEGMENT, 2) for x in (q, k, v)), strict=True))
-    masks = [None] * len(segments) if mask is None else mask.split(_SEGMENT, 1)
-    outputs = []
+        zero = v.new_zeros((), dtype=torch.promote_types(v.dtype, torch.float32))
+        state = RunningSums(zero.expand(shape), zero.new_full(shape[:2], NO_KEY))
+    # The kernels index by these shapes.
+    mask = as_mask(mask, torch.Size([len(v), v.shape[2]]))
+    if (features.shape[1:], *(x.shape for x in state)) != (q.shape[3:], shape, shape[:2]):
+        raise ValueError(f"features must be [n_features, {q.shape[3]}], and sums {list(shape)}.")
+    v = _drop_keys(v, dropout)
     with torch.autocast(q.device.type, enabled=False):
-        for segment, part in zip(segments, masks, strict=True):
-            out, state = _scan_segment(*segment, features, feature_map, part, state)  # type: ignore[call-arg]
-            outputs.append(out.to(v.dtype).transpose(1, 2))
-    return zero_padding(torch.cat(outputs, 1).transpose(1, 2), mask, 2), state
+        if kernel := _kernel_for(q, k, v, features):
+            q, k, v = (zero_padding(x, mask, 2) for x in (q, k, v))
+            out, *after = _Scan.apply(kernel, feature_map, q, k, v, *state, features, mask)
+            state = RunningSums(*after)
+        else:
+            out, state = favor_plain.scan(q, k, v, features, feature_map, mask, state)
+    return zero_padding(out, mask, 2), state
 
 
 def naive_favor_attention(
@@ -107,7 +98,7 @@ def naive_favor_attention(
         x = x * x.shape[-1] ** -0.25
         projected = x @ features.to(x.dtype).T
         if feature_map == "relu":
-            return projected.relu() + _RELU_FLOOR
+            return projected.relu() + RELU_FLOOR
         return (projected - x.square().sum(-1, keepdim=True) / 2).exp()
 
     weights = phi(q) @ phi(k).mT
@@ -119,87 +110,44 @@ def naive_favor_attention(
     return zero_padding(weights / (total + (total == 0)) @ v, mask, 2)
 
 
-def _scan_segment(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-) -> tuple[Tensor, RunningSums]:
-    length = q.shape[2]
-    # A chunk's own weights cost time in proportion to its size, the sums between chunks inversely.
-    chunk = 1 if length == 1 else 128 if features.numel() >= 128 * 128 else 64
-    if tail := -length % chunk:
-        mask = F.pad(
-            q.new_ones(len(q), length, dtype=torch.bool) if mask is None else mask, (0, tail)
-        )
-        q, k, v = (F.pad(x, (0, 0, 0, tail)) for x in (q, k, v))
-    q, k, v = _prepare(q, k, v, mask)
-    phi_q = _query_features(q, features, feature_map)
-    phi_k, log_scale = _key_features(k, features, feature_map, mask)
-    peak = log_scale.cummax(2).values.maximum(state.log_scale[..., None])
-    phi_q, phi_k, v, log_scale, peak = (  # [batch, heads, chunks, chunk, ...]
-        x.unflatten(2, (-1, chunk)) for x in (phi_q, phi_k, v, log_scale, peak)
-    )
-
-    own = (phi_q @ phi_k.mT * _decay(log_scale, peak).to(v.dtype)) @ v
-
-    chunk_sums = phi_k.mT @ (v * (log_scale - peak[..., -1:]).exp()[..., None]).to(v.dtype)
-    addends = torch.cat([state.sums[:, :, None], chunk_sums], 2)
-    borders = torch.cat([state.log_scale[..., None], peak[..., -1]], 2)
-    decay = _decay(borders, borders)
-    before = (decay[:, :, :-1] @ addends.flatten(3)).unflatten(3, addends.shape[3:])
-    after = (decay[:, :, -1:] @ addends.flatten(3)).view_as(state.sums)
-    earlier = phi_q @ before.to(v.dtype) * (borders[..., :-1, None] - peak).exp()[..., None]
-
-    return _ratio(own + earlier).flatten(2, 3)[:, :, :length], RunningSums(after, borders[..., -1])
+def _drop_keys(v: Tensor, dropout: float) -> Tensor:
+    return v * F.dropout(v.new_ones(*v.shape[:3], 1), dropout) if dropout else v
 
 
-def _prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Give the values a column of ones, whose sum is the denominator. fp16 lacks the range."""
-    dtype = torch.float32 if v.dtype == torch.float16 else v.dtype
-    q, k, v = (zero_padding(x.to(dtype), mask, 2) for x in (q, k, F.pad(v, (0, 1), value=1.0)))
-    return q, k, v
+def _kernel_for(q: Tensor, k: Tensor, v: Tensor, features: Tensor) -> ModuleType | None:
+    if features.requires_grad or not are_ordinary(q, features):
+        return None
+    if triton_supports(q, k, v):
+        from revformer.attention import favor_triton
+
+        return favor_triton
+    return favor_cpu if favor_cpu.supports(q, k, v) else None
 
 
-def _project(x: Tensor, features: Tensor) -> Tensor:
-    return x.contiguous() @ (features * x.shape[-1] ** -0.25).to(x.dtype).T
+class _Scan(torch.autograd.Function):
+    """Saves no features: the kernels make them again, a chunk at a time."""
 
+    @staticmethod
+    def forward(ctx: Any, kernel: ModuleType, feature_map: str, *tensors: Any) -> tuple:
+        q, k, v, sums, log_scale, features, mask = tensors
+        ctx.kernel, ctx.feature_map = kernel, feature_map
+        before = RunningSums(sums, log_scale)
+        out, denominators, after = kernel.forward(q, k, v, features, feature_map, mask, before)
+        out = out.to(v.dtype)
+        ctx.save_for_backward(*tensors, out, denominators)
+        ctx.mark_non_differentiable(after.log_scale)
+        return out, *after
 
-def _query_features(q: Tensor, features: Tensor, feature_map: str) -> Tensor:
-    """Up to a factor for each query, which cancels."""
-    projected = _project(q, features)
-    if feature_map == "relu":
-        return projected.relu_() + _RELU_FLOOR
-    return projected.softmax(-1)
-
-
-def _key_features(
-    k: Tensor, features: Tensor, feature_map: str, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Return phi(k) / exp(log_scale), and the log-scale: a constant to autograd."""
-    wide = torch.promote_types(k.dtype, torch.float32)
-    projected = _project(k, features)
-    if feature_map == "relu":
-        phi, log_scale = projected.relu_() + _RELU_FLOOR, k.new_zeros(k.shape[:3], dtype=wide)
-    else:
-        half_norm = k.to(wide).square().sum(-1, keepdim=True) * (0.5 * k.shape[-1] ** -0.5)
-        largest = projected.detach().amax(-1, keepdim=True)
-        log_scale = (largest - half_norm.detach())[..., 0]
-        # `largest` in value; the gradient of the norm comes in through it.
-        shift = largest + (half_norm - half_norm.detach()).to(k.dtype)
-        phi = (projected + -shift).exp_()
-    return phi, log_scale if mask is None else log_scale.masked_fill(~mask[:, None], _NO_KEY)
-
-
-def _decay(source: Tensor, target: Tensor) -> Tensor:
-    """[..., i, j] = exp(source_j - target_i) for j <= i, and 0 for later j."""
-    return (source[..., None, :] - target[..., :, None]).clamp_(-80, 0).exp_().tril_()
-
-
-def _ratio(sums: Tensor) -> Tensor:
-    wide = sums.to(torch.promote_types(sums.dtype, torch.float32))
-    numerator, denominator = wide.split([sums.shape[-1] - 1, 1], -1)
-    return numerator / (denominator + (denominator < 1e-30))
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_sums: Tensor, _: Tensor) -> tuple:
+        *inputs, log_scale, features, mask, out, denominators = ctx.saved_tensors
+        q, k, v, sums = inputs = differentiable(inputs) if torch.is_grad_enabled() else inputs
+        problem = q, k, v, features, ctx.feature_map, mask, RunningSums(sums, log_scale)
+        with torch.autocast(q.device.type, enabled=False):
+            if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
+                out, after = favor_plain.scan(*problem)
+                outputs = out, after.sums
+                grads = torch.autograd.grad(outputs, inputs, (grad, grad_sums), create_graph=True)
+            else:
+                grads = ctx.kernel.backward(*problem, out, denominators, grad, grad_sums)
+        return None, None, *grads, None, None, None

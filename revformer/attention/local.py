@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from revformer.attention import band_cpu
-from revformer.attention.band import band_attention, naive_band_attention
+from revformer.attention.band import band_attention, kernel_for, naive_band_attention
 from revformer.attention.band_spec import Band
 from revformer.attention.padding import Packing
 
@@ -24,9 +23,9 @@ def local_attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """A query sees itself and `window - 1` tokens before it; if not causal, as many after it."""
-    band = _band(window, causal, dropout)
-    if band_cpu.supports(q, k, v):
-        return band_attention(q * q.shape[-1] ** -0.5, k, v, _one_bucket(q, mask), band)
+    band = _band(q, window, causal, dropout)
+    if kernel_for(q, k, v):
+        return band_attention(q, k, v, _one_bucket(q, mask), band)
     if mask is None:
         return _on_tiles(q, k, v, band, q.new_ones(len(q), q.shape[2], dtype=torch.bool))
     packing = Packing(mask)
@@ -44,12 +43,12 @@ def naive_local_attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    band = _band(window, causal, dropout)
-    return naive_band_attention(q * q.shape[-1] ** -0.5, k, v, _one_bucket(q, mask), band)
+    return naive_band_attention(q, k, v, _one_bucket(q, mask), _band(q, window, causal, dropout))
 
 
-def _band(window: int, causal: bool, dropout: float) -> Band:
-    return Band(1, window - 1, 0 if causal else window - 1, include_self=True, dropout=dropout)
+def _band(q: Tensor, window: int, causal: bool, dropout: float) -> Band:
+    after, scale = 0 if causal else window - 1, q.shape[-1] ** -0.5
+    return Band(1, window - 1, after, include_self=True, dropout=dropout, scale=scale)
 
 
 def _one_bucket(q: Tensor, mask: Tensor | None) -> Tensor:

@@ -38,7 +38,7 @@ def lsh_attention(
     causal, the `bucket_size` nearest on each side. It sees itself only if no round offers a key.
     """
     qk, band = zero_padding(qk, mask, 2), lsh_band(n_buckets, bucket_size, causal, dropout)
-    return band_attention(qk, unit_keys(qk), v, _hide(buckets, mask), band)
+    return band_attention(qk, None, v, _hide(buckets, mask), band)
 
 
 def naive_lsh_attention(
@@ -59,11 +59,6 @@ def naive_lsh_attention(
 def lsh_band(n_buckets: int, bucket_size: int, causal: bool, dropout: float = 0.0) -> Band:
     before, after = (bucket_size * 3 // 2, 0) if causal else (bucket_size, bucket_size)
     return Band(n_buckets, before, after, include_self=False, dropout=dropout)
-
-
-def unit_keys(qk: Tensor) -> Tensor:
-    wide = qk.to(torch.promote_types(qk.dtype, torch.float32))
-    return (wide * ((wide * wide).sum(-1, keepdim=True) + 1e-20).rsqrt()).to(qk.dtype)
 
 
 def default_n_buckets(max_len: int, bucket_size: int) -> int:
@@ -117,7 +112,7 @@ def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
     buckets = qk.new_zeros(batch, heads, len(rotations), length, dtype=torch.int32)
     if not factors:
         return buckets
-    block = max(1, 2**21 // (batch * heads * rotations[..., 0].numel()))
+    block = max(1, (2**19 if qk.is_cpu else 2**25) // (batch * heads * rotations[..., 0].numel()))
     with torch.autocast(qk.device.type, enabled=False):
         for tokens, out in zip(qk.split(block, 2), buckets.split(block, 3), strict=True):
             projected = rotations.flatten(0, 1) @ tokens.to(rotations.dtype).mT

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revformer.attention.favor import FEATURE_MAPS, draw_features, favor_attention, favor_scan
+from revformer.attention.favor import draw_features, favor_attention, favor_scan
+from revformer.attention.favor_spec import FEATURE_MAPS, RunningSums
 from revformer.attention.full import cross_attention, full_attention
 from revformer.attention.local import local_attention
 from revformer.attention.lsh import (
@@ -21,7 +22,7 @@ from revformer.attention.lsh import (
 from revformer.attention.padding import Packing, as_mask, zero_padding
 from revformer.compiling import never_compiled
 from revformer.errors import require_at_least, require_choice, require_probability
-from revformer.models.caches import KeysByBucket, LayerCache, RecentKeys
+from revformer.models.caches import Carry, KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
 from revformer.models.layers import Linear, ShortConvolution
 from revformer.models.positions import rotate
@@ -60,10 +61,12 @@ class SelfAttention(nn.Module):
         self.output = Linear(inner, dim, bias=False)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | None = None
+        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
     ) -> Tensor:
         """`mask` is [batch, length], True at real tokens. The output at padding is zero."""
         check_embeddings(x, self.dim)
+        if isinstance(cache, Carry):
+            return self._slice(x, cache)
         if cache is not None and cache.lengths is not None:
             return self._next_token(x, cache, cache.lengths)
         if (mask := as_mask(mask, x.shape[:2])) is None:
@@ -74,6 +77,9 @@ class SelfAttention(nn.Module):
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         raise NotImplementedError
 
+    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} needs all earlier tokens at once.")
+
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         """Build the memory of a prompt, for `attend_next`."""
         return RecentKeys(heads[1], heads[2], lengths, capacity)
@@ -82,7 +88,7 @@ class SelfAttention(nn.Module):
         return cache.memory.attend(*heads, cache.lengths)
 
     def _sequence(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        heads = self._project(self.conv(x) if self.conv else x, None)
+        heads = self._project(self.conv(x) if self.conv else x, 0)
         if cache is not None:
             lengths = torch.full((len(x),), x.shape[1], device=x.device)
             cache.lengths = lengths = lengths if mask is None else mask.sum(1)
@@ -95,6 +101,14 @@ class SelfAttention(nn.Module):
         # The padding stands at the end by now, where causality hides it.
         return self.output(join_heads(self.attend(heads, None if self.causal else mask, dropout)))
 
+    def _slice(self, x: Tensor, carry: Carry) -> Tensor:
+        if self.conv:
+            earlier = carry.pass_tail(f"{type(self).__name__}.x", x, self.conv.before, 1)
+            x = self.conv(x, earlier)
+        dropout = self.attn_dropout if self.training else 0.0
+        out = self.attend_slice(self._project(x, carry.start), carry, dropout)
+        return self.output(join_heads(out))
+
     def _next_token(self, x: Tensor, cache: LayerCache, lengths: Tensor) -> Tensor:
         if self.conv and cache.recent is not None:
             window = torch.cat([cache.recent, x], 1)
@@ -103,9 +117,13 @@ class SelfAttention(nn.Module):
         cache.lengths = lengths + 1
         return self.output(join_heads(out))
 
-    def _project(self, x: Tensor, positions: Tensor | None) -> list[Tensor]:
-        *matched, v = (split_heads(linear(x), self.heads) for linear in self.inputs)
-        return [*(rotate(part, positions) if self.rotary else part for part in matched), v]
+    def _project(self, x: Tensor, positions: Tensor | int) -> list[Tensor]:
+        heads = []
+        for number, linear in enumerate(self.inputs, 1):  # one at a time, to hold fewer
+            heads.append(split_heads(linear(x), self.heads))
+            if self.rotary and number < self.projections:
+                heads[-1] = rotate(heads[-1], positions)
+        return heads
 
 
 class FullAttention(SelfAttention):
@@ -127,6 +145,16 @@ class LocalAttention(SelfAttention):
         return local_attention(
             *heads, window=self.window, causal=self.causal, mask=mask, dropout=dropout
         )
+
+    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+        q, k, v = heads
+        keys = carry.pass_tail("keys", k, self.window - 1, 2)
+        values = carry.pass_tail("values", v, self.window - 1, 2)
+        if keys is None or values is None:
+            return self.attend(heads, None, dropout)
+        pairs = (torch.zeros_like(keys), q), (keys, k), (values, v)
+        joined = [torch.cat([x.transpose(1, 2) for x in pair], 1).transpose(1, 2) for pair in pairs]
+        return self.attend(joined, None, dropout)[:, :, keys.shape[2] :]
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         return super().remember(heads, lengths, min(self.window, capacity))
@@ -243,6 +271,17 @@ class FavorAttention(SelfAttention):
             dropout=dropout,
         )
 
+    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+        q, k, v = heads
+        state = (
+            RunningSums(*map(carry.before.__getitem__, RunningSums._fields))
+            if carry.before
+            else None
+        )
+        out, state = favor_scan(q, k, v, self.features, self.feature_map, None, state, dropout)
+        carry.after.update(state._asdict())
+        return out
+
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         q, k, v = heads
         mask = torch.arange(q.shape[2], device=q.device) < lengths[:, None]
@@ -266,8 +305,10 @@ class WithLocalHeads(nn.Module):
         self.far, self.near = far, near
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | None = None
+        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
     ) -> Tensor:
+        if isinstance(cache, Carry):  # the two kinds leave their tensors under different names
+            return self.far(x, mask, cache) + self.near(x, mask, cache)
         if cache is not None and cache.beside is None:
             cache.beside = LayerCache(cache.capacity)
         return self.far(x, mask, cache) + self.near(x, mask, cache and cache.beside)

@@ -1,18 +1,41 @@
-"""What each kind of attention remembers while decoding. Rows may have different lengths."""
+"""What each kind of attention remembers of earlier tokens, while decoding or between slices."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.lsh import unit_keys
+from revformer.attention.band_spec import unit_keys
+
+
+class Carry(NamedTuple):
+    """One layer's link between slices of a sequence, which gradients pass through.
+
+    As a nest of tensors it is safe to replay: a second run gets its own `after` to fill.
+    """
+
+    start: int  # the position of this slice's first token
+    before: dict[str, Tensor]  # what the last slice left, if there was one
+    after: dict[str, Tensor]
+
+    def pass_tail(self, name: str, x: Tensor, count: int, dim: int) -> Tensor | None:
+        """Leave the latest `count` positions for the next slice, and return those left to this."""
+        earlier = self.before.get(name)
+        if earlier is not None and x.shape[dim] < count:
+            x = torch.cat([earlier, x], dim)
+        count = min(count, x.shape[dim])
+        self.after[name] = x.narrow(dim, x.shape[dim] - count, count).clone()
+        return earlier
 
 
 @dataclass
 class LayerCache:
-    """One layer's memory. The layer fills it from the prompt, then takes one token a call."""
+    """One layer's memory while decoding. Rows may have different lengths.
+
+    The layer fills it from the prompt, and then takes one token a call.
+    """
 
     capacity: int  # the most tokens that any row will reach
     lengths: Tensor | None = None  # [batch], the tokens seen so far

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from revformer.attention.padding import as_mask
-from revformer.errors import require_at_least, require_choice
+from revformer.errors import ConfigError, require_at_least, require_choice
 from revformer.models.config import ModelConfig
 from revformer.models.layers import Linear
 from revformer.models.stack import REFORMER
@@ -24,6 +24,8 @@ class SequenceClassifier(TokenModel):
     def __init__(self, labels: int | Sequence[str], vocab_size: int = 256, **options: Any) -> None:
         options = REFORMER | {"causal": False} | options
         super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **options))
+        if self.config.slice_len:
+            raise ConfigError("Only language models train in slices; set model.slice_len to null.")
         self.labels = [*map(str, range(labels) if isinstance(labels, int) else labels)]
         require_at_least(2, labels=len(self.labels))
         self.head = Linear(self.config.dim, len(self.labels))

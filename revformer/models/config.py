@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from revformer.attention.favor import FEATURE_MAPS
+from revformer.attention.favor_spec import FEATURE_MAPS
 from revformer.attention.lsh import bucket_factors
 from revformer.errors import ConfigError, require_at_least, require_choice, require_probability
+from revformer.reversible.blocks import STACK_MEMORY_MODES
+from revformer.reversible.budget import parse_budget
 from revformer.reversible.streams import check_fraction_bits
-from revformer.reversible.tape import MEMORY_MODES
 
 ATTENTION_KINDS = ("lsh", "favor", "local", "full")
 DEFAULT_MAX_LEN = 4096
@@ -49,6 +50,8 @@ class ModelConfig:
     local_heads: int = 0
 
     memory: str = "reversible"
+    memory_budget: str | None = None
+    slice_len: int | None = None
     ff_chunks: int | None = None
     loss_chunks: int | None = None
     fraction_bits: int = 18
@@ -58,7 +61,7 @@ class ModelConfig:
         self.pattern = [self.pattern] if isinstance(self.pattern, str) else list(self.pattern)
         sizes = (
             "vocab_size dim depth heads head_dim max_len ff_dim n_hashes bucket_size n_buckets "
-            "n_features window ff_chunks loss_chunks"
+            "n_features window slice_len ff_chunks loss_chunks"
         )
         require_at_least(1, **self._named(sizes))
         require_at_least(0, **self._named("embedding_std conv_taps redraw_every local_heads"))
@@ -66,7 +69,8 @@ class ModelConfig:
         require_choice(("rotary", "axial", "learned", "none"), **self._named("positions"))
         require_choice(("gelu", "swiglu", "relu2"), **self._named("activation"))
         require_choice(FEATURE_MAPS, **self._named("feature_map"))
-        require_choice(MEMORY_MODES, **self._named("memory"))
+        require_choice(STACK_MEMORY_MODES, **self._named("memory"))
+        parse_budget(self.memory_budget, "model.memory_budget")
         for kind in self.pattern or ["[]"]:
             require_choice(ATTENTION_KINDS, **{"model.pattern": kind})
         check_fraction_bits(self.fraction_bits)
@@ -84,6 +88,8 @@ class ModelConfig:
                     f"model.axial_shape={shape} does not cover model.max_len={self.max_len}; give "
                     "two sizes whose product is at least that, or null to derive them."
                 )
+        if self.slice_len:
+            self._check_sliceable()
 
     @classmethod
     def from_options(cls, **options: Any) -> "ModelConfig":
@@ -93,6 +99,19 @@ class ModelConfig:
             hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}."
             raise TypeError(f"{name} is no option of a model; {hint}")
         return cls(**options)
+
+    def _check_sliceable(self) -> None:
+        if not (self.causal and set(self.pattern) <= {"favor", "local"}):
+            raise ConfigError(
+                f"model.slice_len={self.slice_len} needs a causal model whose pattern has only "
+                f"favor and local, such as model=performer; this one has pattern={self.pattern} "
+                f"and causal={self.causal}."
+            )
+        if self.layer_dropout:
+            raise ConfigError(
+                "model.layer_dropout would skip other blocks in each slice; set it to 0, or "
+                "model.slice_len to null."
+            )
 
     def _named(self, names: str) -> dict[str, Any]:
         return {f"model.{name}": getattr(self, name) for name in names.split()}

@@ -13,6 +13,7 @@ from revformer.models.decoding import Sampling, decode, left_pad
 from revformer.models.layers import Linear
 from revformer.models.stack import REFORMER, Stack
 from revformer.models.token_model import TokenModel
+from revformer.reversible.budget import parse_budget
 
 
 class EncoderDecoder(TokenModel):
@@ -20,6 +21,8 @@ class EncoderDecoder(TokenModel):
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
+        if budget := parse_budget(config.memory_budget):  # both stacks await the backward pass
+            config = replace(config, memory_budget=f"{budget // 2}B")
         super().__init__(replace(config, causal=False))
         self.decoder = Stack(replace(config, causal=True), cross_attention=True)
         self.head = Linear(config.dim, self.vocab_size)

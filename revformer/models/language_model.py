@@ -1,5 +1,6 @@
 """One language model over any stack, and its presets."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from revformer.attention.padding import as_mask
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, decode, left_pad
 from revformer.models.layers import Linear
+from revformer.models.slicing import sliced_loss
 from revformer.models.stack import PERFORMER, REFORMER
 from revformer.models.token_model import TokenModel
 
@@ -31,9 +33,12 @@ class LanguageModel(TokenModel):
         """Return logits [batch, length, vocab_size] or, given `targets`, the loss in nats.
 
         `targets[i]` is scored against `logits[i]`, unshifted. Targets of -100 and targets at
-        padding are ignored. `mask` is True at real tokens.
+        padding are ignored. `mask` is True at real tokens. With `slice_len`, the loss is taken
+        slice by slice.
         """
         mask = as_mask(mask, tokens.shape)
+        if targets is not None and tokens.shape[-1] > (self.config.slice_len or math.inf):
+            return sliced_loss(self, tokens, mask, targets, reduction)
         hidden = self.stack(self.embed(tokens, mask), mask)
         if targets is None:
             return self.head(hidden)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from revformer.reversible.recipes import rebuildable
+
 
 class Linear(nn.Linear):
     """`nn.Linear`, sent to oneDNN as a 1x1 convolution where that is faster.
@@ -51,6 +53,14 @@ class Dropout(nn.Dropout):
         return input * keep * (2**16 / (2**16 - dropped))
 
 
+class LayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm`, whose output the engine need not hold for the backward pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        settings = self.normalized_shape, self.weight, self.bias, self.eps
+        return rebuildable(F.layer_norm, input, *settings)
+
+
 class FeedForward(nn.Module):
     def __init__(self, dim: int, hidden: int | None = None, activation: str = "gelu") -> None:
         super().__init__()
@@ -85,12 +95,26 @@ class ShortConvolution(nn.Module):
         bound = len(self.weight) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[batch, length, dim] -> the same."""
-        padded = F.pad(x, (0, 0, self.before, len(self.weight) - 1 - self.before))
-        image = padded[:, :, None].permute(0, 3, 1, 2)
-        out = F.conv2d(image, self.weight.T[:, None, :, None], groups=x.shape[-1])
-        return out.permute(0, 2, 3, 1)[:, :, 0]
+    def forward(self, x: Tensor, earlier: Tensor | None = None) -> Tensor:
+        """[batch, length, dim] -> the same. `earlier` holds the positions just before these."""
+        after = len(self.weight) - 1 - self.before
+        padded = rebuildable(_pad, x, earlier, self.before, after)
+        return rebuildable(_convolve, padded, self.weight)
+
+
+def _pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:
+    """Also makes autocast's cast, or the convolution would save a copy that has no recipe."""
+    if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    zeros = x.new_zeros(len(x), max(before, after), x.shape[2])
+    known = zeros[:, :0] if earlier is None else earlier.to(x.dtype)
+    return torch.cat([zeros[:, : before - known.shape[1]], known, x, zeros[:, :after]], 1)
+
+
+def _convolve(padded: Tensor, weight: Tensor) -> Tensor:
+    image = padded[:, :, None].permute(0, 3, 1, 2)
+    out = F.conv2d(image, weight.T[:, None, :, None], groups=padded.shape[-1])
+    return out.permute(0, 2, 3, 1)[:, :, 0]
 
 
 class Sublayer(nn.Module):
@@ -98,7 +122,7 @@ class Sublayer(nn.Module):
 
     def __init__(self, dim: int, layer: nn.Module, dropout: float) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(dim)
+        self.norm = LayerNorm(dim)
         self.layer = layer
         self.dropout = Dropout(dropout)
 

@@ -9,22 +9,22 @@ from torch import Tensor, nn
 from revformer.errors import ConfigError
 
 
-def rotate(x: Tensor, positions: Tensor | None = None) -> Tensor:
+def rotate(x: Tensor, positions: Tensor | int = 0) -> Tensor:
     """Apply rotary positions to [batch, heads, length, head_dim].
 
-    `positions` is [batch, length] and counts from 0 by default. Only half of each head turns;
+    `positions` is [batch, length], or that of the first token. Only half of each head turns;
     the other half lets tokens match, and share a bucket, by content at any distance.
     """
     length, head_dim = x.shape[2:]
     if head_dim % 2:
         return torch.cat([rotate(x[..., :-1], positions), x[..., -1:]], -1)
     wide = torch.promote_types(x.dtype, torch.float32)
-    if positions is not None:
+    if isinstance(positions, Tensor):
         turns = _turns(positions, head_dim, wide)[:, :, None]
     elif torch.compiler.is_compiling():
-        turns = _turns(torch.arange(length, device=x.device), head_dim, wide)[:, None]
+        turns = _turns(positions + torch.arange(length, device=x.device), head_dim, wide)[:, None]
     else:
-        turns = _turns_from_zero(length, head_dim, wide, x.device)[:, None]
+        turns = _turns_from(positions, length, head_dim, wide, x.device)[:, None]
     pairs = x.transpose(1, 2).to(wide).contiguous().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # Inductor generates no code for complex numbers
         (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
@@ -39,15 +39,15 @@ def _turns(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
     turning = max(1, head_dim // 4)
     pairs = torch.arange(head_dim // 2, dtype=torch.float64, device=positions.device)
     angles = positions[..., None] * (10000.0 ** (-pairs / turning) * (pairs < turning))
-    return torch.stack([angles.cos(), angles.sin()], -1).to(dtype)
+    return torch.stack([angles.cos().to(dtype), angles.sin().to(dtype)], -1)
 
 
 @lru_cache(maxsize=4)
-def _turns_from_zero(
-    length: int, head_dim: int, dtype: torch.dtype, device: torch.device
+def _turns_from(
+    start: int, length: int, head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     with torch.inference_mode(False):  # the table may serve training later
-        return _turns(torch.arange(length, device=device), head_dim, dtype)
+        return _turns(start + torch.arange(length, device=device), head_dim, dtype)
 
 
 class AbsolutePositions(nn.Module):

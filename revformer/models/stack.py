@@ -1,6 +1,7 @@
 """The reversible Transformer body, and its two presets."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,12 @@ from revformer.models.attention import (
     WithLocalHeads,
     check_embeddings,
 )
-from revformer.models.caches import LayerCache
+from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.layers import FeedForward, Sublayer
 from revformer.models.positions import AbsolutePositions, default_axial_shape
 from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
+from revformer.reversible.budget import parse_budget
 
 # Local layers in between learn text much faster than either global kind does alone.
 REFORMER: dict[str, Any] = {"pattern": ["lsh", "local"]}
@@ -44,6 +46,7 @@ class Stack(nn.Module):
             config.fraction_bits,
             exact=config.exact,
             layer_dropout=config.layer_dropout,
+            memory_budget=config.memory_budget,
         )
         self.norm = nn.LayerNorm(config.dim)
 
@@ -59,7 +62,7 @@ class Stack(nn.Module):
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        caches: list[LayerCache] | None = None,
+        caches: Sequence[LayerCache | Carry] | None = None,
         **context: Tensor | None,
     ) -> Tensor:
         """[batch, length, dim] -> the same. `mask` is True at real tokens; padding gives zeros.
@@ -81,12 +84,15 @@ class Stack(nn.Module):
         return [LayerCache(capacity) for _ in self.layers]
 
     def _packed(
-        self, x: Tensor, mask: Tensor | None, caches: list[LayerCache] | None, context: dict
+        self, x: Tensor, mask: Tensor | None, caches: Sequence | None, context: dict
     ) -> Tensor:
         if self.positions:
             self.positions.check_length(x.shape[1])
             positions = torch.arange(x.shape[1], device=x.device)
-            if caches and caches[0].lengths is not None:
+            if caches and isinstance(caches[0], Carry):
+                self.positions.check_length(caches[0].start + x.shape[1])
+                positions = positions + caches[0].start
+            elif caches and caches[0].lengths is not None:
                 positions = positions + caches[0].lengths[:, None]
             x = x + self.positions(positions)
         f_kwargs = [{"mask": mask, "cache": caches and caches[i]} for i in range(len(self.layers))]
@@ -112,12 +118,18 @@ class Performer(Stack):
         super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **options))
 
 
-def automatic_chunks(x: Tensor, width: int) -> int:
+def automatic_chunks(x: Tensor, width: int, budget: str | None) -> int:
     """Into how many pieces to cut the positions of `x` for a layer that widens them to `width`.
 
     The CPU is fastest on pieces that its allocator reuses; a GPU needs larger ones to stay busy.
+    Past a few pieces they grow, since each has its own bookkeeping. About four fp32 tensors of a
+    piece's size exist at once, and those get a quarter of the budget at most.
     """
-    return math.ceil(x.numel() // x.shape[-1] * width / (2**21 if x.is_cpu else 2**26))
+    total, piece = x.numel() // x.shape[-1] * width, 2**21 if x.is_cpu else 2**26
+    piece = min(max(piece, total // 8), 2 * piece)
+    if size := parse_budget(budget):
+        piece = min(piece, max(size // 64, 2**18))
+    return math.ceil(total / piece)
 
 
 class _CrossAndFeedForward(nn.Module):
@@ -146,7 +158,9 @@ def _block(config: ModelConfig, index: int, cross_attention: bool) -> Reversible
     feed_forward = FeedForward(dim, config.ff_dim, config.activation)
     g = Sublayer(dim, feed_forward, config.dropout)
     if not cross_attention:
-        automatic = partial(automatic_chunks, width=feed_forward.up.out_features)
+        automatic = partial(
+            automatic_chunks, width=feed_forward.up.out_features, budget=config.memory_budget
+        )
         return ReversibleBlock(f, g, g_chunks=config.ff_chunks or automatic)
     cross = CrossAttention(dim, heads, head_dim=config.head_dim, attn_dropout=config.attn_dropout)
     both = _CrossAndFeedForward(Sublayer(dim, cross, config.dropout), g)

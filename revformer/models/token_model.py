@@ -57,26 +57,37 @@ class TokenModel(nn.Module):
         self, head: nn.Module, hidden: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
     ) -> Tensor:
         """The cross-entropy of `head(hidden)`, with only one piece's logits in memory."""
-        require_choice(("mean", "sum"), reduction=reduction)
-        if targets.shape != hidden.shape[:2]:
-            raise ValueError(
-                f"targets has shape {tuple(targets.shape)} and tokens {tuple(hidden.shape[:2])}; "
-                "pass one target for each token."
-            )
-        targets = targets.long() if mask is None else targets.long().masked_fill(~mask, IGNORED)
+        targets = checked_targets(targets, hidden.shape[:2], mask, reduction)
         hidden, targets = hidden.flatten(0, 1), targets.flatten()
 
         def loss(hidden: Tensor, targets: Tensor) -> Tensor:
             return cross_entropy(head(hidden), targets, "sum")
 
         # A piece also reads the whole output matrix, so it should have as many rows as that.
-        automatic = min(automatic_chunks(hidden, self.vocab_size), len(hidden) // hidden.shape[1])
+        automatic = automatic_chunks(hidden, self.vocab_size, self.config.memory_budget)
+        automatic = min(automatic, len(hidden) // hidden.shape[1])
         if (chunks := self.config.loss_chunks or automatic) <= 1:
             total = loss(hidden, targets)
         else:
             pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
             total = torch.stack([checkpoint(loss, *p, use_reentrant=False) for p in pieces]).sum()
-        return total if reduction == "sum" else total / (targets != IGNORED).sum().clamp(min=1)
+        return reduce(total, targets, reduction)
+
+
+def checked_targets(
+    targets: Tensor, shape: torch.Size, mask: Tensor | None, reduction: str
+) -> Tensor:
+    require_choice(("mean", "sum"), reduction=reduction)
+    if targets.shape != shape:
+        raise ValueError(
+            f"targets has shape {tuple(targets.shape)} and tokens {tuple(shape)}; "
+            "pass one target for each token."
+        )
+    return targets.long() if mask is None else targets.long().masked_fill(~mask, IGNORED)
+
+
+def reduce(total: Tensor, targets: Tensor, reduction: str) -> Tensor:
+    return total if reduction == "sum" else total / (targets != IGNORED).sum().clamp(min=1)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:

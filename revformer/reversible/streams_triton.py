@@ -21,10 +21,10 @@ def add(sheets: Tensor, update: Tensor, scale: float, direction: int) -> Tensor:
     return report
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["all_rows", "rows", "direction"])
 def _add(
     Stream, Update, Report, sheet_stride, all_rows, rows, columns, scale,
-    DIRECTION: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    direction, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -33,7 +33,7 @@ def _add(
     bits = tl.load(places, inside, 0)
     scaled = _rounded(tl.load(Update + row * columns + column, inside, 0).to(tl.float32) * scale)
     addend = scaled.to(tl.int32)
-    tl.store(places, bits + DIRECTION * addend, inside)
+    tl.store(places, bits + direction * addend, inside)
     # Integer atomics give the same result in any order.
     peaks = tl.maximum(_magnitude(scaled), _magnitude(bits.to(tl.float32) + scaled))
     tl.atomic_max(Report, tl.max(peaks), sem="relaxed")

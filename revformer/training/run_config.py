@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from revformer.data.config import DataConfig
-from revformer.errors import CheckpointError
+from revformer.errors import CheckpointError, ConfigError
 from revformer.models.config import ModelConfig
 from revformer.training.checkpoint import Checkpoint
 from revformer.training.config import TrainerConfig
@@ -25,6 +25,13 @@ class RunConfig:
     seed: int = 0
     resume: str | None = None
     init_from: str | None = None
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.model.slice_len and self.trainer.strategy == "fsdp":
+            raise ConfigError(
+                "model.slice_len needs whole weights on each rank; use trainer.strategy=ddp."
+            )
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "RunConfig":

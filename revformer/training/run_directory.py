@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # These say how or where a run goes on, not which run it is. The fingerprint guards the data.
 _FREE = (
-    "trainer.* wandb.* resume model.memory* model.*_chunks model.fraction_bits "
+    "trainer.* wandb.* resume model.memory* model.*_chunks model.slice_len model.fraction_bits "
     "data.path data.val_path data.dir data.url data.checksum data.tokenizer"
 )
 _FIXED = ["trainer.batch_size", "optim.name"]

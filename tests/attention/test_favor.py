@@ -1,14 +1,16 @@
 import pytest
 import torch
 
-from revformer.attention import favor
+from revformer.attention import favor, favor_plain
 from revformer.attention.full import naive_full_attention
 
 
 def estimates(x, y, features):
     """The estimate of exp(x.y) from each [m, d] set of features, through the real feature map."""
     pair = torch.stack([x, y]).double()[None, None] * len(x) ** 0.25
-    phi, log_scale = favor._key_features(pair, features.flatten(0, 1).double(), "softmax", None)
+    phi, log_scale = favor_plain.key_features(
+        pair, features.flatten(0, 1).double(), "softmax", None
+    )
     phi = (phi * log_scale.exp()[..., None])[0, 0]
     return (phi[0] * phi[1]).view(features.shape[:2]).mean(1)
 

@@ -1,0 +1,253 @@
+"""Band attention in fused GPU kernels, one launch for each round.
+
+A program owns a tile of consecutive tokens of one bucket. It gathers what it needs through the
+sorted order and writes only to its own tokens, so there are no atomics and results repeat. Tiles
+start where their bucket starts, so later tokens cannot even change the rounding of a sum.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from revformer.attention.band_spec import Band
+from revformer.attention.triton_rows import (
+    accumulator,
+    dense,
+    head_and_block,
+    kernel,
+    locate,
+    product,
+    row_dots,
+    shape_of,
+)
+
+_TILE, _WARPS = 32, 2
+_MOST_SORTED = 1 << 23  # tokens of all heads and rounds that are sorted in one go
+
+
+def forward(
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
+) -> tuple[Tensor, Tensor]:
+    out = accumulator(v)
+    logsumexp = out.new_full((*v.shape[:3], 1), -torch.inf)
+    with torch.cuda.device_of(q):
+        _each_round(_forward, q, k, v, buckets, keys, band, out, logsumexp)
+    return out, logsumexp
+
+
+def backward(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor,
+    buckets: Tensor,
+    keys: Tensor | None,
+    band: Band,
+    out: Tensor,
+    logsumexp: Tensor,
+    grad: Tensor,
+) -> list[Tensor]:
+    grad, grads = dense(grad), [accumulator(x) for x in (q, k, v) if x is not None]
+    with torch.cuda.device_of(q):
+        given = grad, logsumexp, row_dots(grad, dense(out))
+        outputs = grads[0], grads[-2], grads[-1]
+        _each_round(_backward, q, k, v, buckets, keys, band, *given, *outputs)
+    return grads
+
+
+def _each_round(
+    launch: Any,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor,
+    buckets: Tensor,
+    keys: Tensor | None,
+    band: Band,
+    *tensors: Tensor,
+) -> None:
+    q, v, rounds = dense(q), dense(v), buckets.shape[2]
+    inputs = q, q if k is None else dense(k), v, buckets if keys is None else keys.contiguous()
+    for number, (order, tiles) in enumerate(_sorted_rounds(buckets, band.n_buckets), 1):
+        launch[(tiles.shape[0] * tiles.shape[1],)](
+            *inputs, order, tiles, *tensors, tiles.shape[1], int(number == rounds),
+            min(band.before, q.shape[2]), min(band.after, q.shape[2]), band.scale,
+            band.dropout_threshold, 1 / (1 - band.dropout), **shape_of(q), TILE=_TILE,
+            SELF=band.include_self, UNIT=k is None, DROPOUT=keys is not None,
+            num_warps=_WARPS * (1 + (q.shape[3] * q.element_size() > 128)), num_stages=1,
+        )  # fmt: skip
+
+
+def _sorted_rounds(buckets: Tensor, n_buckets: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each round: the tokens by (bucket, position), and each tile's places in that order.
+
+    A tile is (its first, its bucket's first, its bucket's end). Their number is an upper bound,
+    so that nobody waits for the device; the spare ones have first >= end.
+    """
+    length = buckets.shape[3]
+    n_tiles = min(length, length // _TILE + n_buckets)
+    rounds = buckets.flatten(0, 1).transpose(0, 1)
+    dtype = torch.int16 if n_buckets < 2**15 else torch.int32  # a radix sort takes half the time
+    for group in rounds.split(max(1, _MOST_SORTED // rounds[0].numel())):
+        ordered, order = group.to(dtype).contiguous().sort(stable=True)
+
+        def count_to(end: int, like: Tensor) -> Tensor:
+            numbers = torch.arange(end, dtype=like.dtype, device=like.device)
+            return numbers.repeat(*like.shape[:2], 1)
+
+        edges = torch.searchsorted(ordered, count_to(n_buckets + 1, ordered))
+        counts = (edges.diff() + (_TILE - 1)) // _TILE
+        totals = counts.cumsum(2)
+        numbers = count_to(n_tiles, totals)
+        bucket = torch.searchsorted(totals, numbers, right=True).clamp_(max=n_buckets - 1)
+        start, end = edges.gather(2, bucket), edges[..., 1:].gather(2, bucket)
+        first = start + (numbers - (totals - counts).gather(2, bucket)) * _TILE
+        yield from zip(order.int(), torch.stack([first, start, end], -1).int(), strict=True)
+
+
+@kernel
+def _forward(
+    Q, K, V, Keys, Order, Tiles, Out, Logsumexp,
+    n_tiles, is_last, before, after, scale, threshold, keep_scale, length,
+    n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    SELF: tl.constexpr, UNIT: tl.constexpr, DROPOUT: tl.constexpr,
+):  # fmt: skip
+    head, first, start, end = _tile(Tiles, n_tiles)
+    if first >= end:
+        return
+    own = first + tl.arange(0, TILE)
+    tokens = tl.load(Order + head * length + own, own < end, 0)
+    at, inside = locate(head, tokens, own < end, length, n_heads, DIM, WIDTH)
+    q = tl.load(Q + at, inside, 0)
+    # The earlier rounds enter as one key, whose logit is their logsumexp.
+    out = tl.load(Out + at, inside, 0)
+    peak = tl.load(Logsumexp + head * length + tokens, own < end, 0)
+    total = tl.where(peak == -float("inf"), 0.0, 1.0)
+
+    low = tl.maximum(start, first - tl.cdiv(before, TILE) * TILE)
+    for place in range(low, tl.minimum(end, first + TILE + after), TILE):
+        theirs = place + tl.arange(0, TILE)
+        others = tl.load(Order + head * length + theirs, theirs < end, 0)
+        there, present = locate(head, others, theirs < end, length, n_heads, DIM, WIDTH)
+        k, _ = _keys(tl.load(K + there, present, 0), UNIT)
+        seen = _visible(own[:, None], theirs[None, :], end, before, after, SELF)
+        logits = tl.where(seen, product(q, tl.trans(k)) * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+        weights, old = tl.exp(logits - shift[:, None]), tl.exp(peak - shift)
+        total, peak = total * old + tl.sum(weights, 1), new_peak
+        if DROPOUT:
+            kept = _kept(Keys, head, length, tokens[:, None], others[None, :], threshold)
+            weights = tl.where(kept, weights * keep_scale, 0.0)
+        out = out * old[:, None] + product(weights, tl.load(V + there, present, 0))
+
+    alone = total == 0
+    total = tl.where(alone, 1.0, total)
+    out = out / total[:, None]
+    if is_last:
+        out += tl.load(V + at, inside & alone[:, None], 0).to(tl.float32)
+    tl.store(Out + at, out, inside)
+    tl.store(Logsumexp + head * length + tokens, peak + tl.log(total), own < end)
+
+
+@kernel
+def _backward(
+    Q, K, V, Keys, Order, Tiles, Grad, Logsumexp, Delta, GradQ, GradK, GradV,
+    n_tiles, is_last, before, after, scale, threshold, keep_scale, length,
+    n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    SELF: tl.constexpr, UNIT: tl.constexpr, DROPOUT: tl.constexpr,
+):  # fmt: skip
+    head, first, start, end = _tile(Tiles, n_tiles)
+    if first >= end:
+        return
+    Order, Logsumexp, Delta = (
+        Order + head * length,
+        Logsumexp + head * length,
+        Delta + head * length,
+    )
+    own = first + tl.arange(0, TILE)
+    tokens = tl.load(Order + own, own < end, 0)
+    at, inside = locate(head, tokens, own < end, length, n_heads, DIM, WIDTH)
+
+    # The tile's tokens as keys, against the queries that see them.
+    k, inverse_norm = _keys(tl.load(K + at, inside, 0), UNIT)
+    v = tl.load(V + at, inside, 0)
+    grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
+    low = tl.maximum(start, first - tl.cdiv(after, TILE) * TILE)
+    for place in range(low, tl.minimum(end, first + TILE + before), TILE):
+        theirs = place + tl.arange(0, TILE)
+        others = tl.load(Order + theirs, theirs < end, 0)
+        there, present = locate(head, others, theirs < end, length, n_heads, DIM, WIDTH)
+        their_q, their_grad = tl.load(Q + there, present, 0), tl.load(Grad + there, present, 0)
+        seen = _visible(theirs[None, :], own[:, None], end, before, after, SELF)
+        logits = product(k, tl.trans(their_q)) * scale - tl.load(Logsumexp + others)[None, :]
+        weights = tl.where(seen, tl.exp(logits), 0.0)
+        dropped, grad_weights = weights, product(v, tl.trans(their_grad))
+        if DROPOUT:
+            kept = _kept(Keys, head, length, others[None, :], tokens[:, None], threshold)
+            dropped = tl.where(kept, weights * keep_scale, 0.0)
+        grad_v += product(dropped, their_grad)
+        grad_logits = dropped * grad_weights - weights * tl.load(Delta + others)[None, :]
+        grad_k += product(tl.where(seen, grad_logits, 0.0), their_q)
+
+    grad, logsumexp = tl.load(Grad + at, inside, 0), tl.load(Logsumexp + tokens)[:, None]
+    if is_last:
+        grad_v += tl.where(logsumexp == -float("inf"), grad.to(tl.float32), 0.0)
+    tl.store(GradV + at, tl.load(GradV + at, inside) + grad_v, inside)
+    if UNIT:
+        unit = k.to(tl.float32)
+        grad_q = (grad_k - unit * tl.sum(unit * grad_k, 1)[:, None]) * inverse_norm
+    else:
+        tl.store(GradK + at, tl.load(GradK + at, inside) + grad_k * scale, inside)
+        grad_q = tl.zeros(k.shape, tl.float32)
+
+    # The tile's tokens as queries, against the keys that they see.
+    q, delta = tl.load(Q + at, inside, 0), tl.load(Delta + tokens)[:, None]
+    low = tl.maximum(start, first - tl.cdiv(before, TILE) * TILE)
+    for place in range(low, tl.minimum(end, first + TILE + after), TILE):
+        theirs = place + tl.arange(0, TILE)
+        others = tl.load(Order + theirs, theirs < end, 0)
+        there, present = locate(head, others, theirs < end, length, n_heads, DIM, WIDTH)
+        their_k, _ = _keys(tl.load(K + there, present, 0), UNIT)
+        seen = _visible(own[:, None], theirs[None, :], end, before, after, SELF)
+        grad_weights = product(grad, tl.trans(tl.load(V + there, present, 0)))
+        if DROPOUT:
+            kept = _kept(Keys, head, length, tokens[:, None], others[None, :], threshold)
+            grad_weights = tl.where(kept, grad_weights * keep_scale, 0.0)
+        weights = tl.exp(product(q, tl.trans(their_k)) * scale - logsumexp)
+        grad_q += product(tl.where(seen, weights * (grad_weights - delta), 0.0), their_k)
+    tl.store(GradQ + at, tl.load(GradQ + at, inside) + grad_q * scale, inside)
+
+
+@triton.jit
+def _tile(Tiles, n_tiles):
+    head, _ = head_and_block(n_tiles)
+    Tile = Tiles + 3 * tl.program_id(0).to(tl.int64)
+    return head, tl.load(Tile), tl.load(Tile + 1), tl.load(Tile + 2)
+
+
+@triton.jit
+def _keys(k, UNIT: tl.constexpr):
+    wide = k.to(tl.float32)
+    inverse_norm = tl.rsqrt(tl.sum(wide * wide, 1) + 1e-20)[:, None]
+    if UNIT:
+        k = (wide * inverse_norm).to(k.dtype)
+    return k, inverse_norm
+
+
+@triton.jit
+def _visible(queries, keys, end, before, after, SELF: tl.constexpr):
+    seen = (queries < end) & (keys < end) & (queries - keys <= before) & (keys - queries <= after)
+    if not SELF:
+        seen &= queries != keys
+    return seen
+
+
+@triton.jit
+def _kept(Keys, head, length, queries, keys, threshold):
+    """The hash of `band_spec.dropout_scale`."""
+    Keys += head * 2 * length
+    mixed = (tl.load(Keys + queries) ^ tl.load(Keys + length + keys)) * 0x2C1B3C6D
+    return (mixed ^ (mixed >> 15)) * 0x297A2D39 >= threshold

@@ -1,0 +1,187 @@
+// What the CPU's attention kernels share: vectors, a small matrix product, and the deal of heads.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <vector>
+
+#if defined(__SSE__)
+#include <xmmintrin.h>
+#endif
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, ROWS = 8;
+#elif defined(__AVX__)
+constexpr int LANES = 8, ROWS = 4;
+#else
+constexpr int LANES = 4, ROWS = 4;
+#endif
+constexpr int TILE = 2 * LANES;  // queries at a time, and columns of a register block
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+inline Floats& at(float* p) { return *reinterpret_cast<Floats*>(p); }
+inline Floats at(const float* p) { return *reinterpret_cast<const Floats*>(p); }
+inline Ints at(const int32_t* p) { return *reinterpret_cast<const Ints*>(p); }
+inline Floats splat(float x) { return x - Floats{}; }
+inline Floats select(Ints mask, Floats a, Floats b) {
+  return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+inline float sum_lanes(Floats x) {
+  for (int half = LANES / 2; half; half /= 2)
+    for (int lane = 0; lane < half; lane++) x[lane] += x[lane + half];
+  return x[0];
+}
+inline int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2)/2, by Taylor's series. Exactly 0 below the normal range.
+inline Floats exp_lanes(Floats x) {
+  const Floats rounder = splat(12582912.f);  // 1.5 * 2^23: adding it rounds to an integer
+  const Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats sum = splat(1.f / 5040);
+  for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * r + c;
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return select(x < -87.f, Floats{}, sum * power);
+}
+
+// For rows that are padded with zeros to whole vectors.
+inline float dot(const float* a, const float* b, int64_t width) {
+  Floats products = {};
+  for (int64_t d = 0; d < width; d += LANES) products += at(a + d) * at(b + d);
+  return sum_lanes(products);
+}
+
+// C[m][n] (+)= sum over i of A[m * a_m + i * a_i] * B[i][n], for m in whole blocks of ROWS and n in
+// whole blocks of TILE. The rows of B and of C are `stride` apart.
+template <bool ADD>
+void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c, int64_t rows,
+              int64_t width, int64_t depth, int64_t stride) {
+  for (int64_t m = 0; m < rows; m += ROWS)
+    for (int64_t n = 0; n < width; n += TILE) {
+      Floats left[ROWS] = {}, right[ROWS] = {};
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < depth; i++) {
+        const Floats b0 = at(b + i * stride + n), b1 = at(b + i * stride + n + LANES);
+#pragma GCC unroll 8
+        for (int r = 0; r < ROWS; r++) {
+          const Floats x = splat(a[(m + r) * a_m + i * a_i]);
+          left[r] += x * b0;
+          right[r] += x * b1;
+        }
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < ROWS; r++) {
+        float* out = c + (m + r) * stride + n;
+        at(out) = ADD ? at(out) + left[r] : left[r];
+        at(out + LANES) = ADD ? at(out + LANES) + right[r] : right[r];
+      }
+    }
+}
+
+template <bool ADD>
+void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c, int64_t rows,
+              int64_t width, int64_t depth) {
+  multiply<ADD>(a, a_m, a_i, b, c, rows, width, depth, width);
+}
+
+// to[n][m] = from[m][n], for sizes that are multiples of 4.
+inline void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int64_t rows, int64_t columns) {
+  for (int64_t m = 0; m < rows; m += 4)
+    for (int64_t n = 0; n < columns; n += 4) {
+#if defined(__SSE__)
+      __m128 x[4];
+      for (int r = 0; r < 4; r++) x[r] = _mm_loadu_ps(from + (m + r) * from_stride + n);
+      _MM_TRANSPOSE4_PS(x[0], x[1], x[2], x[3]);
+      for (int r = 0; r < 4; r++) _mm_storeu_ps(to + (n + r) * to_stride + m, x[r]);
+#else
+      for (int r = 0; r < 4; r++)
+        for (int c = 0; c < 4; c++) to[(n + c) * to_stride + m + r] = from[(m + r) * from_stride + n + c];
+#endif
+    }
+}
+
+// Zeroed floats that start on a cache line.
+class Buffer {
+ public:
+  explicit Buffer(int64_t size) : storage_(size + 16) {
+    data_ = storage_.data() + (-reinterpret_cast<uintptr_t>(storage_.data()) % 64) / 4;
+  }
+  operator float*() const { return data_; }
+
+ private:
+  std::vector<float> storage_;
+  float* data_;
+};
+
+// These mirror the structures in cpu_kernel.py.
+struct Shape {
+  int64_t batch, heads, length, dim, threads;
+};
+
+struct Rows {  // [batch, heads, length, dim] in fp32 or, for inputs, bf16; contiguous along dim
+  void* data;
+  int64_t heads, dim, batch_stride, head_stride, token_stride, is_bf16;
+
+  // `head` counts through all sequences of the batch.
+  template <typename Number = float>
+  Number* row(int64_t head, int64_t token) const {
+    return static_cast<Number*>(data) + head / heads * batch_stride + head % heads * head_stride +
+           token * token_stride;
+  }
+
+  void load(int64_t head, int64_t token, float* to) const {
+    if (!is_bf16) {
+      std::memcpy(to, row(head, token), 4 * dim);
+      return;
+    }
+    const uint16_t* halves = row<uint16_t>(head, token);
+    for (int64_t d = 0, n = dim; d < n; d++) {
+      const uint32_t word = uint32_t(halves[d]) << 16;
+      std::memcpy(to + d, &word, 4);
+    }
+  }
+
+  void add(int64_t head, int64_t token, const float* from, float factor = 1) const {
+    float* to = row(head, token);
+    for (int64_t d = 0, n = dim; d < n; d++) to[d] += factor * from[d];
+  }
+
+  void prefetch(int64_t head, int64_t token) const {
+    if (!data) return;
+    const char* from = is_bf16 ? (char*)row<uint16_t>(head, token) : (char*)row(head, token);
+    for (int64_t byte = 0; byte < dim * (is_bf16 ? 2 : 4); byte += 64) __builtin_prefetch(from + byte, 0, 2);
+  }
+};
+
+// One thread does all of a head, so no result depends on the number of threads.
+// Returns 0, or 1 if memory ran out.
+template <typename Head, typename Problem>
+int for_each_head(const Problem& p, bool backward) {
+  const int64_t heads = p.batch * p.heads, workers = std::min(p.threads, heads);
+  int failed = 0;
+#pragma omp parallel for num_threads(p.threads) schedule(static, 1) reduction(| : failed)
+  for (int64_t worker = 0; worker < workers; worker++) {
+#if defined(__SSE__)  // subnormal numbers are many times as slow, so they count as zero
+    const unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | 0x8040);
+#endif
+    try {
+      Head head(p, backward);
+      for (int64_t index = heads * worker / workers; index < heads * (worker + 1) / workers; index++)
+        backward ? head.backward(index) : head.forward(index);
+    } catch (const std::bad_alloc&) {
+      failed = 1;
+    }
+#if defined(__SSE__)
+    _mm_setcsr(mode);
+#endif
+  }
+  return failed;
+}

@@ -1,0 +1,69 @@
+"""What the GPU's attention kernels share. They see tensors as [batch, length, heads, dim]."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from revformer.attention.kernel_support import token_major
+
+# Triton would compile again whenever one of these became 1 or a multiple of 16.
+_VARYING = "length n_heads n_tiles is_last before after threshold first_head count"
+kernel = triton.jit(do_not_specialize=_VARYING.split())
+
+
+def dense(x: Tensor) -> Tensor:
+    """In the kernels' layout, which the layers' projections have already."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def shape_of(x: Tensor) -> dict[str, Any]:
+    _, heads, length, dim = x.shape
+    return {"length": length, "n_heads": heads, "DIM": dim, "WIDTH": block_for(dim)}
+
+
+def block_for(size: int) -> int:
+    return max(16, triton.next_power_of_2(size))
+
+
+def accumulator(like: Tensor) -> Tensor:
+    return token_major(like).zero_()
+
+
+def row_dots(x: Tensor, y: Tensor) -> Tensor:
+    """`(x * y).sum(-1)` in fp32, as [batch * heads, length]."""
+    batch, heads, length, _ = x.shape
+    out = x.new_empty(batch * heads, length, dtype=torch.float32)
+    _row_dots[(batch * heads * triton.cdiv(length, 64),)](x, y, out, **shape_of(x))
+    return out
+
+
+@kernel
+def _row_dots(X, Y, Out, length, n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    head, block = head_and_block(tl.cdiv(length, 64))
+    tokens = block * 64 + tl.arange(0, 64)
+    at, inside = locate(head, tokens, tokens < length, length, n_heads, DIM, WIDTH)
+    x, y = tl.load(X + at, inside, 0).to(tl.float32), tl.load(Y + at, inside, 0).to(tl.float32)
+    tl.store(Out + head * length + tokens, tl.sum(x * y, 1), tokens < length)
+
+
+@triton.jit
+def head_and_block(blocks):
+    """Grids have one axis, as the others end at 65,535. Heads count through the whole batch."""
+    return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+
+
+@triton.jit
+def locate(head, tokens, valid, length, n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """The offsets and the mask of a [tokens, WIDTH] block of one head."""
+    rows = ((head // n_heads * length + tokens) * n_heads + head % n_heads) * DIM
+    columns = tl.arange(0, WIDTH)[None, :]
+    return rows[:, None] + columns, valid[:, None] & (columns < DIM)
+
+
+@triton.jit
+def product(a, b):
+    """In the dtype of `b`. In fp32, three TF32 products come close to full precision."""
+    return tl.dot(a.to(b.dtype), b, input_precision="tf32x3")
