@@ -25,7 +25,7 @@ from revformer.attention.triton_rows import (
     shape_of,
 )
 
-_TILE, _WARPS = 32, 2
+_TILE = 32
 _MOST_SORTED = 1 << 23  # tokens of all heads and rounds that are sorted in one go
 
 
@@ -70,51 +70,36 @@ def _each_round(
 ) -> None:
     q, v, rounds = dense(q), dense(v), buckets.shape[2]
     inputs = q, q if k is None else dense(k), v, buckets if keys is None else keys.contiguous()
-    for number, (order, tiles) in enumerate(_sorted_rounds(buckets, band.n_buckets), 1):
-        launch[(tiles.shape[0] * tiles.shape[1],)](
-            *inputs, order, tiles, *tensors, tiles.shape[1], int(number == rounds),
+    # An upper bound, so that nobody waits for the device. Spare programs return at once.
+    n_tiles = q.shape[2] // _TILE + band.n_buckets
+    for number, (order, edges) in enumerate(_sorted_rounds(buckets, band.n_buckets), 1):
+        launch[(len(order) * n_tiles,)](
+            *inputs, order, edges, *tensors, band.n_buckets, int(number == rounds),
             min(band.before, q.shape[2]), min(band.after, q.shape[2]), band.scale,
             band.dropout_threshold, 1 / (1 - band.dropout), **shape_of(q), TILE=_TILE,
-            SELF=band.include_self, UNIT=k is None, DROPOUT=keys is not None,
-            num_warps=_WARPS * (1 + (q.shape[3] * q.element_size() > 128)), num_stages=1,
+            SELF=band.include_self, UNIT=k is None, DROPOUT=keys is not None, num_stages=1,
         )  # fmt: skip
 
 
 def _sorted_rounds(buckets: Tensor, n_buckets: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each round: the tokens by (bucket, position), and each tile's places in that order.
-
-    A tile is (its first, its bucket's first, its bucket's end). Their number is an upper bound,
-    so that nobody waits for the device; the spare ones have first >= end.
-    """
-    length = buckets.shape[3]
-    n_tiles = min(length, length // _TILE + n_buckets)
+    """For each round: the tokens by (bucket, position), and where each bucket begins among them."""
     rounds = buckets.flatten(0, 1).transpose(0, 1)
     dtype = torch.int16 if n_buckets < 2**15 else torch.int32  # a radix sort takes half the time
+    numbers = torch.arange(n_buckets + 1, dtype=dtype, device=buckets.device)
     for group in rounds.split(max(1, _MOST_SORTED // rounds[0].numel())):
         ordered, order = group.to(dtype).contiguous().sort(stable=True)
-
-        def count_to(end: int, like: Tensor) -> Tensor:
-            numbers = torch.arange(end, dtype=like.dtype, device=like.device)
-            return numbers.repeat(*like.shape[:2], 1)
-
-        edges = torch.searchsorted(ordered, count_to(n_buckets + 1, ordered))
-        counts = (edges.diff() + (_TILE - 1)) // _TILE
-        totals = counts.cumsum(2)
-        numbers = count_to(n_tiles, totals)
-        bucket = torch.searchsorted(totals, numbers, right=True).clamp_(max=n_buckets - 1)
-        start, end = edges.gather(2, bucket), edges[..., 1:].gather(2, bucket)
-        first = start + (numbers - (totals - counts).gather(2, bucket)) * _TILE
-        yield from zip(order.int(), torch.stack([first, start, end], -1).int(), strict=True)
+        edges = torch.searchsorted(ordered, numbers.repeat(*group.shape[:2], 1), out_int32=True)
+        yield from zip(order.int(), edges, strict=True)
 
 
 @kernel
 def _forward(
-    Q, K, V, Keys, Order, Tiles, Out, Logsumexp,
-    n_tiles, is_last, before, after, scale, threshold, keep_scale, length,
+    Q, K, V, Keys, Order, Edges, Out, Logsumexp,
+    n_buckets, is_last, before, after, scale, threshold, keep_scale, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
     SELF: tl.constexpr, UNIT: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
-    head, first, start, end = _tile(Tiles, n_tiles)
+    head, first, start, end = _tile(Edges, n_buckets, length, TILE)
     if first >= end:
         return
     own = first + tl.arange(0, TILE)
@@ -154,12 +139,12 @@ def _forward(
 
 @kernel
 def _backward(
-    Q, K, V, Keys, Order, Tiles, Grad, Logsumexp, Delta, GradQ, GradK, GradV,
-    n_tiles, is_last, before, after, scale, threshold, keep_scale, length,
+    Q, K, V, Keys, Order, Edges, Grad, Logsumexp, Delta, GradQ, GradK, GradV,
+    n_buckets, is_last, before, after, scale, threshold, keep_scale, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
     SELF: tl.constexpr, UNIT: tl.constexpr, DROPOUT: tl.constexpr,
 ):  # fmt: skip
-    head, first, start, end = _tile(Tiles, n_tiles)
+    head, first, start, end = _tile(Edges, n_buckets, length, TILE)
     if first >= end:
         return
     Order, Logsumexp, Delta = (
@@ -222,10 +207,21 @@ def _backward(
 
 
 @triton.jit
-def _tile(Tiles, n_tiles):
-    head, _ = head_and_block(n_tiles)
-    Tile = Tiles + 3 * tl.program_id(0).to(tl.int64)
-    return head, tl.load(Tile), tl.load(Tile + 1), tl.load(Tile + 2)
+def _tile(Edges, n_buckets, length, TILE: tl.constexpr):
+    """This program's head, and in the sorted order: its first place, its bucket's start and end.
+
+    Bucket b has the tiles from number `start // TILE + b` on, which are always enough.
+    """
+    head, number = head_and_block(length // TILE + n_buckets)
+    Edges += head * (n_buckets + 1)
+    bucket, beyond = number * 0, n_buckets
+    while beyond - bucket > 1:
+        middle = (bucket + beyond) // 2
+        has_begun = tl.load(Edges + middle) // TILE + middle <= number
+        bucket, beyond = tl.where(has_begun, middle, bucket), tl.where(has_begun, beyond, middle)
+    start, end = tl.load(Edges + bucket), tl.load(Edges + bucket + 1)
+    number -= start // TILE + bucket
+    return head, tl.where(number < 0, end, start + number * TILE), start, end
 
 
 @triton.jit

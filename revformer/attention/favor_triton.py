@@ -28,7 +28,7 @@ from revformer.attention.triton_rows import (
 )
 
 _FLOOR, _NO_KEY = tl.constexpr(RELU_FLOOR), tl.constexpr(NO_KEY)
-_MOST_SUMS = 1 << 25  # floats of work space, beyond which the heads take turns
+_MOST_SUMS = 1 << 26  # floats of work space, beyond which the heads take turns
 
 
 def forward(
@@ -95,7 +95,7 @@ class _Chunks:
         dtype = torch.float32 if v.dtype == torch.float16 else v.dtype  # fp16 lacks the range
         self.q, self.k, self.v = (dense(x).to(dtype) for x in (q, k, v))
         self.directions = (features * dim**-0.25).to(dtype).contiguous()
-        self.size = 64 if block_for(dim) * dtype.itemsize <= 256 else 32
+        self.size = 64 if block_for(dim) * dtype.itemsize <= 128 else 32  # by shared memory
         self.count = triton.cdiv(length, self.size)
         self.settings = shape_of(q) | {
             "FEATURES": len(features),
@@ -138,7 +138,7 @@ class _Chunks:
     def accumulate(
         self, sums: Tensor, *addends: Tensor, backwards: bool = False
     ) -> Iterator[tuple[range, Tensor]]:
-        """Yield some heads at a time, with their sums before each chunk. `sums` moves to the end."""
+        """Yield some heads at a time, with their sums before each chunk. Advances `sums`."""
         size, n_heads = sums[0, 0].numel(), len(self.peak)
         step = min(n_heads, max(1, _MOST_SUMS // (size * self.count)))
         chunks = sums.new_empty(step, self.count, size)
@@ -147,8 +147,8 @@ class _Chunks:
             _chunk_sums[(len(heads) * self.count,)](
                 self.directions, *addends, chunks, first, **self.settings
             )
-            _prefix_sums[(len(heads) * triton.cdiv(size, 256),)](
-                chunks, sums, self.borders, first, self.count, size, backwards, 256, num_warps=2
+            _prefix_sums[(len(heads) * triton.cdiv(size, 64),)](
+                chunks, sums, self.borders, first, self.count, size, backwards, 32, 64, num_warps=2
             )
             yield heads, chunks
 
@@ -203,22 +203,44 @@ def _chunk_sums(
 
 @kernel
 def _prefix_sums(
-    Chunks, State, Borders, first_head, count, size, BACKWARDS: tl.constexpr, BLOCK: tl.constexpr
-):
+    Chunks, State, Borders, first_head, count, size,
+    BACKWARDS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """In place, and as a product with a triangle of decays, GROUP chunks at a time."""
     head, block = head_and_block(tl.cdiv(size, BLOCK))
-    at = block * BLOCK + tl.arange(0, BLOCK)
-    State, Borders = (
-        State + (first_head + head) * size + at,
-        Borders + (first_head + head) * (count + 1),
-    )
-    state = tl.load(State, at < size, 0)
-    for step in tl.range(count, num_stages=6):
-        chunk = count - 1 - step if BACKWARDS else step
-        Chunk = Chunks + (head * count + chunk) * size + at
-        addend = tl.load(Chunk, at < size, 0)
-        tl.store(Chunk, state, at < size)
-        state = state * tl.exp(tl.load(Borders + chunk) - tl.load(Borders + chunk + 1)) + addend
-    tl.store(State, state, at < size)
+    at = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    State += (first_head + head) * size
+    Borders += (first_head + head) * (count + 1)
+    state, steps = tl.load(State + at, at < size, 0), tl.arange(0, GROUP)
+    for first in range(0, count, GROUP):
+        numbers = first + steps
+        Chunk = (
+            Chunks
+            + (head * count + (count - 1 - numbers if BACKWARDS else numbers))[:, None] * size
+        )
+        inside = (numbers < count)[:, None] & (at < size)
+        addends = tl.load(Chunk + at, inside, 0)
+        begin, end = (
+            _level(Borders, first, count, BACKWARDS),
+            _level(Borders, first + GROUP, count, BACKWARDS),
+        )
+        before = _level(Borders, numbers, count, BACKWARDS)[:, None]
+        after = _level(Borders, numbers + 1, count, BACKWARDS)
+        decay = tl.exp(
+            tl.where(steps[None, :] < steps[:, None], after[None, :] - before, -float("inf"))
+        )
+        tl.store(Chunk + at, product(decay, addends) + state * tl.exp(begin - before), inside)
+        state = (
+            state * tl.exp(begin - end) + tl.sum(addends * tl.exp(after - end)[:, None], 0)[None, :]
+        )
+    tl.store(State + at, state, at < size)
+
+
+@triton.jit
+def _level(Borders, steps, count, BACKWARDS: tl.constexpr):
+    """The log-scale of the sums after so many steps of the scan. It rises in both directions."""
+    steps = tl.minimum(steps, count)
+    return -tl.load(Borders + count - steps) if BACKWARDS else tl.load(Borders + steps)
 
 
 @kernel

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from revformer.attention.band import band_attention, naive_band_attention
 from revformer.attention.band_spec import Band
+from revformer.attention.kernel_support import triton_supports
 from revformer.attention.padding import zero_padding
 from revformer.compiling import never_compiled
 from revformer.errors import ConfigError
+from revformer.native import are_ordinary
 
 _LARGEST_FACTOR = 64
 
@@ -112,6 +114,12 @@ def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
     buckets = qk.new_zeros(batch, heads, len(rotations), length, dtype=torch.int32)
     if not factors:
         return buckets
+    if triton_supports(qk) and rotations.shape[2] == qk.shape[3] and are_ordinary(qk, rotations):
+        from revformer.attention import hash_triton
+
+        if max(factors) <= hash_triton.LARGEST_FACTOR:
+            hash_triton.hash_into(buckets, qk, rotations, factors)
+            return buckets
     block = max(1, (2**19 if qk.is_cpu else 2**25) // (batch * heads * rotations[..., 0].numel()))
     with torch.autocast(qk.device.type, enabled=False):
         for tokens, out in zip(qk.split(block, 2), buckets.split(block, 3), strict=True):

@@ -10,7 +10,7 @@ from torch import Tensor
 from revformer.attention.kernel_support import token_major
 
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
-_VARYING = "length n_heads n_tiles is_last before after threshold first_head count"
+_VARYING = "length n_heads n_buckets rounds is_last before after threshold first_head count"
 kernel = triton.jit(do_not_specialize=_VARYING.split())
 
 

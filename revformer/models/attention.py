@@ -24,7 +24,8 @@ from revformer.compiling import never_compiled
 from revformer.errors import require_at_least, require_choice, require_probability
 from revformer.models.caches import Carry, KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
-from revformer.models.layers import Linear, ShortConvolution
+from revformer.models.convolution import ShortConvolution
+from revformer.models.layers import Linear
 from revformer.models.positions import rotate
 
 
@@ -274,8 +275,8 @@ class FavorAttention(SelfAttention):
     def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
         q, k, v = heads
         state = (
-            RunningSums(*map(carry.before.__getitem__, RunningSums._fields))
-            if carry.before
+            RunningSums(carry.before["sums"], carry.before["log_scale"])
+            if "sums" in carry.before
             else None
         )
         out, state = favor_scan(q, k, v, self.features, self.feature_map, None, state, dropout)

@@ -1,4 +1,4 @@
-"""The layers that treat each position alone, or nearly so."""
+"""The layers that treat each position alone."""
 
 from functools import cache
 from typing import Any
@@ -80,41 +80,6 @@ class FeedForward(nn.Module):
             x = x.relu()
             return self.down(x * x)
         return self.down(F.gelu(x))
-
-
-class ShortConvolution(nn.Module):
-    """Mixes each channel with its own values at the nearest positions."""
-
-    def __init__(self, dim: int, taps: int, causal: bool) -> None:
-        super().__init__()
-        self.before = taps - 1 if causal else taps // 2
-        self.weight = nn.Parameter(torch.empty(taps, dim))
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = len(self.weight) ** -0.5
-        nn.init.uniform_(self.weight, -bound, bound)
-
-    def forward(self, x: Tensor, earlier: Tensor | None = None) -> Tensor:
-        """[batch, length, dim] -> the same. `earlier` holds the positions just before these."""
-        after = len(self.weight) - 1 - self.before
-        padded = rebuildable(_pad, x, earlier, self.before, after)
-        return rebuildable(_convolve, padded, self.weight)
-
-
-def _pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:
-    """Also makes autocast's cast, or the convolution would save a copy that has no recipe."""
-    if x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    zeros = x.new_zeros(len(x), max(before, after), x.shape[2])
-    known = zeros[:, :0] if earlier is None else earlier.to(x.dtype)
-    return torch.cat([zeros[:, : before - known.shape[1]], known, x, zeros[:, :after]], 1)
-
-
-def _convolve(padded: Tensor, weight: Tensor) -> Tensor:
-    image = padded[:, :, None].permute(0, 3, 1, 2)
-    out = F.conv2d(image, weight.T[:, None, :, None], groups=padded.shape[-1])
-    return out.permute(0, 2, 3, 1)[:, :, 0]
 
 
 class Sublayer(nn.Module):

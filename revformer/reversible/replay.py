@@ -56,6 +56,7 @@ class Recording:
         self._random = RandomState(devices)
         self._module = ModuleState(module)
         self._attention_backends = _attention_backends()
+        self._default_device = torch.get_default_device()
         self._autocast = {
             kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in {"cpu", *(device.type for device in self._random.devices)}
@@ -98,6 +99,8 @@ class Recording:
             self._random.restore()
             for kind, (enabled, dtype) in self._autocast.items():
                 undo.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            if torch.get_default_device() != self._default_device:
+                undo.enter_context(self._default_device)
             if _attention_backends() != self._attention_backends:
                 undo.enter_context(sdpa_kernel(self._attention_backends))
             yield

@@ -1,0 +1,52 @@
+"""LSH's hashing in one GPU kernel for each factor of the bucket count."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from revformer.attention.triton_rows import (
+    block_for,
+    dense,
+    head_and_block,
+    kernel,
+    locate,
+    product,
+    shape_of,
+)
+
+LARGEST_FACTOR = 128
+
+
+def hash_into(buckets: Tensor, qk: Tensor, rotations: Tensor, factors: list[int]) -> None:
+    batch, heads, rounds, length = buckets.shape
+    qk, parts = dense(qk), rotations.float().split([factor // 2 for factor in factors], 1)
+    with torch.cuda.device_of(qk):
+        for part in parts:
+            _hash[(batch * heads * triton.cdiv(length, 64),)](
+                qk, part.contiguous(), buckets, rounds, part.shape[1], **shape_of(qk),
+                BLOCK=block_for(part.shape[1]), num_stages=1,
+            )  # fmt: skip
+
+
+@kernel
+def _hash(
+    X, Directions, Buckets, rounds, count, length, n_heads,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Append one digit to each bucket's number: `2 * index + (value < 0)` of the largest value."""
+    head, block = head_and_block(tl.cdiv(length, 64))
+    tokens = block * 64 + tl.arange(0, 64)
+    at, inside = locate(head, tokens, tokens < length, length, n_heads, DIM, WIDTH)
+    x = tl.load(X + at, inside, 0)
+    numbers, columns = tl.arange(0, BLOCK)[None, :], tl.arange(0, WIDTH)[:, None]
+    for round in range(rounds):
+        offsets = (round * count + numbers) * DIM + columns
+        directions = tl.load(Directions + offsets, (numbers < count) & (columns < DIM), 0)
+        projected = product(x, directions)
+        sizes = tl.abs(projected)
+        is_largest = sizes == tl.max(sizes, 1)[:, None]
+        codes = 2 * numbers + (projected < 0).to(tl.int32)
+        digit = tl.min(tl.where(is_largest, codes, 2 * count - 1), 1)
+        Out = Buckets + (head * rounds + round) * length + tokens
+        tl.store(Out, tl.load(Out, tokens < length) * (2 * count) + digit, tokens < length)
