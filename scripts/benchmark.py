@@ -11,76 +11,27 @@ import os
 import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import peers
 import torch
+import torch.nn.functional as F
+from benchmark_cases import MODELS, Case, suites
+from benchmark_plots import draw
 from measuring import allocate_gradients, in_fresh_process, peak_mib, seconds
 
-from revformer import ReformerLM
 from revformer.cli.console import table
+from revformer.models.layers import Linear
 from revformer.training.world import has_bf16
-
-
-def ours(kind: str, dim: int, depth: int, heads: int, length: int, **options: Any) -> ReformerLM:
-    sizes = {"dim": dim, "depth": depth, "heads": heads, "max_len": length}
-    return ReformerLM(pattern=[kind], activation="gelu", **sizes, **options)
-
-
-MODELS = {
-    "LSH": partial(ours, "lsh"),
-    "FAVOR+": partial(ours, "favor"),
-    "LSH, checkpoint": partial(ours, "lsh", memory="checkpoint"),
-    "LSH, store": partial(ours, "lsh", memory="store"),
-    "reformer-pytorch": peers.reformer_pytorch,
-    "reformer-pytorch, chunked": partial(peers.reformer_pytorch, ff_chunks=8, attn_chunks=8),
-    "transformers": peers.transformers_reformer,
-    "performer-pytorch": peers.performer_pytorch,
-    "fused attention": partial(peers.fused_attention, checkpointed=False),
-    "fused attention, checkpointed": partial(peers.fused_attention, checkpointed=True),
-}
-
-
-@dataclass(frozen=True)
-class Case:
-    model: str
-    precision: str = "fp32"
-    depth: int = 2
-    length: int = 4096
-    dim: int = 512
-    is_timed: bool = True
-
-
-def suites(precisions: list[str]) -> dict[str, list[tuple[Case, Case]]]:
-    """Each row of a suite is a case, and the one that its ratios refer to."""
-    lsh, favor = Case("LSH"), Case("FAVOR+")
-    rivals = [name for name in MODELS if name.startswith(("reformer", "transformers", "fused"))]
-    deep, long = replace(lsh, depth=24), {"length": 32_768}
-    shallow = [replace(case, depth=6, length=16_384, is_timed=False) for case in (lsh, favor)]
-    return {
-        "peers": [
-            *((Case(name, p), Case("LSH", p)) for p in precisions for name in ["LSH", *rivals]),
-            *((Case("FAVOR+", p), favor) for p in precisions),
-            (Case("performer-pytorch"), favor),  # it is slower in bf16
-        ],
-        "depth": [(replace(case, depth=depth), case) for case in shallow for depth in (6, 48)],
-        "modes": [(replace(deep, model=m), deep) for m in MODELS if m.startswith("LSH")],
-        "length": [(replace(c, length=n), c) for c in (lsh, favor) for n in (4096, 40_960)],
-        "long": [
-            (Case(name, **long), Case("LSH", **long))
-            for name in ("LSH", "FAVOR+", "fused attention, checkpointed")
-        ],
-    }
 
 
 def measure(case: Case, device: str, with_memory: bool) -> dict[str, float]:
     torch.manual_seed(0)
     with redirect_stdout(sys.stderr):
-        model = MODELS[case.model](case.dim, case.depth, 8, case.length).to(device)
+        model = MODELS[case.model].build(case.dim, case.depth, 8, case.length).to(device)
     tokens = torch.randint(256, (1, case.length), device=device)
 
     def step(length: int = case.length) -> None:
@@ -88,69 +39,116 @@ def measure(case: Case, device: str, with_memory: bool) -> dict[str, float]:
             loss = model(tokens[:, :length], targets=tokens[:, :length])
         loss.backward()
 
-    step(256)  # loads code and builds kernels
-    allocate_gradients(model)
-    result = {"mib": peak_mib(step, device)} if with_memory else {}
-    if case.is_timed:
-        first = seconds(step, device)
-        result["seconds"] = first if first > 3 else seconds(step, device)  # short ones warm up
+    result = {}
+    try:
+        step(256)  # loads code and builds kernels
+        allocate_gradients(model)
+        if with_memory:
+            result["mib"] = peak_mib(step, device)
+        if case.is_timed or device == "cuda":
+            result["seconds"] = settled_seconds(step, device)
+    except torch.OutOfMemoryError:
+        print(f"{case.model} ran out of memory at {case.length} tokens.", file=sys.stderr)
     return result
 
 
+def settled_seconds(work: Any, device: str) -> float:
+    """Short work is warmed up, and repeated for a second."""
+    times = [seconds(work, device)]
+    while times[0] < 3 and sum(times[1:]) < 1:
+        times.append(seconds(work, device))
+    return median(times[1:] or times)
+
+
+def peak_flops(device: str, precision: str) -> float:
+    """The best rate of a large product, by PyTorch's route or by that of our linear layers."""
+    size, dtype = 2048 if device == "cpu" else 8192, {"bf16": torch.bfloat16}.get(precision)
+    layer = Linear(size, size, bias=False).to(device, dtype).requires_grad_(False)
+    x = torch.randn_like(layer.weight)
+    routes = [lambda: layer(x), lambda: F.linear(x, layer.weight)]
+    return 2 * size**3 / min(seconds(route, device) for route in routes * 6)
+
+
 def run_suite(rows: list[tuple[Case, Case]], device: str, repeats: int) -> list[dict[str, Any]]:
-    times, memory = defaultdict(list), {}
+    times, memory, peaks = defaultdict(list), {}, defaultdict(float)
     for repeat in range(repeats):
+        for precision in {case.precision for case, _ in rows if case.is_timed or device == "cuda"}:
+            peak = in_fresh_process(peak_flops, device, precision, device=device)
+            peaks[precision] = max(peaks[precision], peak)
         for case, _ in rows:
-            if repeat == 0 or case.is_timed:
-                result = in_fresh_process(measure, case, device, repeat == 0)
+            with_memory = repeat == 0 and (case.is_weighed or device == "cuda")
+            if with_memory or case.is_timed:
+                result = in_fresh_process(measure, case, device, with_memory, device=device)
                 memory.setdefault(case, result.get("mib"))
-                times[case] += [result["seconds"]] if case.is_timed else []
+                times[case] += [result["seconds"]] if "seconds" in result else []
+
     records, cells = [], []
     for case, base in rows:
-        records.append(asdict(case) | {"seconds": times[case], "mib": memory[case]})
-        timing = [None] * 3
+        timing, size, share = [None] * 4, [None] * 2, None
         if spread := times[case]:
-            ratio = median(spread) / median(times[base])
+            middle = median(spread)
+            share = case.flops() / middle / peaks[case.precision]
+            ratio = f"{middle / median(times[base]):.2f}" if times[base] else None
             timing = [
-                f"{median(spread):.2f}",
-                f"{min(spread):.2f}-{max(spread):.2f}",
-                f"{ratio:.2f}",
+                f"{middle:.3g}",
+                f"{min(spread):.3g}-{max(spread):.3g}",
+                ratio,
+                f"{share:.0%}",
             ]
-        size = [round(memory[case]), f"{memory[case] / memory[base]:.2f}"]
+        if mib := memory[case]:
+            size = [round(mib), f"{mib / memory[base]:.3f}" if memory[base] else None]
         cells.append([case.model, case.precision, case.depth, case.length, *timing, *size])
-    header = ["model", "precision", "depth", "tokens", "seconds", "spread", "ratio", "MiB", "ratio"]
-    print(table(header, cells), end="\n\n", flush=True)
+        figures = {"seconds": spread, "mib": mib, "share_of_peak": share}
+        records.append(asdict(case) | figures | {"peak_flops": peaks.get(case.precision)})
+    header = "model,precision,depth,tokens,seconds,spread,ratio,of peak,MiB,ratio"
+    print(table(header.split(","), cells))
+    for precision, peak in peaks.items():
+        print(f"Matrix products peak at {peak / 1e9:,.0f} GFLOP/s in {precision}.")
+    print(flush=True)
     return records
 
 
+def describe_machine(device: str) -> dict[str, Any]:
+    if device == "cuda":
+        return {"torch": torch.__version__, "device": torch.cuda.get_device_name()}
+    return {"torch": torch.__version__, "device": f"{torch.get_num_threads()} CPU threads"}
+
+
 def main() -> None:
+    names = list(suites(["fp32"]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=suites([]), default=list(suites([])))
-    parser.add_argument(
-        "--precisions", nargs="+", choices=["fp32", "bf16"], help="all that run fast"
+    add = parser.add_argument
+    add("--suites", nargs="*", choices=names, default=names, help="give none to only draw")
+    add("--precisions", nargs="+", choices=["fp32", "bf16"], help="by default, all that run fast")
+    add("--skip", nargs="+", choices=MODELS, default=[], metavar="MODEL")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--repeats", type=int, default=3)
+    add(
+        "--output", type=Path, help="a JSON file, whose other suites are kept; the plot goes beside"
     )
-    parser.add_argument("--skip", nargs="+", choices=MODELS, default=[], metavar="MODEL")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--output", type=Path, default=Path("outputs/benchmark.json"))
     flags = parser.parse_args()
     if flags.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU here; leave out --device.")
+    if flags.repeats < 1:
+        parser.error("--repeats must be 1 or more.")
+    peers.require("matplotlib")
     if "peers" in flags.suites:
         peers.require("reformer_pytorch", "performer_pytorch", "transformers")
     os.environ["HF_HUB_OFFLINE"] = "1"
     precisions = flags.precisions or ["fp32", "bf16"][: 1 + has_bf16(torch.device(flags.device))]
-    chosen = suites(sorted({"fp32", *precisions}, reverse=True))
-    results = {
-        "torch": torch.__version__,
-        "threads": torch.get_num_threads(),
-        "device": flags.device,
-    }
-    flags.output.parent.mkdir(parents=True, exist_ok=True)
+    output = flags.output or Path(f"outputs/benchmark-{flags.device}.json")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    results = json.loads(output.read_text()) if output.exists() else {}
+    machine = describe_machine(flags.device)
+    if flags.suites and results.setdefault("machine", machine) != machine:
+        parser.error(f"{output} holds figures from {results['machine']}; choose another --output.")
     for name in flags.suites:
-        rows = [row for row in chosen[name] if not {row[0].model, row[1].model} & {*flags.skip}]
+        rows = suites(precisions, flags.device)[name]
+        rows = [row for row in rows if not {row[0].model, row[1].model} & {*flags.skip}]
         results[name] = run_suite(rows, flags.device, flags.repeats)
-        flags.output.write_text(json.dumps(results, indent=1))
+        output.write_text(json.dumps(results, indent=1))
+    draw(results, output.with_suffix(".svg"))
+    print(output, output.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

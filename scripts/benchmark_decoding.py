@@ -6,16 +6,17 @@ from statistics import median
 
 import peers
 import torch
-from benchmark import MODELS
-from measuring import in_fresh_process, keep_freed_memory
+from benchmark_cases import MODELS
+from measuring import in_fresh_process
 
 from revformer.cli.console import table
 from revformer.models.decoding import Sampling
+from revformer.reversible.heap import keep_freed_memory
 
 
 def measure(name: str, length: int) -> float:
     keep_freed_memory()
-    model = MODELS[name](512, 2, 8, length + 128).eval()
+    model = MODELS[name].build(512, 2, 8, length + 128).eval()
     tokens, moments = torch.randint(256, (1, length)), []
     if name == "reformer-pytorch":  # it has no cache, and runs the whole sequence for each token
         for _ in range(5):

@@ -13,25 +13,23 @@ from typing import Any, TypeVar
 
 import torch
 
+from revformer.reversible.heap import keep_freed_memory
+
 T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
-    context = multiprocessing.get_context("spawn")
+def in_fresh_process(function: Callable[..., T], *arguments: Any, device: str = "cpu") -> T:
+    """For a GPU, where resident memory does not count, the process need not import torch anew."""
+    context = multiprocessing.get_context("spawn" if device == "cpu" else "forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "revformer"])
     with ProcessPoolExecutor(1, context, initializer=_return_memory_at_once) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def keep_freed_memory() -> None:
-    """For timings: the allocator as the trainer sets it, for every contestant alike."""
-    if sys.platform == "linux":
-        _set_allocator(mmap_from=32 << 20, trim_from=1 << 30)
-
-
 def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
-    keep_freed_memory()
+    keep_freed_memory()  # as the trainer does, and for every contestant alike
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     began = time.perf_counter()
@@ -69,10 +67,6 @@ def allocate_gradients(model: torch.nn.Module) -> None:
 def _return_memory_at_once() -> None:
     """From the start, or the holes that a warm-up leaves in the heap would count as memory."""
     if sys.platform == "linux":
-        _set_allocator(mmap_from=64 << 10, trim_from=128 << 10)
-
-
-def _set_allocator(mmap_from: int, trim_from: int) -> None:
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, mmap_from)
-    libc.mallopt(_M_TRIM_THRESHOLD, trim_from)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 10)

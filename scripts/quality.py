@@ -31,7 +31,9 @@ from revformer.training.run_config import RunConfig
 from revformer.training.tasks.config import Scoring
 from revformer.training.tasks.language import NextToken
 
-LENGTH, BATCH, RATES, SEEDS = 1024, 4, (5e-3, 1e-2, 2e-2), (0, 1)
+LENGTH, BATCH, RATES, SEEDS = 1024, 4, (1e-2, 2e-2, 4e-2), (0, 1)
+# The best rate falls with about this power of a run's length (Bjorck et al. 2024).
+RATE_EXPONENT = -0.32
 SIZE = {"dim": 128, "depth": 4, "heads": 4}
 OURS = SIZE | {"max_len": LENGTH, "n_hashes": 2, "bucket_size": 32, "n_features": 64, "window": 64}
 # The peers get the same hashes and features, and as much local attention as our presets have.
@@ -95,7 +97,7 @@ def train(
         every,
         save_every=every,
         keep_last=1,
-        device="cpu",
+        device=flags.device,
         precision=precision,
         threads=1,
     )
@@ -121,15 +123,20 @@ def run_all(flags: argparse.Namespace) -> dict[str, list[dict]]:
     os.environ["OMP_NUM_THREADS"] = "1"
     full, finals = flags.tokens // (LENGTH * BATCH), {}
     with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
+        trials = {}
         for name in flags.models:
+            short = max(1, full // (30 if name in PEER_OF.values() else 12))
+            trials[name, short] = [
+                pool.submit(train, flags, name, r, 0, short, True) for r in RATES
+            ]
+        for (name, short), runs in trials.items():
             is_peer = name in PEER_OF.values()
-            short = max(1, full // (30 if is_peer else 12))
-            trials = [pool.submit(train, flags, name, lr, 0, short, True) for lr in RATES]
-            best = min((t.result() for t in trials), key=lambda curve: curve["bpb"] or [99])
+            best = min((run.result() for run in runs), key=lambda curve: curve["bpb"] or [99])
             # A peer that is cut off gets a whole schedule of the steps that fit, not half of one.
             fitting = int(flags.peer_seconds * short / best["seconds"][-1]) if is_peer else full
-            job = partial(pool.submit, train, flags, name, best["lr"])
-            finals[name] = [job(seed, max(1, min(full, fitting)), False) for seed in SEEDS]
+            steps = max(1, min(full, fitting))
+            lr = float(f"{best['lr'] * (steps / short) ** RATE_EXPONENT:.2g}")
+            finals[name] = [pool.submit(train, flags, name, lr, s, steps, False) for s in SEEDS]
         return {name: [run.result() for run in runs] for name, runs in finals.items()}
 
 
@@ -184,6 +191,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=3_000_000)
     parser.add_argument("--peer-seconds", type=float, default=200, help="the peers' time limit")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
     flags = parser.parse_args()
     peers.require(*(name.replace("-", "_") for name in flags.models if name in PEER_OF.values()))

@@ -10,6 +10,7 @@ model:
   depth: 4
   heads: 4
   dropout: 0.05
+  memory: auto # so small a model fits whole, which saves a quarter of the time
 data:
   seq_len: 512
 trainer:

@@ -1,6 +1,7 @@
 """What the compiled attention kernels ask of their inputs, and how they lay out their outputs."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -16,9 +17,19 @@ def are_alike(*heads: Tensor) -> bool:
 
 
 def triton_supports(*heads: Tensor) -> bool:
-    """Larger heads would not fit a thread block's shared memory."""
-    fits = heads[0].shape[-1] <= 128 and len({x.dtype for x in heads}) == 1
-    return fits and are_alike(*heads) and triton_runs_on(heads[0])
+    first = heads[0]
+    if not (triton_runs_on(first) and are_alike(*heads) and len({x.dtype for x in heads}) == 1):
+        return False
+    return first.shape[-1] <= _largest_head(first.device)
+
+
+@cache
+def _largest_head(device: torch.device) -> int:
+    """What fits a thread block's shared memory."""
+    if device.type != "cuda":
+        return 128
+    available = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return 128 if available >= 160 << 10 else 64
 
 
 def token_major(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

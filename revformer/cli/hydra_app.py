@@ -1,6 +1,7 @@
 """The Hydra application behind `python -m revformer.train`."""
 
 import hashlib
+import math
 import os
 import re
 import secrets
@@ -22,10 +23,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from revformer.cli.composition import to_run_config
-from revformer.cli.console import table
+from revformer.cli.console import is_first_rank, table
 from revformer.cli.overrides import key_of, prepare_arguments
 from revformer.errors import ConfigError, RevformerError
 from revformer.training.checkpoint import is_checkpoint
+from revformer.training.dry_run import estimate
 from revformer.training.run import run
 from revformer.training.run_config import RunConfig
 from revformer.training.sweep import job_labels, list_jobs, run_job
@@ -69,10 +71,14 @@ def job(composed: DictConfig) -> float:
     directory = Path(context.runtime.output_dir)
     overrides: Any = OmegaConf.to_container(context.overrides.task, resolve=False)
     configure = partial(to_run_config, composed, overrides)
-    if context.mode == RunMode.MULTIRUN:
+    if context.mode == RunMode.MULTIRUN and not composed.dry_run:
         return run_job(configure, Path(context.sweep.dir).absolute(), directory, overrides)
     try:
         config = configure()
+        if config.dry_run:
+            if is_first_rank():
+                print(estimate(config), flush=True)
+            return math.nan
         if not is_launched():
             return run(config, directory)
         return run(config, World.join(config.trainer.device).gather(directory)[0])

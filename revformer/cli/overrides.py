@@ -42,6 +42,8 @@ def unknown_key(key: str) -> ConfigError:
 
 
 def _prepare(argument: str, is_sweep: bool) -> str:
+    if argument == "--dry-run":
+        return "dry_run=true"
     if not (match := _OVERRIDE.fullmatch(argument)):
         return argument
     prefix, key, value = match.groups()

@@ -14,14 +14,27 @@ from torch import Tensor
 
 _STEPS_BETWEEN = 12  # what is handed back must be faulted in again, so not too often
 _SMALLEST_STREAM = 1 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """For a whole process: by default glibc returns freed activations, and faults them in again.
+
+    The very largest still go back at once, since holes of their size would cost too much.
+    """
+    if mallopt := _libc("mallopt"):
+        if not mallopt(_M_MMAP_THRESHOLD, 256 << 20):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most before glibc 2.35
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def release_holes(step_number: int, stream: Tensor) -> None:
     is_due = step_number > 0 and step_number % _STEPS_BETWEEN == 0
-    if is_due and stream.is_cpu and stream.nbytes >= _SMALLEST_STREAM and (trim := _malloc_trim()):
+    is_large = stream.is_cpu and stream.nbytes >= _SMALLEST_STREAM
+    if is_due and is_large and (trim := _libc("malloc_trim")):
         trim(0)
 
 
 @cache
-def _malloc_trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+def _libc(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None

@@ -1,9 +1,7 @@
 """This process's place among the ranks, and the device that it trains on."""
 
-import ctypes
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from revformer.errors import ConfigError, RevformerError
+from revformer.reversible.heap import keep_freed_memory
 from revformer.reversible.internals import tree_map
 
 T = TypeVar("T")
@@ -140,10 +139,7 @@ def has_bf16(device: torch.device) -> bool:
 
 @contextmanager
 def tuned_process(threads: int | None, deterministic: bool) -> Iterator[None]:
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # By default glibc returns freed activations to the system, and faults them in again.
-        libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its maximum
-        libc.mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+    keep_freed_memory()
     before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads or before[0])
     if deterministic:

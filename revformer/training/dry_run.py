@@ -1,0 +1,226 @@
+"""What a run would take in memory and time, from small passes on random tokens.
+
+A config that is small enough is measured as it is. Otherwise shallower and shorter versions of it
+are, and the figures are extended along straight lines.
+"""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from revformer.data.tokenizer import read_tokenizer
+from revformer.models.classifier import SequenceClassifier
+from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.slicing import SNAPSHOTS
+from revformer.reversible.budget import free_memory, parse_budget
+from revformer.reversible.internals import tree_leaves
+from revformer.training.optim import build_optimizers
+from revformer.training.run_config import RunConfig
+from revformer.training.tasks.registry import TASKS
+from revformer.training.world import World, pick_device, tuned_process
+
+LARGEST_PROBE = {"cpu": 1 << 22, "cuda": 1 << 26}  # elements of a stream
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For one rank, in bytes and seconds."""
+
+    device: str
+    parameters: int
+    state: float  # weights, gradients and the optimizer's
+    activations: float
+    free: int
+    seconds: float
+    steps: int
+
+    def __str__(self) -> str:
+        total = self.state + self.activations
+        verdict = "fits in" if total <= self.free else "DOES NOT FIT in"
+        return (
+            f"Dry run: {self.parameters:,} parameters on {self.device}. Expected for each rank:\n"
+            f"  weights, gradients, optimizer  {_size(self.state)}\n"
+            f"  activations                    {_size(self.activations)}\n"
+            f"  memory                         {_size(total)}, which {verdict} the "
+            f"{_size(self.free)} that are free\n"
+            f"  step time                      {_duration(self.seconds)}, so "
+            f"{_duration(self.seconds * self.steps)} for {self.steps:,} steps\n"
+            "Not counted: PyTorch itself, the allocator's slack, communication and validation."
+        )
+
+
+def estimate(config: RunConfig) -> Estimate:
+    """Reads no data and writes nothing."""
+    config, trainer = _completed(config), config.trainer
+    world = World(0, 1, pick_device(trainer.device))
+    precision, free = world.resolve_precision(trainer.precision), free_memory(world.device)
+    threads = trainer.threads or max(1, torch.get_num_threads() // trainer.nproc)
+    probe = _Probe(config, world, precision)
+    with tuned_process(threads, trainer.deterministic):
+        if config.model.memory != "auto":
+            activations, a_pass, update = probe.whole(config.model.memory)
+        else:
+            rewound, stored = probe.whole("reversible"), probe.whole("store")
+            budget = parse_budget(config.model.memory_budget) or free // 2
+            share = (
+                1
+                if budget > 2 * stored[0]
+                else np.clip((budget - 2 * rewound[0]) / stored[0], 0, 1)
+            )
+            activations, a_pass, update = rewound + share * (stored - rewound)
+    ranks = int(os.environ.get("WORLD_SIZE", trainer.nproc))
+    passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
+    parameters, state = _count_state(config, precision)
+    return Estimate(
+        f"{ranks} x {world.device.type}, {precision}",
+        parameters,
+        state / (ranks if trainer.strategy == "fsdp" else 1),
+        activations,
+        free // (trainer.nproc if world.device.type == "cpu" else 1),
+        passes * a_pass + update,
+        trainer.steps,
+    )
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """Each method returns [bytes of activations, seconds of a pass, seconds of an update]."""
+
+    config: RunConfig
+    world: World
+    precision: str
+
+    def whole(self, memory: str) -> np.ndarray:
+        model, trainer, length = self.config.model, self.config.trainer, self.config.data.seq_len
+        batch = min(trainer.micro_batch_size, trainer.batch_size)
+        if model.slice_len and (n_slices := length / model.slice_len) > 2:
+            # Its slices go forward once more when the snapshots run out: a sixth run after five.
+            slower = n_slices / 2 * (1.2 if n_slices > 2 * SNAPSHOTS else 1)
+            return self._at_depth(memory, 1, 2 * model.slice_len) * [batch, batch * slower, 1]
+        most = max(2, LARGEST_PROBE[self.world.device.type] // model.dim)
+        if batch * length <= most:
+            return self._at_depth(memory, batch, length)
+        rows, short = max(1, most // length), min(length, most)
+        halved = (rows // 2, short) if rows > 1 else (1, short // 2)
+        small, large = self._at_depth(memory, *halved), self._at_depth(memory, rows, short)
+        few, many = math.prod(halved), rows * short
+        # At small sizes the loss may hide the stack, which needs about ten streams.
+        slope = max((large[0] - small[0]) / (many - few), 10 * 4 * model.dim)
+        per_token = large[1] / many
+        if rows == 1 and ("full" in model.pattern or self.config.task.name == "seq2seq"):
+            per_token += max(0, per_token - small[1] / few) * (length - short) / (many - few)
+        tokens = batch * length
+        return np.array([large[0] + slope * (tokens - many), per_token * tokens, large[2]])
+
+    def _at_depth(self, memory: str, batch: int, length: int) -> np.ndarray:
+        depth, period = self.config.model.depth, len(self.config.model.pattern)
+        if depth <= 3 * period:
+            return self._measure(memory, batch, length, depth)
+        one, two = (self._measure(memory, batch, length, n * period) for n in (1, 2))
+        growth = np.maximum(two - one, [0, two[1] / 4, 0])  # noise must not make layers free
+        return two + growth * [memory != "reversible", 1, 1] * (depth / period - 2)
+
+    def _measure(self, memory: str, batch: int, length: int, depth: int) -> np.ndarray:
+        settings = replace(self.config.model, memory=memory, depth=depth)
+        if length < self.config.data.seq_len:  # with buckets as full as they will be
+            settings = replace(settings, max_len=length, n_buckets=None, axial_shape=None)
+        model, device = _build(replace(self.config, model=settings)), self.world.device
+        optimizers = build_optimizers(model.to(device), self.config.optim, self.precision)
+        tokens = torch.randint(settings.vocab_size or 1, (batch, length), device=device)
+
+        def a_pass(tokens: Tensor = tokens) -> None:
+            inputs = [tokens] * (2 if isinstance(model, EncoderDecoder) else 1)
+            targets = tokens[:, 0] * 0 if isinstance(model, SequenceClassifier) else tokens
+            with self.world.autocast(self.precision):
+                loss = model(*inputs, targets=targets)
+            loss.backward()
+
+        def update() -> None:
+            for optimizer in optimizers:
+                optimizer.step()
+
+        a_pass(tokens[:1, :512])  # builds the kernels, and allocates the gradients
+        update()
+        with _LiveTensors() as live:
+            seconds = _seconds(a_pass, device)
+        if seconds < 2 or device.type == "cuda":  # or the counting would show
+            seconds = min(_seconds(a_pass, device) for _ in range(2))
+        return np.array([live.peak, seconds, _seconds(update, device)])
+
+
+class _LiveTensors(TorchDispatchMode):
+    """The most bytes that the tensors made under it have held at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
+        return result
+
+    def _count(self, change: int) -> None:
+        self.now += change
+        self.peak = max(self.peak, self.now)
+
+
+def _storages(nest: Any) -> dict[int, Any]:
+    storages = (x.untyped_storage() for x in tree_leaves(nest) if isinstance(x, Tensor))
+    return {id(storage): storage for storage in storages}
+
+
+def _completed(config: RunConfig) -> RunConfig:
+    """With guesses for what the data would tell."""
+    model = config.model
+    vocab_size = model.vocab_size or read_tokenizer(config.data.tokenizer).base_size
+    model = replace(model, vocab_size=vocab_size, max_len=model.max_len or config.data.seq_len)
+    task = replace(config.task, labels=config.task.labels or ["0", "1"])
+    return replace(config, model=model, task=task)
+
+
+def _build(config: RunConfig) -> nn.Module:
+    return TASKS[config.task.name].build_model(config)
+
+
+def _count_state(config: RunConfig, precision: str) -> tuple[int, int]:
+    """The parameters, and the bytes of them, their gradients and the optimizer's averages."""
+    with torch.device("meta"):
+        model = _build(config)
+    size = 0
+    for optimizer in build_optimizers(model, config.optim, precision):
+        copies = 4 if isinstance(optimizer, torch.optim.AdamW) else 3
+        size += sum(copies * p.nbytes for group in optimizer.param_groups for p in group["params"])
+    return sum(parameter.numel() for parameter in model.parameters()), size
+
+
+def _seconds(work: Callable[[], None], device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    began = time.perf_counter()
+    work()
+    wait(device)
+    return time.perf_counter() - began
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**31 else f"{count / 2**20:,.1f} MiB"
+
+
+def _duration(seconds: float) -> str:
+    units = ("days", 86_400), ("h", 3600), ("min", 60), ("s", 0)
+    name, length = next(unit for unit in units if seconds >= 2 * unit[1])
+    return f"{seconds / (length or 1):.3g} {name}"
