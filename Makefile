@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow lint bench peers
+.PHONY: train test test-slow test-triton lint bench peers
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -18,6 +18,11 @@ test: $(VENV)/.with-test
 # Third-party wrappers, torch.compile, launchers, fresh installs, and the longer runs on many ranks.
 test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
 	$(PYTEST) -m slow $(ARGS)
+
+# The GPU kernels in Triton's interpreter. Triton stays out of the venv, where others would find it.
+test-triton: $(VENV)/.with-test
+	test -d $(VENV)/triton || $(BIN)/pip install --quiet --no-deps --target $(VENV)/triton "triton>=3.7"
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/pytest tests/test_gpu_kernels.py -m "not cuda" $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .

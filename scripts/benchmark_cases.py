@@ -28,7 +28,7 @@ MODELS = {
     "LSH, checkpoint": Model(partial(ours, "lsh", memory="checkpoint"), "lsh"),
     "LSH, store": Model(partial(ours, "lsh", memory="store"), "lsh", 1),
     "FAVOR+": Model(partial(ours, "favor"), "favor"),
-    "FAVOR+, sliced": Model(partial(ours, "favor", slice_len=16_384), "favor", 4),
+    "FAVOR+, sliced": Model(partial(ours, "favor", slice_len=8192), "favor", 4),
     "reformer-pytorch": Model(peers.reformer_pytorch, "lsh"),
     "reformer-pytorch, chunked": Model(
         partial(peers.reformer_pytorch, ff_chunks=8, attn_chunks=8), "lsh"

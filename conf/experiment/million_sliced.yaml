@@ -5,4 +5,4 @@ defaults:
   - override /model: favor
 
 model:
-  slice_len: 16384
+  slice_len: 8192

@@ -69,6 +69,7 @@ def favor_scan(
     if state is None:
         zero = v.new_zeros((), dtype=torch.promote_types(v.dtype, torch.float32))
         state = RunningSums(zero.expand(shape), zero.new_full(shape[:2], NO_KEY))
+    state = state._replace(log_scale=state.log_scale.detach())  # it cancels
     # The kernels index by these shapes.
     mask = as_mask(mask, torch.Size([len(v), v.shape[2]]))
     if (features.shape[1:], *(x.shape for x in state)) != (q.shape[3:], shape, shape[:2]):

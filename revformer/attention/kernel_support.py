@@ -28,8 +28,11 @@ def _largest_head(device: torch.device) -> int:
     """What fits a thread block's shared memory."""
     if device.type != "cuda":
         return 128
-    available = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-    return 128 if available >= 160 << 10 else 64
+    return (
+        128
+        if torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor >= 160 << 10
+        else 64
+    )
 
 
 def token_major(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -35,8 +35,11 @@ class ShortConvolution(nn.Module):
 
 
 def _result_dtype(x: Tensor) -> torch.dtype:
-    is_cast = x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+    kind = x.device.type
+    can_cast = x.dtype != torch.float64 and torch.amp.is_autocast_available(kind)
+    return (
+        torch.get_autocast_dtype(kind) if can_cast and torch.is_autocast_enabled(kind) else x.dtype
+    )
 
 
 def _pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:

@@ -18,6 +18,7 @@ from revformer.errors import ConfigError, ReplayError
 from revformer.models.caches import Carry
 from revformer.models.snapshots import Snapshots
 from revformer.models.token_model import IGNORED, checked_targets, reduce
+from revformer.reversible.heap import release_holes_now
 from revformer.reversible.internals import is_sharded
 from revformer.reversible.replay import RandomState, Recording
 
@@ -56,6 +57,7 @@ class _Slices(nn.Module):
 
     def forward(self, index: int, before: Carries) -> tuple[Tensor, Carries]:
         model = self.model
+        release_holes_now(self.device, 4 * self.tokens[index].numel() * model.config.dim)
         carries = [Carry(index * self.size, tensors, {}) for tensors in before]
         hidden = model.stack(model.embed(self.tokens[index]), None, carries)
         loss = model.score(model.head, hidden, None, self.targets[index], "sum")
@@ -120,7 +122,8 @@ class _SlicedLoss(torch.autograd.Function):
                 if tensors[name].requires_grad
             ]
             leaves = [*weights, *(x for tensors in before for x in tensors.values())]
-            torch.autograd.backward(*zip(*pairs, strict=True), inputs=leaves)
+            outputs, seeds = zip(*pairs, strict=True)
+            torch.autograd.backward(outputs, seeds, inputs=leaves)
             later = [{n: x.grad for n, x in c.items() if x.grad is not None} for c in before]
         # Not to the bit: with gradients on, PyTorch may pick kernels that round otherwise.
         if not torch.allclose(repeated, losses, rtol=1e-2, atol=1e-3, equal_nan=True):

@@ -36,9 +36,9 @@ class Snapshots(Generic[State]):
 def _steps_to_next_snapshot(n_states: int, free: int) -> int:
     if not free:
         return n_states - 1
-    repeats = 1
-    while comb(free + repeats, free) < n_states:
+    snapshots, repeats = free + 1, 1  # with the one that we start from
+    while comb(snapshots + repeats, repeats) < n_states:
         repeats += 1
-    # What lies beyond the snapshot must do with one fewer; what lies before has been stepped once.
-    beyond = comb(free - 1 + repeats, repeats)
-    return max(1, n_states - beyond, comb(free + repeats - 2, free))
+    # What lies beyond the next must do with one fewer; what lies before has been stepped once.
+    beyond = comb(free + repeats, repeats)
+    return max(1, n_states - beyond, comb(snapshots + repeats - 2, snapshots))

@@ -10,6 +10,7 @@ import sys
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _STEPS_BETWEEN = 12  # what is handed back must be faulted in again, so not too often
@@ -29,9 +30,12 @@ def keep_freed_memory() -> None:
 
 
 def release_holes(step_number: int, stream: Tensor) -> None:
-    is_due = step_number > 0 and step_number % _STEPS_BETWEEN == 0
-    is_large = stream.is_cpu and stream.nbytes >= _SMALLEST_STREAM
-    if is_due and is_large and (trim := _libc("malloc_trim")):
+    if step_number > 0 and step_number % _STEPS_BETWEEN == 0:
+        release_holes_now(stream.device, stream.nbytes)
+
+
+def release_holes_now(device: torch.device, stream_bytes: int) -> None:
+    if device.type == "cpu" and stream_bytes >= _SMALLEST_STREAM and (trim := _libc("malloc_trim")):
         trim(0)
 
 

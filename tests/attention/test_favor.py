@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from revformer.attention import favor, favor_plain
+from revformer.attention import favor, favor_cpu, favor_plain
 from revformer.attention.full import naive_full_attention
 
 
@@ -58,3 +58,26 @@ def test_a_scan_continues_from_its_state():
     _, state = favor.favor_scan(q[:, :, :37], k[:, :, :37], v[:, :, :37], features)
     rest, _ = favor.favor_scan(q[:, :, 37:], k[:, :, 37:], v[:, :, 37:], features, state=state)
     torch.testing.assert_close(rest, favor.naive_favor_attention(q, k, v, features)[:, :, 37:])
+
+
+@pytest.mark.parametrize("feature_map", ["softmax", "relu"])
+def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(feature_map):
+    inputs, features = (
+        torch.randn(3, 1, 5, 100, 24, requires_grad=True),
+        favor.draw_features(30, 24),
+    )
+    assert favor_cpu.supports(*inputs)
+    results = []
+    for threads in 3, 1:
+        torch.set_num_threads(threads)
+        out = favor.favor_attention(*inputs, features, feature_map=feature_map)
+        results.append(torch.cat([out[None], *torch.autograd.grad(out, inputs, out)]))
+    assert torch.equal(*results)
+
+
+def test_the_kernel_refuses_shapes_that_it_would_index_out_of_bounds():
+    q, features = torch.randn(2, 1, 8, 4), favor.draw_features(6, 4)
+    _, state = favor.favor_scan(q[:1], q[:1], q[:1], features)
+    for wrong in {"features": features[:, :3]}, {"state": state}, {"mask": torch.ones(1, 8) > 0}:
+        with pytest.raises(ValueError, match=r"must be|pass booleans"):
+            favor.favor_scan(q, q, q, **{"features": features} | wrong)

@@ -135,3 +135,16 @@ def test_nothing_of_length_squared_is_saved(kind, causal, dropout, kernels):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
         fast(*torch.randn(3, *shape, requires_grad=True))
     assert 0 < max(sizes) <= length * length // 8
+
+
+@pytest.mark.parametrize("kind", ["lsh", "local", "softmax"])
+def test_second_derivatives_through_the_kernels_match_the_naive_twin(kind, device):
+    shape = (1, 2, 40, 8)
+    inputs, results = torch.randn(3, *shape), []
+    for function, x in zip(
+        twins(kind, shape, random.Random(7)), (inputs, inputs.double()), strict=True
+    ):
+        x = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(function(*x).sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(first.square().sum(), x)[0].double())
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

@@ -33,6 +33,7 @@ class Model(nn.Module):
         self.encoder = make_stack(2) if case == "shared context" else None
         self.embedding.requires_grad_(case != "frozen input")
         set_memory(self, memory)
+        self.stack.memory_budget = "14kB"  # under "auto", a sublayer or two stay stored
         self.to(torch.bfloat16 if case == "half weights" else torch.float32)
 
     def forward(self, tokens):
@@ -228,13 +229,13 @@ def as_under_torchrun():
 
 
 def run_cells(wrappers):
-    """On each rank. Returns {(wrapper, case): {"store", "reversible" or "alone": weights}}."""
+    """On each rank. Returns {(wrapper, case): {memory mode or "alone": weights}}."""
     results = {}
     with as_under_torchrun():
         for wrapper in wrappers:
             for case in CASES:
                 cell = results[wrapper, case] = {}
-                for memory in "store", "reversible":
+                for memory in "store", "reversible", *["auto"] * (wrapper in NATIVE):
                     cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](Model(case, memory))
                 alone = Model(case, "store")
                 cell["alone"] = one_process(

@@ -27,6 +27,8 @@ def test_reversible_equals_stored_under_the_wrapper_and_follows_one_process(wrap
     cell = results(next(group for group in GROUPS if wrapper in group))[wrapper, case]
     assert len(cell["reversible"]) == 1 + STEPS
     assert_equal(cell["reversible"], cell["store"])
+    if wrapper in NATIVE:
+        assert_equal(cell["auto"], cell["store"])
 
     update, expected = (weights[1] - weights[0] for weights in (cell["reversible"], cell["alone"]))
     rounding = 0.03 if case == "half weights" or "mixed" in wrapper else 1e-5

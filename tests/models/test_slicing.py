@@ -1,0 +1,173 @@
+import copy
+from collections import Counter
+from math import comb
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import revformer
+from revformer.errors import ConfigError
+from revformer.models import positions, slicing
+from revformer.models.caches import Carry
+from revformer.models.snapshots import Snapshots
+from revformer.training.launch import launch
+from tests.support import assert_equal, assert_modes_agree, grads, peak_tensor_bytes, relative_error
+
+VARIANTS = {
+    "preset": {},
+    "relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned", "conv_taps": 1},
+    "local": {"pattern": ["local"], "conv_taps": 5, "positions": "axial"},
+    "local heads": {"pattern": ["favor"], "local_heads": 1, "tie_layers": True, "conv_taps": 0},
+}
+
+
+def small(**options):
+    sizes = {"dim": 16, "depth": 2, "heads": 2, "max_len": 80, "window": 9, "n_features": 12}
+    return revformer.PerformerLM(50, **sizes | options)
+
+
+def loss_and_gradients(model, *inputs, **kwargs):
+    model.zero_grad()
+    loss = model(*inputs, **kwargs)
+    loss.backward()
+    return loss.item(), grads(model)
+
+
+@pytest.mark.parametrize("slice_len", [3, 32])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_slices_give_the_whole_sequences_loss_and_gradients(variant, slice_len, kernels, device):
+    model, (x, targets) = small(**VARIANTS[variant]), torch.randint(50, (2, 2, 70))
+    mask = torch.rand(2, 70) < 0.8 if slice_len == 32 else None
+    targets[0, 5:40] = -100
+    loss, whole = loss_and_gradients(model, x, mask, targets)
+    model.config.slice_len = slice_len
+    sliced_loss, sliced = loss_and_gradients(model, x, mask, targets)
+    assert sliced_loss == pytest.approx(loss, rel=1e-5)
+    for name in whole:
+        assert relative_error({0: sliced[name]}, {0: whole[name]}) < 1e-4, name
+
+
+def test_with_dropout_the_gradients_are_those_of_one_graph_through_all_slices(monkeypatch):
+    monkeypatch.setattr(slicing, "SNAPSHOTS", 2)
+    model, x = small(dropout=0.2, attn_dropout=0.2, slice_len=6), torch.randint(50, (2, 60))
+    plain = copy.deepcopy(model)
+    plain.memory = "store"
+    torch.manual_seed(1)
+    total, left = 0, [{}, {}]
+    for number, part in enumerate(x.split(6, 1)):
+        carries = [Carry(6 * number, tensors, {}) for tensors in left]
+        logits = plain.head(plain.stack(plain.embed(part), None, carries))
+        total = total + torch.nn.functional.cross_entropy(logits.mT, part) / 10
+        left = [carry.after for carry in carries]
+    total.backward()
+    next_draw = torch.rand(3)
+
+    torch.manual_seed(1)
+    loss = model(x, targets=x)
+    model.eval()
+    revformer.redraw_features(model, 5000)
+    loss.backward()
+    assert relative_error(grads(model), grads(plain)) < 1e-5
+    assert_equal(torch.rand(3), next_draw)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_memory_modes_agree_within_slices(autocast, device):
+    model, x = small(dropout=0.1, slice_len=16), torch.randint(50, (2, 50))
+    model.embedding.requires_grad_(False)
+
+    def scenario(model):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = model(x, targets=x)
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert_modes_agree(model, scenario, ["reversible", "checkpoint", "auto"])
+
+
+def test_a_hook_on_a_parameter_fires_once():
+    model, x, seen = small(slice_len=8), torch.randint(50, (1, 40)), []
+    model.head.weight.register_hook(seen.append)
+    model(x, targets=x).backward()
+    assert_equal(seen, [model.head.weight.grad])
+
+
+def test_memory_does_not_grow_with_the_length(monkeypatch):
+    monkeypatch.setattr(slicing, "SNAPSHOTS", 3)
+    model = small(dim=64, slice_len=256)
+
+    def peak(length):
+        x = torch.randint(50, (1, length))
+        positions._turns_from.cache_clear()
+        return peak_tensor_bytes(lambda: model(x, targets=x).backward()) - 2 * x.nbytes
+
+    peak(512)
+    assert peak(4096) < 1.02 * peak(2048)
+
+
+def train_two_steps(options):
+    torch.manual_seed(0)
+    model = small(slice_len=options.pop("slice_len", 8))
+    batches = torch.randint(50, (2, 2, 1, 30))
+    if dist.is_initialized():
+        wrapped, batches = DistributedDataParallel(model, **options), batches[:, dist.get_rank()]
+    else:
+        wrapped, batches = model, batches.flatten(1, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x in batches:
+        optimizer.zero_grad()
+        wrapped(x, targets=x).backward()
+        optimizer.step()
+    return grads(model)
+
+
+def under_each_setting():
+    names = "find_unused_parameters", "static_graph", "gradient_as_bucket_view"
+    return [train_two_steps(options) for options in ({}, *({name: True} for name in names))]
+
+
+def test_slices_under_ddp_match_one_process_without_slices():
+    alone = train_two_steps({"slice_len": None})
+    for gradients in launch(under_each_setting, 2):
+        assert relative_error(gradients, alone) < 1e-4
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 3, 16])
+@pytest.mark.parametrize("n_states", [1, 2, 17, 18, 153, 154])
+def test_snapshots_reverse_a_chain_within_the_binomial_bound(n_states, capacity):
+    snapshots, taken = Snapshots(0, capacity), Counter()
+
+    def step(index, state):
+        assert index == state
+        assert len(snapshots._held) <= 1 + capacity
+        taken[index] += 1
+        return state + 1
+
+    for index in reversed(range(n_states)):
+        assert snapshots.seek(index, step) == index
+    most = max(taken.values(), default=0)
+    assert most == 0 or comb(capacity + most, most - 1) < n_states
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pattern": ["lsh", "local"]}, "only favor and local"),
+        ({"causal": False}, "needs a causal model"),
+        ({"layer_dropout": 0.1}, "set it to 0"),
+    ],
+)
+def test_what_cannot_be_sliced_is_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        small(slice_len=8, **options)
+
+
+def test_a_weight_changed_before_the_backward_pass_is_an_error():
+    model, x = small(slice_len=8), torch.randint(50, (1, 20))
+    loss = model(x, targets=x)
+    with torch.no_grad():
+        model.head.bias += 1
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()

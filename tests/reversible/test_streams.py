@@ -1,0 +1,52 @@
+"""The fused step of a stream against its twin in plain PyTorch."""
+
+import math
+
+import pytest
+import torch
+
+from revformer import Reformer
+from revformer.reversible import stream_kernels
+from revformer.reversible.streams import Grid
+from tests.support import assert_equal, make_stack
+
+GRID = Grid.for_dtype(torch.float32, 18, exact=True)
+
+
+def assert_step_matches_its_twin(dtype, shape):
+    ours = torch.randint(-(2**28), 2**28, shape, dtype=torch.int32)
+    twin, rows = ours.clone(), (..., slice(3, -2), slice(None))
+    update = (torch.randn(ours[rows].shape) * torch.logspace(-7, 2, shape[-1])).to(dtype)
+    update.view(-1)[:4] = torch.tensor([0.5, 1.5, -2.5, -0.5]) / GRID.scale  # ties
+    for sign, direction in (1, 1), (-1, 1), (1, -1):
+        report = stream_kernels.add(ours[rows], update, sign * GRID.scale, direction)
+        assert_equal([report, ours], [GRID.add_plainly(twin[rows], update, sign, direction), twin])
+    for value in math.nan, -math.inf, 20_000:
+        update.view(-1)[-1] = value
+        (peak,) = GRID.peaks([stream_kernels.add(ours[rows], update, GRID.scale, 1)])
+        assert not peak <= GRID.limit
+        assert math.isfinite(peak) == math.isfinite(value)
+
+
+@pytest.mark.parametrize("shape", [(300, 77), (2, 3, 50, 64), (9, 5000)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_fused_step_gives_the_bits_of_its_twin(dtype, shape, device):
+    assert_step_matches_its_twin(dtype, shape)
+
+
+def test_streams_that_the_kernel_cannot_address_take_the_plain_path():
+    x = torch.randn(4, 8, 32, 32).contiguous(memory_format=torch.channels_last)
+    for view in x, x.mT, x[..., ::2], x.transpose(0, 1):
+        assert_equal(GRID.round(view), (view * GRID.scale).round().int())
+
+
+def test_hooks_on_blocks_see_the_streams_values():
+    stack, seen, x = make_stack(2).eval(), [], torch.randn(2, 5, 8)
+    stack[1].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[:2]))
+    stack(x)
+    torch.testing.assert_close(tuple(seen), stack[0](x, x))
+
+
+def test_the_meta_device_gives_shapes():
+    with torch.device("meta"):
+        assert Reformer(16, 2, 2, pattern=["full"])(torch.empty(2, 9, 16)).shape == (2, 9, 16)

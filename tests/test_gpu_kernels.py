@@ -1,0 +1,154 @@
+"""The Triton kernels against their twins: on a GPU, or in the interpreter of `make test-triton`."""
+
+import os
+import random
+import warnings
+
+import pytest
+import torch
+
+from revformer import ReformerLM
+from revformer.attention import favor, lsh
+from revformer.attention.kernel_support import triton_supports
+from revformer.models.convolution import ShortConvolution
+from tests.attention.test_twins import output_and_gradients, twins
+from tests.reversible.test_streams import assert_step_matches_its_twin
+from tests.support import assert_equal, assert_modes_agree, grads, relative_error
+
+INTERPRETED = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="needs Triton")
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+def size(request):
+    """The interpreter is slow, so it gets a tenth of the tokens."""
+    with torch.device(request.param):
+        assert triton_supports(torch.ones(1, 1, 1, 16))
+        yield 70 if request.param == "cpu" else 700
+
+
+@pytest.mark.parametrize(
+    ("kind", "causal"),
+    [("lsh", True), ("lsh", False), ("local", True), ("softmax", True), ("relu", True)],
+)
+def test_attention_matches_its_naive_twin(kind, causal, size):
+    shape, mask = (2, 1 + size // 700, size, 24), torch.rand(2, size) < 0.9
+    options = {"dropout": 0.2} if kind in ("lsh", "local") else {}
+    fast, naive = twins(kind, shape, random.Random(7), causal=causal, mask=mask, **options)
+    *inputs, weights = torch.randn(4, *shape)
+    results = []
+    for function, dtype in (fast, torch.float32), (naive, torch.float64):
+        torch.manual_seed(1)
+        results.append(output_and_gradients(function, [x.to(dtype) for x in inputs], weights))
+    torch.testing.assert_close(*results, atol=5e-5, rtol=1e-4)
+
+
+def test_a_long_scan_passes_gradients_through_its_state_while_heads_take_turns(size, monkeypatch):
+    monkeypatch.setattr("revformer.attention.favor_triton._MOST_SUMS", 1)
+    *inputs, weights = torch.randn(4, 1, 2, 2100 + size, 4)
+    features = favor.draw_features(8, 4).to(weights.device)
+
+    def in_two_parts(*inputs):
+        first, second = zip(*(x.tensor_split([size], 2) for x in inputs), strict=True)
+        out, state = favor.favor_scan(*first, features)
+        return torch.cat([out, favor.favor_scan(*second, features, state=state)[0]], 2)
+
+    torch.testing.assert_close(
+        output_and_gradients(in_two_parts, inputs, weights),
+        output_and_gradients(in_two_parts, [x.double() for x in inputs], weights),
+        atol=5e-5,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("n_buckets", [2, 6, 512])
+def test_hashing_matches_its_naive_twin(n_buckets, size):
+    qk, rotations = torch.randn(2, 2, size, 16), lsh.draw_rotations(3, n_buckets, 16)
+    got, expected = (
+        f(qk, rotations, n_buckets) for f in (lsh.hash_buckets, lsh.naive_hash_buckets)
+    )
+    assert (got != expected).sum() <= 1  # a near tie
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_convolution_and_two_of_its_derivatives_match_pytorchs(causal, size):
+    layer, x = ShortConvolution(20, 4, causal), torch.randn(2, 4 * size, 20)
+
+    def derivatives(x):
+        inputs = x.requires_grad_(), layer.to(x.dtype).weight
+        first = torch.autograd.grad(layer(x).sin().mean(1).sum(), inputs)
+        again = torch.autograd.grad(layer(x).sin().mean(1).sum(), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in again), inputs)
+        return [g.double() for g in (layer(x), *first, *second)]
+
+    torch.testing.assert_close(
+        derivatives(x.clone()), derivatives(x.double()), atol=1e-5, rtol=1e-4
+    )
+
+
+def test_the_step_of_a_stream_gives_the_bits_of_its_twin(size):
+    assert_step_matches_its_twin(torch.float32, (2, size, 50))
+
+
+def a_model(pattern, **options):
+    sizes = {"dim": 256, "depth": 4, "heads": 4, "max_len": 16_384, "dropout": 0.1}
+    return ReformerLM(pattern=[pattern, "local"], attn_dropout=0.1, **sizes | options).cuda()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, None])
+@pytest.mark.parametrize("pattern", ["lsh", "favor"])
+def test_at_size_all_modes_give_the_same_bits_without_deterministic_mode(pattern, dtype):
+    model, x = a_model(pattern, memory_budget="1GiB"), torch.randint(256, (2, 16_384)).cuda()
+    model.embedding.requires_grad_(False)  # PyTorch's own gradient of it uses atomics
+
+    def scenario(model):
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            loss = model(x, targets=x)
+        loss.backward()
+        return loss.detach()
+
+    assert assert_modes_agree(model, scenario, ["reversible", "checkpoint", "auto"])[0].isfinite()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("head_dim", [32, 128])
+def test_at_size_the_kernels_agree_with_plain_pytorch(head_dim, monkeypatch):
+    options = {"head_dim": head_dim, "dropout": 0.0, "n_buckets": 1}  # no near ties to flip
+    model = a_model("favor", **options).eval()
+    model.stack.layers.blocks.extend(a_model("lsh", depth=1, **options).stack.layers)
+    x = torch.randint(256, (1, 9000)).cuda()
+    results = []
+    for kernels in "10":
+        monkeypatch.setenv("REVFORMER_KERNELS", kernels)
+        with torch.backends.cudnn.flags(enabled=False):  # it would round to TF32
+            model.eval().zero_grad()
+            model(x, targets=x).backward()
+        results.append(grads(model))
+    assert relative_error(*results) < 1e-4
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pattern", ["lsh", "favor", "full"])
+def test_a_pass_waits_for_the_gpu_twice_at_any_depth(pattern):
+    x = torch.randint(256, (1, 2048)).cuda()
+    for depth in 2, 8:
+        model = a_model(pattern, depth=depth)
+        model(x, targets=x).backward()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                model(x, targets=x).backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 2
+
+
+@pytest.mark.cuda
+def test_buckets_out_of_range_do_not_reach_foreign_memory():
+    qk, buckets = torch.randn(1, 1, 99, 16).cuda(), torch.randint(-5, 9, (1, 1, 2, 99)).cuda()
+    out = lsh.lsh_attention(qk, qk, buckets, n_buckets=4)
+    hidden = buckets.masked_fill((buckets < 0) | (buckets >= 4), -1)
+    assert_equal(out, lsh.lsh_attention(qk, qk, hidden, n_buckets=4))

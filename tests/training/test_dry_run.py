@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from revformer.errors import ConfigError
+from revformer.models.language_model import LanguageModel
+from revformer.training import dry_run
+from tests.support import peak_tensor_bytes
+from tests.training.runs import TINY, column, command, configure, train
+
+SIZES = """model.dim=64 model.depth=8 model.heads=2 data.seq_len=1024 trainer.micro_batch_size=2
+    trainer.precision=fp32 trainer.device=cpu model.n_features=16""".split()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "model.memory=reversible",
+        "model.memory=store",
+        "model.memory=checkpoint",
+        "model.memory=auto model.memory_budget=48MiB",
+        "model=performer model.slice_len=256",
+    ],
+)
+def test_the_memory_extended_from_small_probes_is_near_the_real_peak(settings, monkeypatch):
+    monkeypatch.setitem(dry_run.LARGEST_PROBE, "cpu", 64 * 512)
+    config = configure(*SIZES, *settings.split())
+    expected = dry_run.estimate(config)
+    model, x = LanguageModel(config.model), torch.randint(256, (2, 1024))
+    model(x[:, :8], targets=x[:, :8]).backward()
+    peak = peak_tensor_bytes(lambda: model(x, targets=x).backward())
+    assert expected.activations == pytest.approx(peak, rel=0.25)
+    assert expected.parameters == sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.parametrize("task", ["mlm", "classification", "reversal", "duplication"])
+def test_every_task_has_a_dry_run(task):
+    estimate = dry_run.estimate(configure(f"+experiment={task}", *TINY, "optim=adamw"))
+    assert estimate.state == 16 * estimate.parameters
+    assert estimate.activations > 0
+    assert estimate.seconds > 0
+
+
+def test_a_dry_run_needs_no_data_writes_nothing_and_says_what_does_not_fit(tmp_path):
+    arguments = "data=enwik8", *TINY, "data.seq_len=32,1000000000000", "model.dim=64"
+    shown = command("revformer.train", "-m", *arguments, "dry_run=true", cwd=tmp_path).stdout
+    assert shown.index("fits in") < shown.index("DOES NOT FIT")
+    assert "step time" in command("revformer.train", *TINY, "--dry-run", cwd=tmp_path).stdout
+    assert [p.name for p in tmp_path.rglob("*") if p.is_file()] in ([], ["multirun.yaml"])
+
+
+def test_the_trainer_follows_the_same_course_in_slices_on_two_ranks_and_under_a_budget(tmp_path):
+    shared = "model=performer", "model.dropout=0", "model.attn_dropout=0"
+    whole = column(train(tmp_path / "whole", *shared))
+    sliced = train(tmp_path / "sliced", *shared, "model.slice_len=10", "trainer.nproc=2")
+    assert column(sliced) == pytest.approx(whole, rel=1e-4)
+    budget = "model.memory=auto", "model.memory_budget=250kB"
+    assert column(train(tmp_path / "auto", *shared, *budget)) == whole
+    with pytest.raises(ConfigError, match=r"use trainer\.strategy=ddp"):
+        configure(*shared, "model.slice_len=10", "trainer.strategy=fsdp")
