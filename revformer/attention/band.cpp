@@ -147,8 +147,9 @@ class Head {
       p.v.load(head, order[loaded], value);
       (p.k.data ? p.k : p.q).load(head, order[loaded], key);
       if (p.k.data) continue;
-      const float factor = inverse_norms[loaded - base] = 1 / std::sqrt(dot(key, key, width) + 1e-20f);
-      for (int64_t d = 0; d < width; d += LANES) at(key + d) *= factor;
+      const float factor = 1 / std::sqrt(dot(key, key, width) + 1e-20f);
+      inverse_norms[loaded - base] = factor;
+      for (int64_t d = 0, dim = p.dim; d < dim; d++) key[d] *= factor;  // no NaN into the padding
     }
   }
 

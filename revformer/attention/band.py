@@ -5,6 +5,7 @@ from `before` places back to `after` places ahead. One softmax runs over the key
 A query that sees no key in any round returns its own value.
 """
 
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +34,7 @@ def band_attention(q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, band
             f"buckets must be [{batch}, {heads}, rounds, {length}] on {q.device}, "
             f"with values below n_buckets={band.n_buckets}."
         )
+    band = replace(band, before=min(band.before, length), after=min(band.after, length))
     return _BandAttention.apply(q, k, v, buckets, draw_dropout_keys(q, band), band)
 
 

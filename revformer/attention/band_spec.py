@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from revformer.errors import require_probability
+
 
 @dataclass(frozen=True)
 class Band:
@@ -14,6 +16,11 @@ class Band:
     include_self: bool
     dropout: float = 0.0
     scale: float = 1.0  # of the logits
+
+    def __post_init__(self) -> None:
+        require_probability(dropout=self.dropout)
+        if self.n_buckets < 1 or min(self.before, self.after) < 0:
+            raise ValueError("window, bucket_size and n_buckets must be 1 or more.")
 
     @property
     def dropout_threshold(self) -> int:

@@ -75,8 +75,8 @@ def _each_round(
     for number, (order, edges) in enumerate(_sorted_rounds(buckets, band.n_buckets), 1):
         launch[(len(order) * n_tiles,)](
             *inputs, order, edges, *tensors, band.n_buckets, int(number == rounds),
-            min(band.before, q.shape[2]), min(band.after, q.shape[2]), band.scale,
-            band.dropout_threshold, 1 / (1 - band.dropout), **shape_of(q), TILE=_TILE,
+            band.before, band.after, band.scale, band.dropout_threshold, 1 / (1 - band.dropout),
+            **shape_of(q), TILE=_TILE,
             SELF=band.include_self, UNIT=k is None, DROPOUT=keys is not None, num_stages=1,
         )  # fmt: skip
 

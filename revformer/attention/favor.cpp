@@ -237,7 +237,8 @@ class Head {
 
   static void scale_lanes(float* x, int64_t n_rows, const float* factors) {
     for (int64_t row = 0; row < n_rows; row++)
-      for (int lane = 0; lane < TILE; lane += LANES) at(x + row * TILE + lane) *= at(factors + lane);
+      for (int lane = 0; lane < TILE; lane += LANES)
+        at(x + row * TILE + lane) *= at(factors + lane);
   }
 
   void load(const Rows& x, float* to) const {
@@ -247,7 +248,8 @@ class Head {
 
   void store(const Rows& x) {
     transpose(result, TILE, rows, stride, width, TILE);
-    for (int64_t i = 0; i < count; i++) std::copy_n(rows + i * stride, p.dim, x.row(head, first + i));
+    for (int64_t i = 0; i < count; i++)
+      std::copy_n(rows + i * stride, p.dim, x.row(head, first + i));
   }
 
   // Between `sums`, whose denominators stand in column `width`, and the caller's dense array.

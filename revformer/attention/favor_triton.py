@@ -379,7 +379,10 @@ def _sums(
 @triton.jit
 def _features(x, w, real, shift, RELU: tl.constexpr):
     projected = product(x, tl.trans(w))
-    phi = tl.maximum(projected, 0.0) + _FLOOR if RELU else tl.exp(projected - shift[:, None])
+    if RELU:
+        phi = tl.where(projected < 0, 0.0, projected) + _FLOOR  # tl.maximum would swallow NaN
+    else:
+        phi = tl.exp(projected - shift[:, None])
     return tl.where(real, phi, 0.0)
 
 

@@ -20,7 +20,7 @@ LARGEST_FACTOR = 128
 
 def hash_into(buckets: Tensor, qk: Tensor, rotations: Tensor, factors: list[int]) -> None:
     batch, heads, rounds, length = buckets.shape
-    qk, parts = dense(qk), rotations.float().split([factor // 2 for factor in factors], 1)
+    qk, parts = dense(qk), rotations.split([factor // 2 for factor in factors], 1)
     with torch.cuda.device_of(qk):
         for part in parts:
             _hash[(batch * heads * triton.cdiv(length, 64),)](

@@ -110,7 +110,7 @@ def draw_rotations(
 def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
     """In each round, the signed direction nearest each token: [batch, heads, rounds, length]."""
     batch, heads, length, _ = qk.shape
-    factors = bucket_factors(n_buckets)
+    factors, rotations = bucket_factors(n_buckets), rotations.float()
     buckets = qk.new_zeros(batch, heads, len(rotations), length, dtype=torch.int32)
     if not factors:
         return buckets

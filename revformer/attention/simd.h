@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <new>
+#include <exception>
 #include <vector>
 
 #if defined(__SSE__)
@@ -102,7 +102,8 @@ inline void transpose(const float* from, int64_t from_stride, float* to, int64_t
       for (int r = 0; r < 4; r++) _mm_storeu_ps(to + (n + r) * to_stride + m, x[r]);
 #else
       for (int r = 0; r < 4; r++)
-        for (int c = 0; c < 4; c++) to[(n + c) * to_stride + m + r] = from[(m + r) * from_stride + n + c];
+        for (int c = 0; c < 4; c++)
+          to[(n + c) * to_stride + m + r] = from[(m + r) * from_stride + n + c];
 #endif
     }
 }
@@ -156,7 +157,8 @@ struct Rows {  // [batch, heads, length, dim] in fp32 or, for inputs, bf16; cont
   void prefetch(int64_t head, int64_t token) const {
     if (!data) return;
     const char* from = is_bf16 ? (char*)row<uint16_t>(head, token) : (char*)row(head, token);
-    for (int64_t byte = 0; byte < dim * (is_bf16 ? 2 : 4); byte += 64) __builtin_prefetch(from + byte, 0, 2);
+    for (int64_t byte = 0; byte < dim * (is_bf16 ? 2 : 4); byte += 64)
+      __builtin_prefetch(from + byte, 0, 2);
   }
 };
 
@@ -174,9 +176,10 @@ int for_each_head(const Problem& p, bool backward) {
 #endif
     try {
       Head head(p, backward);
-      for (int64_t index = heads * worker / workers; index < heads * (worker + 1) / workers; index++)
+      const int64_t end = heads * (worker + 1) / workers;
+      for (int64_t index = heads * worker / workers; index < end; index++)
         backward ? head.backward(index) : head.forward(index);
-    } catch (const std::bad_alloc&) {
+    } catch (const std::exception&) {
       failed = 1;
     }
 #if defined(__SSE__)

@@ -22,7 +22,7 @@ class EncoderDecoder(TokenModel):
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
         if budget := parse_budget(config.memory_budget):  # both stacks await the backward pass
-            config = replace(config, memory_budget=f"{budget // 2}B")
+            config = replace(config, memory_budget=f"{budget // 2 or 1}B")
         super().__init__(replace(config, causal=False))
         self.decoder = Stack(replace(config, causal=True), cross_attention=True)
         self.head = Linear(config.dim, self.vocab_size)

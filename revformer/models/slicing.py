@@ -6,11 +6,12 @@ from last to first, handing the carries' gradients on. SLiM subtracts to get the
 back, which loses precision and cannot undo a window; here they come from a few snapshots.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from revformer.attention.padding import Packing
 from revformer.compiling import never_compiled
@@ -18,8 +19,10 @@ from revformer.errors import ConfigError, ReplayError
 from revformer.models.caches import Carry
 from revformer.models.snapshots import Snapshots
 from revformer.models.token_model import IGNORED, checked_targets, reduce
+from revformer.reversible.auxiliary import count_auxiliary_losses
+from revformer.reversible.diagnostics import graph_leaves
 from revformer.reversible.heap import release_holes_now
-from revformer.reversible.internals import is_sharded
+from revformer.reversible.internals import is_sharded, tree_leaves, tree_map
 from revformer.reversible.replay import RandomState, Recording
 
 SNAPSHOTS = 16
@@ -38,16 +41,18 @@ def sliced_loss(
         packing = Packing(mask)
         tokens = packing.pack(tokens)
         targets = packing.pack(targets).masked_fill(~packing.mask, IGNORED)
-    parameters = dict(model.named_parameters(prefix="model"))
-    if any(map(is_sharded, parameters.values())):
-        raise ConfigError("slice_len needs whole weights on each rank; use DDP rather than FSDP.")
-    trained = {name: p for name, p in parameters.items() if p.requires_grad}
-    slices = _Slices(model, tokens.clone(), targets.clone())
-    return reduce(_SlicedLoss.apply(slices, list(trained), *trained.values()), targets, reduction)
+    if getattr(model, "_is_replica", False) or any(map(is_sharded, model.parameters())):
+        raise ConfigError("slice_len does not work under FSDP or DataParallel; use DDP.")
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    n_auxiliary = count_auxiliary_losses()
+    total = _SlicedLoss.apply(_Slices(model, tokens.clone(), targets.clone()), *trained)
+    if total.requires_grad and count_auxiliary_losses() > n_auxiliary:
+        raise ConfigError("In slices, auxiliary losses get no gradient; set slice_len to None.")
+    return reduce(total, targets, reduction)
 
 
 class _Slices(nn.Module):
-    """A module, so that its call can be recorded, and made with other tensors as the weights."""
+    """A module, so that its call can be recorded."""
 
     def __init__(self, model: Any, tokens: Tensor, targets: Tensor) -> None:
         super().__init__()
@@ -80,7 +85,7 @@ class _SlicedLoss(torch.autograd.Function):
     """One node with the parameters as its inputs, so DDP hears of each gradient once."""
 
     @staticmethod
-    def forward(ctx: Any, slices: _Slices, names: list[str], *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, slices: _Slices, *parameters: Tensor) -> Tensor:
         losses, last = [], len(slices.tokens) - 1
 
         def step(index: int, border: _Border) -> _Border:
@@ -92,7 +97,9 @@ class _SlicedLoss(torch.autograd.Function):
             first = _Border([{} for _ in slices.model.stack.layers], RandomState([slices.device]))
             ctx.snapshots = Snapshots(first, SNAPSHOTS if any(ctx.needs_input_grad) else 0)
             step(last, ctx.snapshots.seek(last, step))
-        ctx.slices, ctx.names = slices, names
+        ctx.slices, ctx.identities = slices, [*map(id, parameters)]
+        is_half = slices.model.head.weight.element_size() < 4
+        ctx.is_coarse = is_half or torch.is_autocast_enabled(slices.device.type)
         ctx.save_for_backward(torch.stack(losses), *parameters)
         return torch.stack(losses).sum()
 
@@ -101,34 +108,72 @@ class _SlicedLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise ConfigError("A loss in slices has no second derivative; set slice_len to None.")
         slices, (losses, *parameters) = ctx.slices, ctx.saved_tensors
-        # Stand-ins, whose gradients set off no hooks.
-        weights = [parameter.detach().requires_grad_() for parameter in parameters]
-        named = dict(zip(ctx.names, weights, strict=True))
+        weights = [_leaf(parameter) for parameter in parameters]  # these set off no hooks
+        stand_ins = dict(zip(ctx.identities, weights, strict=True))
+        totals: list[Tensor | None] = [None] * len(weights)
         later: Carries = [{} for _ in slices.model.stack.layers]
         repeated = torch.empty_like(losses)
         for index in reversed(range(len(losses))):
-            with ctx.recording.restored(), torch.enable_grad():
+            with ctx.recording.second_run(alone=False), _substituted(slices, stand_ins):
                 border = ctx.snapshots.seek(index, lambda i, at: _cross(slices, i, at)[1])
                 border.random.restore()
-                before = [
-                    {n: x.detach().requires_grad_() for n, x in c.items()} for c in border.carries
-                ]
-                loss, after = functional_call(slices, named, (index, before))
-            repeated[index] = loss.detach()
-            pairs = [(loss, grad)] + [
-                (tensors[name], gradient)
-                for tensors, gradients in zip(after, later, strict=True)
-                for name, gradient in gradients.items()
-                if tensors[name].requires_grad
-            ]
-            leaves = [*weights, *(x for tensors in before for x in tensors.values())]
-            outputs, seeds = zip(*pairs, strict=True)
-            torch.autograd.backward(outputs, seeds, inputs=leaves)
-            later = [{n: x.grad for n, x in c.items() if x.grad is not None} for c in before]
+                before = tree_map(_leaf, border.carries)
+                loss, after = slices(index, before)
+            if index == len(losses) - 1:
+                _refuse_other_leaves(loss, [*weights, *tree_leaves(before)])
+            repeated[index], later = loss.detach(), _backward(loss, grad, before, after, later)
+            totals = [*map(_collect, totals, weights)]
         # Not to the bit: with gradients on, PyTorch may pick kernels that round otherwise.
-        if not torch.allclose(repeated, losses, rtol=1e-2, atol=1e-3, equal_nan=True):
+        tolerance = 2e-3 if ctx.is_coarse else 1e-5
+        if not torch.allclose(repeated, losses, tolerance, tolerance, equal_nan=True):
             raise ReplayError(
-                "A slice gave another loss in the backward pass, so its gradients are wrong. "
-                "Draw random numbers from torch's default generator, or set slice_len to None."
+                "A slice gave another loss in the backward pass, so its gradients are wrong. Draw "
+                "random numbers from torch's default generator, and keep hooks until backward."
             )
-        return None, None, *(weight.grad for weight in weights)
+        return None, *totals
+
+
+def _backward(
+    loss: Tensor, grad: Tensor, before: Carries, after: Carries, later: Carries
+) -> Carries:
+    """Go back through one slice, from the gradients of `after` to those of `before`."""
+    outputs, seeds = [loss], [grad]
+    for tensors, gradients in zip(after, later, strict=True):
+        names = [name for name in gradients if tensors[name].requires_grad]
+        outputs += [tensors[name] for name in names]
+        seeds += [gradients[name] for name in names]
+    torch.autograd.backward(outputs, seeds)
+    return [{n: x.grad for n, x in tensors.items() if x.grad is not None} for tensors in before]
+
+
+def _collect(total: Tensor | None, weight: Tensor) -> Tensor | None:
+    """Add in fp32 at least: in bf16, the shares of hundreds of slices would be rounded away."""
+    share, weight.grad = weight.grad, None
+    if share is None or total is None:
+        return total if share is None else share.to(torch.promote_types(share.dtype, torch.float32))
+    return total.add_(share)
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_()
+
+
+@contextmanager
+def _substituted(model: nn.Module, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+    """Replace parameters by identity. `functional_call` fails to restore those of tied modules."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            places: dict[str, Any] = module._parameters
+            undo.callback(places.update, dict(places))
+            places.update({name: stand_ins.get(id(p), p) for name, p in places.items()})
+        yield
+
+
+def _refuse_other_leaves(loss: Tensor, known: list[Tensor]) -> None:
+    identities = set(map(id, known))
+    for leaf in graph_leaves(loss):
+        if id(leaf) not in identities:
+            raise ConfigError(
+                f"A trainable tensor of shape {tuple(leaf.shape)} takes part in the loss, but in "
+                "slices only the model's parameters get gradients; register it as one."
+            )

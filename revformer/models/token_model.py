@@ -1,5 +1,6 @@
 """What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -7,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from revformer.compiling import never_compiled
 from revformer.errors import require_choice
 from revformer.models.config import ModelConfig
 from revformer.models.stack import Stack, automatic_chunks
+from revformer.reversible.internals import backward_id
+from revformer.reversible.module_state import ModuleState
 
 if TYPE_CHECKING:
     from revformer.data.tokenizer import Tokenizer
@@ -60,18 +64,29 @@ class TokenModel(nn.Module):
         targets = checked_targets(targets, hidden.shape[:2], mask, reduction)
         hidden, targets = hidden.flatten(0, 1), targets.flatten()
 
-        def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            return cross_entropy(head(hidden), targets, "sum")
-
         # A piece also reads the whole output matrix, so it should have as many rows as that.
         automatic = automatic_chunks(hidden, self.vocab_size, self.config.memory_budget)
         automatic = min(automatic, len(hidden) // hidden.shape[1])
         if (chunks := self.config.loss_chunks or automatic) <= 1:
-            total = loss(hidden, targets)
+            total = cross_entropy(head(hidden), targets, "sum")
         else:
-            pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
-            total = torch.stack([checkpoint(loss, *p, use_reentrant=False) for p in pieces]).sum()
+            total = _loss_in_pieces(head, hidden, targets, chunks)
         return reduce(total, targets, reduction)
+
+
+@never_compiled
+def _loss_in_pieces(head: nn.Module, hidden: Tensor, targets: Tensor, chunks: int) -> Tensor:
+    state = ModuleState(head)
+
+    def loss(hidden: Tensor, targets: Tensor) -> Tensor:
+        # By the backward pass, `functional_call` has taken its weights out of the head again.
+        with nullcontext() if backward_id() is None else state.restored():
+            return cross_entropy(head(hidden), targets, "sum")
+
+    pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
+    losses = [checkpoint(loss, *piece, use_reentrant=False) for piece in pieces]
+    state.settle()
+    return torch.stack(losses).sum()
 
 
 def checked_targets(

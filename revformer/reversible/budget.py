@@ -13,43 +13,64 @@ from torch import Tensor, nn
 from revformer.errors import ConfigError
 from revformer.reversible.saved import SavedTensors
 
-_CGROUP = Path("/sys/fs/cgroup")
 _UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{infix}b": base**power
+    prefix + ending: base**power
     for power, prefix in enumerate("kmgt", 1)
-    for infix, base in (("", 1000), ("i", 1024))
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+# Where a container's limit, its use and its reclaimable file cache stand, in both cgroup versions.
+_CGROUPS = [
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+]
 
 
 def parse_budget(budget: float | str | None, name: str = "memory_budget") -> int | None:
     """Bytes, from a number of them or from a text such as "512MiB" or "1.5 GB"."""
     if budget is None:
         return None
-    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", str(budget).lower())
+    found = re.fullmatch(
+        r"\s*((?:\d+\.?\d*|\.\d+)(?:e\+?\d{1,2})?)\s*([a-z]*)\s*", str(budget).lower()
+    )
     # A small bare number is more likely meant as gigabytes than as bytes.
     if not found or found[2] not in _UNITS or (not found[2] and float(found[1]) < 1024):
-        raise ConfigError(f"{name}={budget} is not a size; give it a unit, as in 512MiB or 8GB.")
-    return int(float(found[1]) * _UNITS[found[2]])
+        raise ConfigError(f"{name}={budget} is not a size with a unit, as in 512MiB or 8GB.")
+    return max(1, int(float(found[1]) * _UNITS[found[2]]))
 
 
-def free_memory(device: torch.device) -> int:
-    """What this process could still take: on the CPU, its share among the local ranks."""
+def free_memory(device: torch.device) -> int | None:
+    """What this process could still take, if known: on the CPU, its share among the local ranks."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     amounts = []
     with suppress(OSError, IndexError):
-        text = Path("/proc/meminfo").read_text()
-        amounts.append(int(re.findall(r"MemAvailable:\s*(\d+)", text)[0]) * 1024)
-    with suppress(OSError, ValueError):  # a container's limit
-        limit, used = (int((_CGROUP / f"memory.{n}").read_text()) for n in ("max", "current"))
-        amounts.append(limit - used)
+        amounts.append(_field(Path("/proc/meminfo"), "MemAvailable:") * 1024)
+    for folder, limit, use, cache in _CGROUPS:
+        with suppress(OSError, ValueError, IndexError):
+            most, used = (int(Path(folder, name).read_text()) for name in (limit, use))
+            amounts.append(most - used + _field(Path(folder, "memory.stat"), cache))
     if device.type != "cpu" or not amounts:
+        return None
+    return min(amounts) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def default_budget(device: torch.device) -> int:
+    if (free := free_memory(device)) is None:
         raise ConfigError(
             f'memory="auto" cannot tell how much memory is free on this {device.type}; '
             "give a memory_budget, as in 8GB."
         )
-    return min(amounts) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return free // 2
+
+
+def _field(file: Path, name: str) -> int:
+    return int(re.findall(rf"^{name}\s*(\d+)", file.read_text(), re.MULTILINE)[0])
 
 
 class Ledger:
@@ -66,7 +87,7 @@ class Ledger:
 
     def enter(self, saved: SavedTensors, sublayer: nn.Module, streams: Sequence[Tensor]) -> None:
         if self._budget is None:
-            self._budget = free_memory(streams[0].device) // 2
+            self._budget = default_budget(streams[0].device)
         size = _bytes(saved.tensors(), [*sublayer.parameters(), *sublayer.buffers()])
         self._largest = max(self._largest, size)
         if self.is_open:

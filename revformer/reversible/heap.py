@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 _STEPS_BETWEEN = 12  # what is handed back must be faulted in again, so not too often
-_SMALLEST_STREAM = 1 << 20
+_SMALLEST_STREAM, _LARGEST_KEPT = 1 << 20, 256 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -24,13 +24,14 @@ def keep_freed_memory() -> None:
     The very largest still go back at once, since holes of their size would cost too much.
     """
     if mallopt := _libc("mallopt"):
-        if not mallopt(_M_MMAP_THRESHOLD, 256 << 20):
+        if not mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT):
             mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most before glibc 2.35
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def release_holes(step_number: int, stream: Tensor) -> None:
-    if step_number > 0 and step_number % _STEPS_BETWEEN == 0:
+    # The largest streams are faulted in anew in any case, and their chunks leave a stream of holes.
+    if stream.nbytes >= _LARGEST_KEPT or (step_number > 0 and step_number % _STEPS_BETWEEN == 0):
         release_holes_now(stream.device, stream.nbytes)
 
 

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from revformer.data.tokenizer import read_tokenizer
+from revformer.errors import ConfigError
 from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.slicing import SNAPSHOTS
-from revformer.reversible.budget import free_memory, parse_budget
+from revformer.reversible.budget import default_budget, free_memory, parse_budget
 from revformer.reversible.internals import tree_leaves
 from revformer.training.optim import build_optimizers
 from revformer.training.run_config import RunConfig
@@ -39,19 +40,21 @@ class Estimate:
     parameters: int
     state: float  # weights, gradients and the optimizer's
     activations: float
-    free: int
+    free: int | None
     seconds: float
     steps: int
 
     def __str__(self) -> str:
         total = self.state + self.activations
-        verdict = "fits in" if total <= self.free else "DOES NOT FIT in"
+        verdict = ""
+        if self.free is not None:
+            fits = "fits in" if total <= self.free else "DOES NOT FIT in"
+            verdict = f", which {fits} the {_size(self.free)} that are free"
         return (
             f"Dry run: {self.parameters:,} parameters on {self.device}. Expected for each rank:\n"
             f"  weights, gradients, optimizer  {_size(self.state)}\n"
             f"  activations                    {_size(self.activations)}\n"
-            f"  memory                         {_size(total)}, which {verdict} the "
-            f"{_size(self.free)} that are free\n"
+            f"  memory                         {_size(total)}{verdict}\n"
             f"  step time                      {_duration(self.seconds)}, so "
             f"{_duration(self.seconds * self.steps)} for {self.steps:,} steps\n"
             "Not counted: PyTorch itself, the allocator's slack, communication and validation."
@@ -64,13 +67,21 @@ def estimate(config: RunConfig) -> Estimate:
     world = World(0, 1, pick_device(trainer.device))
     precision, free = world.resolve_precision(trainer.precision), free_memory(world.device)
     threads = trainer.threads or max(1, torch.get_num_threads() // trainer.nproc)
+    parameters, state = _count_state(config, precision)
+    # The probes are as wide as the model, so its shallowest version must fit with room to spare.
+    shallow = replace(config.model, depth=min(config.model.depth, 3 * len(config.model.pattern)))
+    if free is not None and 1.2 * _count_state(replace(config, model=shallow), precision)[1] > free:
+        raise ConfigError(
+            f"This model DOES NOT FIT: {parameters:,} parameters take {_size(state)} with their "
+            f"gradients and optimizer, and {_size(free)} are free. Lower model.dim or vocab_size."
+        )
     probe = _Probe(config, world, precision)
     with tuned_process(threads, trainer.deterministic):
         if config.model.memory != "auto":
             activations, a_pass, update = probe.whole(config.model.memory)
         else:
             rewound, stored = probe.whole("reversible"), probe.whole("store")
-            budget = parse_budget(config.model.memory_budget) or free // 2
+            budget = parse_budget(config.model.memory_budget) or default_budget(world.device)
             share = (
                 1
                 if budget > 2 * stored[0]
@@ -79,13 +90,12 @@ def estimate(config: RunConfig) -> Estimate:
             activations, a_pass, update = rewound + share * (stored - rewound)
     ranks = int(os.environ.get("WORLD_SIZE", trainer.nproc))
     passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
-    parameters, state = _count_state(config, precision)
     return Estimate(
         f"{ranks} x {world.device.type}, {precision}",
         parameters,
         state / (ranks if trainer.strategy == "fsdp" else 1),
         activations,
-        free // (trainer.nproc if world.device.type == "cpu" else 1),
+        free and free // (trainer.nproc if world.device.type == "cpu" else 1),
         passes * a_pass + update,
         trainer.steps,
     )
@@ -199,7 +209,9 @@ def _build(config: RunConfig) -> nn.Module:
 def _count_state(config: RunConfig, precision: str) -> tuple[int, int]:
     """The parameters, and the bytes of them, their gradients and the optimizer's averages."""
     with torch.device("meta"):
-        model = _build(config)
+        model: Any = _build(config)
+    if model.stack.positions:
+        model.stack.positions.check_length(config.data.seq_len)
     size = 0
     for optimizer in build_optimizers(model, config.optim, precision):
         copies = 4 if isinstance(optimizer, torch.optim.AdamW) else 3

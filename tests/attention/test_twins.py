@@ -1,6 +1,7 @@
 """Every kind of attention against its naive twin, on random shapes and masks."""
 
 import random
+import sys
 from functools import partial
 
 import pytest
@@ -148,3 +149,23 @@ def test_second_derivatives_through_the_kernels_match_the_naive_twin(kind, devic
         (first,) = torch.autograd.grad(function(*x).sin().sum(), x, create_graph=True)
         results.append(torch.autograd.grad(first.square().sum(), x)[0].double())
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_shows_in_its_own_head_and_in_no_other(kind, kernels, device):
+    shape = (2, 2, 100, 8)
+    q, k, v = torch.randn(3, *shape)
+    q[0, 0, 90, 0] = torch.nan
+    out = twins(kind, shape, random.Random(7))[0](q, k, v).flatten(0, 1)
+    assert out[0].isnan().any()
+    assert out[1:].isfinite().all()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_window_beyond_any_length_is_full_attention(causal, kernels, device):
+    q, k, v = torch.randn(3, 1, 2, 70, 8)
+    out = local.local_attention(q, k, v, window=sys.maxsize, causal=causal)
+    expected = full.naive_full_attention(*(x.double() for x in (q, k, v)), causal=causal)
+    torch.testing.assert_close(out.double(), expected, atol=1e-5, rtol=0)
+    with pytest.raises(ValueError, match="1 or more"):
+        local.local_attention(q, k, v, window=-30)

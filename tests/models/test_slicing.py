@@ -109,7 +109,7 @@ def test_memory_does_not_grow_with_the_length(monkeypatch):
 
 def train_two_steps(options):
     torch.manual_seed(0)
-    model = small(slice_len=options.pop("slice_len", 8))
+    model = small(depth=4, tie_layers=True, slice_len=options.pop("slice_len", 8))
     batches = torch.randint(50, (2, 2, 1, 30))
     if dist.is_initialized():
         wrapped, batches = DistributedDataParallel(model, **options), batches[:, dist.get_rank()]
@@ -120,6 +120,7 @@ def train_two_steps(options):
         optimizer.zero_grad()
         wrapped(x, targets=x).backward()
         optimizer.step()
+    assert [*map(id, model.parameters())] == [*map(id, optimizer.param_groups[0]["params"])]
     return grads(model)
 
 
@@ -162,6 +163,38 @@ def test_snapshots_reverse_a_chain_within_the_binomial_bound(n_states, capacity)
 def test_what_cannot_be_sliced_is_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         small(slice_len=8, **options)
+
+
+def test_what_would_get_no_gradient_is_refused():
+    model, x = small(slice_len=8), torch.randint(50, (1, 20))
+    outside = torch.zeros(16, requires_grad=True)
+    with (
+        model.embedding.register_forward_hook(lambda _, __, out: out + outside),
+        pytest.raises(ConfigError, match="register it as one"),
+    ):
+        model(x, targets=x).backward()
+    model.head.register_forward_hook(lambda _, __, out: revformer.add_auxiliary_loss(out.sum()))
+    with revformer.auxiliary_losses(), pytest.raises(ConfigError, match="auxiliary losses"):
+        model(x, targets=x)
+
+
+def test_a_slice_that_does_not_repeat_itself_is_an_error():
+    model, x, calls = small(slice_len=8), torch.randint(50, (1, 20)), []
+    model.embedding.register_forward_hook(lambda *_: calls.append(revformer.is_replaying()))
+    with model.embedding.register_forward_hook(lambda _, __, out: out + 0.05 * out.roll(1, -1)):
+        loss = model(x, targets=x)
+    with pytest.raises(revformer.ReplayError, match="another loss"):
+        loss.backward()
+    assert calls == [False] * 3 + [True] * 3
+
+
+@pytest.mark.parametrize("slice_len", [None, 8])
+def test_functional_call_reaches_a_loss_in_chunks(slice_len):
+    model, other = small(slice_len=slice_len, loss_chunks=2), small()
+    x, weights = torch.randint(50, (2, 20)), dict(other.named_parameters())
+    loss = torch.func.functional_call(model, weights, (x, None, x))
+    got = dict(zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True))
+    assert relative_error(got, loss_and_gradients(other, x, targets=x)[1]) < 1e-5
 
 
 def test_a_weight_changed_before_the_backward_pass_is_an_error():

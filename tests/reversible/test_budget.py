@@ -81,6 +81,7 @@ def test_a_budget_that_cannot_be_met_is_reported():
 
 def test_budgets_are_read_as_people_write_them():
     sizes = {"512MiB": 2**29, "1.5 GB": 1.5e9, "2gib": 2**31, 4096: 4096, 2e9: 2e9, "7B": 7}
+    sizes |= {"8G": 8e9, ".5GB": 5e8, "1Gi": 2**30}
     assert {text: parse_budget(text) for text in sizes} == sizes
     for text in 8, "8", "-1GB", "much", "8 bits", "nan":
         with pytest.raises(ConfigError, match="as in 512MiB"):

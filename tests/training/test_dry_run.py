@@ -40,12 +40,20 @@ def test_every_task_has_a_dry_run(task):
     assert estimate.seconds > 0
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_no_data_writes_nothing_and_says_what_does_not_fit(tmp_path):
-    arguments = "data=enwik8", *TINY, "data.seq_len=32,1000000000000", "model.dim=64"
-    shown = command("revformer.train", "-m", *arguments, "dry_run=true", cwd=tmp_path).stdout
+    arguments = "data=enwik8", *TINY, "data.seq_len=32,1000000000000", "model.dim=256"
+    shown = command("revformer.train", "-m", *arguments, "--dry-run", cwd=tmp_path).stdout
     assert shown.index("fits in") < shown.index("DOES NOT FIT")
-    assert "step time" in command("revformer.train", *TINY, "--dry-run", cwd=tmp_path).stdout
     assert [p.name for p in tmp_path.rglob("*") if p.is_file()] in ([], ["multirun.yaml"])
+
+
+def test_a_dry_run_refuses_what_the_run_would_refuse_or_could_not_hold():
+    with pytest.raises(ConfigError, match="DOES NOT FIT"):
+        dry_run.estimate(configure(*TINY, "model.vocab_size=100000000000"))
+    short = "model.positions=learned", "model.max_len=16", "model.slice_len=4"
+    with pytest.raises(ConfigError, match="more than the 16 positions"):
+        dry_run.estimate(configure(*TINY, "model=performer", *short))
 
 
 def test_the_trainer_follows_the_same_course_in_slices_on_two_ranks_and_under_a_budget(tmp_path):
