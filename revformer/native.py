@@ -36,9 +36,9 @@ def triton_runs_on(x: Tensor) -> bool:
     return _has_triton(x.device) if x.is_cuda else x.is_cpu and _triton_is_interpreted()
 
 
-def load_library(source: Path) -> ctypes.CDLL | None:
+def load_library(source: Path, with_torch: bool = False) -> ctypes.CDLL | None:
     """Build `source` for this processor, into the user's cache. None without a compiler."""
-    return None if os.environ.get("REVFORMER_KERNELS") == "0" else _load(source)
+    return None if os.environ.get("REVFORMER_KERNELS") == "0" else _load(source, with_torch)
 
 
 @cache
@@ -59,21 +59,22 @@ def _triton_is_interpreted() -> bool:
 
 
 @cache
-def _load(source: Path) -> ctypes.CDLL | None:
+def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split()]
+    linking = _torch_flags() if with_torch else []
     try:
         # The predefined macros name the compiler and the instruction set, so machines that share
         # a home directory never load each other's builds.
         macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
         code = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
-        identity = b"".join([*sorted(macros.splitlines()), _FLAGS.encode(), *code])
+        identity = b"".join([*sorted(macros.splitlines()), str([_FLAGS, linking]).encode(), *code])
         digest = hashlib.sha256(identity).hexdigest()[:16]
         name, folder = f"{source.stem}-{digest}.so", _cache_folder()
         if folder and (folder / name).exists():
             return ctypes.CDLL(str(folder / name))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch, name)
-            _run([*command, str(source), "-o", str(built)])
+            _run([*command, str(source), "-o", str(built), *linking])
             return ctypes.CDLL(str(built.replace(folder / name) if folder else built))
     except (OSError, subprocess.SubprocessError) as error:
         logger.warning(
@@ -83,6 +84,19 @@ def _load(source: Path) -> ctypes.CDLL | None:
             error,
         )
         return None
+
+
+def _torch_flags() -> list[str]:
+    """For code that uses PyTorch's own classes, and so must be built anew for each version."""
+    root = Path(torch.__file__).parent
+    return [
+        "-std=c++20",
+        f'-DBUILT_FOR_TORCH="{torch.__version__}"',
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{root / 'include'}",
+        f"-L{root / 'lib'}",
+        "-lc10",
+    ]
 
 
 def _run(command: list[str]) -> bytes:

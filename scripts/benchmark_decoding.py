@@ -11,7 +11,7 @@ from measuring import in_fresh_process
 
 from revformer.cli.console import table
 from revformer.models.decoding import Sampling
-from revformer.reversible.heap import keep_freed_memory
+from revformer.reversible.pool import keep_freed_memory
 
 
 def measure(name: str, length: int) -> float:

@@ -36,6 +36,7 @@ LENGTH, BATCH, RATES, SEEDS = 1024, 4, (1e-2, 2e-2, 4e-2), (0, 1)
 RATE_EXPONENT = -0.32
 SIZE = {"dim": 128, "depth": 4, "heads": 4}
 OURS = SIZE | {"max_len": LENGTH, "n_hashes": 2, "bucket_size": 32, "n_features": 64, "window": 64}
+OURS["memory"] = "auto"  # the same bits as in any other mode, sooner
 # The peers get the same hashes and features, and as much local attention as our presets have.
 MODELS = {
     "ordinary": partial(peers.ordinary_transformer, ff_dim=480, **OURS),

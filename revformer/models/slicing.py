@@ -21,8 +21,8 @@ from revformer.models.snapshots import Snapshots
 from revformer.models.token_model import IGNORED, checked_targets, reduce
 from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.diagnostics import graph_leaves
-from revformer.reversible.heap import release_holes_now
 from revformer.reversible.internals import is_sharded, tree_leaves, tree_map
+from revformer.reversible.pool import use_pool
 from revformer.reversible.replay import RandomState, Recording
 
 SNAPSHOTS = 16
@@ -59,10 +59,10 @@ class _Slices(nn.Module):
         self.model, self.device = model, tokens.device
         self.size = size = model.config.slice_len
         self.tokens, self.targets = tokens.split(size, 1), targets.split(size, 1)
+        use_pool(self, self.device, 4 * self.tokens[0].numel() * model.config.dim)
 
     def forward(self, index: int, before: Carries) -> tuple[Tensor, Carries]:
         model = self.model
-        release_holes_now(self.device, 4 * self.tokens[index].numel() * model.config.dim)
         carries = [Carry(index * self.size, tensors, {}) for tensors in before]
         hidden = model.stack(model.embed(self.tokens[index]), None, carries)
         loss = model.score(model.head, hidden, None, self.targets[index], "sum")

@@ -18,6 +18,7 @@ from revformer.reversible.internals import (
     graph_is_retained,
 )
 from revformer.reversible.module_state import Arguments
+from revformer.reversible.pool import use_pool
 from revformer.reversible.replay import RandomState, Recording, uncached_autocast
 from revformer.reversible.saved import SavedTensors, effective_memory, storing
 from revformer.reversible.tape import MemoryMode
@@ -120,6 +121,7 @@ class _FloatCall:
         self._kept: list[Tensor] | None = None
 
     def first_run(self, inputs: Sequence[Tensor], kwargs: dict[str, Any], memory: str) -> Any:
+        use_pool(self, inputs[0].device, inputs[0].nbytes)
         own = [x.clone() for x in inputs]  # the module may change them in place
         self._layouts = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in own]
         self._kwargs, self._draws = Arguments(kwargs, {}), _Draws(self._module, inputs)

@@ -19,13 +19,13 @@ from torch import Tensor, nn
 from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, StreamOverflowError, require_choice
 from revformer.reversible.budget import Ledger
-from revformer.reversible.heap import release_holes
 from revformer.reversible.internals import (
     after_backward,
     backward_id,
     graph_is_retained,
 )
 from revformer.reversible.module_state import Arguments, Backups
+from revformer.reversible.pool import release_holes, use_pool
 from revformer.reversible.recipes import Recipes
 from revformer.reversible.replay import Recording, uncached_autocast
 from revformer.reversible.saved import SavedTensors, effective_memory
@@ -103,6 +103,7 @@ class Tape:
 
     def start(self, inputs: Sequence[Tensor], bits: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Put two inputs on the grid, unless their `bits` are known, and return their carriers."""
+        use_pool(self, inputs[0].device, inputs[0].numel() * self.grid.carrier_dtype.itemsize)
         self.streams = list(bits or map(self.grid.zeros_like, inputs))
         for x, stream in zip(() if bits else inputs, self.streams, strict=False):
             self._add("the input", stream, x)
@@ -210,8 +211,8 @@ class Tape:
         return Recipes.starting_from(x, partial(self.grid.decode, bits, x.dtype))
 
     def _count_step(self) -> None:
-        release_holes(self._n_steps, self.streams[0])
         self._n_steps += 1
+        release_holes(self._n_steps, self.streams[0])
 
     def _views(self, step: Step, chunk: slice | None) -> tuple[Tensor, Tensor]:
         target, source = self.streams[step.target], self.streams[1 - step.target]

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from revformer.errors import ConfigError, RevformerError
-from revformer.reversible.heap import keep_freed_memory
 from revformer.reversible.internals import tree_map
+from revformer.reversible.pool import keep_freed_memory
 
 T = TypeVar("T")
 
