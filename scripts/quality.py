@@ -31,7 +31,7 @@ from revformer.training.run_config import RunConfig
 from revformer.training.tasks.config import Scoring
 from revformer.training.tasks.language import NextToken
 
-LENGTH, BATCH, RATES, SEEDS = 1024, 4, (1e-2, 2e-2, 4e-2), (0, 1)
+LENGTH, BATCH, RATES = 1024, 4, (1e-2, 2e-2, 4e-2)
 # The best rate falls with about this power of a run's length (Bjorck et al. 2024).
 RATE_EXPONENT = -0.32
 SIZE = {"dim": 128, "depth": 4, "heads": 4}
@@ -137,7 +137,9 @@ def run_all(flags: argparse.Namespace) -> dict[str, list[dict]]:
             fitting = int(flags.peer_seconds * short / best["seconds"][-1]) if is_peer else full
             steps = max(1, min(full, fitting))
             lr = float(f"{best['lr'] * (steps / short) ** RATE_EXPONENT:.2g}")
-            finals[name] = [pool.submit(train, flags, name, lr, s, steps, False) for s in SEEDS]
+            finals[name] = [
+                pool.submit(train, flags, name, lr, s, steps, False) for s in flags.seeds
+            ]
         return {name: [run.result() for run in runs] for name, runs in finals.items()}
 
 
@@ -189,6 +191,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="a text file, such as the first 1 MB of enwik8")
     parser.add_argument("--output", type=Path, default=Path("outputs/quality"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--tokens", type=int, default=3_000_000)
     parser.add_argument("--peer-seconds", type=float, default=200, help="the peers' time limit")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from revformer.attention import band_cpu, band_tiles
-from revformer.attention.band_spec import Band, dropout_scale
+from revformer.attention.band_spec import Band, BandInputs, dropout_scale
 from revformer.attention.kernel_support import differentiable, triton_supports
 from revformer.compiling import never_compiled
 
@@ -80,7 +80,7 @@ class _BandAttention(torch.autograd.Function):
         buckets, keys, ctx.band = rest
         ctx.backend = kernel_for(q, q if k is None else k, v) or band_tiles
         with torch.autocast(q.device.type, enabled=False):
-            out, logsumexp = ctx.backend.forward(q, k, v, *rest)
+            out, logsumexp = ctx.backend.forward(BandInputs(q, k, v, *rest))
         out = out.to(v.dtype)
         ctx.save_for_backward(q, k, v, buckets, keys, out, logsumexp)
         return out
@@ -92,8 +92,9 @@ class _BandAttention(torch.autograd.Function):
             if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
                 inputs = differentiable(x for x in (q, k, v) if x is not None)
                 q, k, v = inputs[0], None if k is None else inputs[1], inputs[-1]
-                merged, _ = band_tiles.forward(q, k, v, buckets, keys, ctx.band)
+                merged, _ = band_tiles.forward(BandInputs(q, k, v, buckets, keys, ctx.band))
                 grads = torch.autograd.grad(merged, inputs, grad.to(merged), create_graph=True)
             else:
-                grads = ctx.backend.backward(q, k, v, buckets, keys, ctx.band, out, logsumexp, grad)
+                given = BandInputs(q, k, v, buckets, keys, ctx.band)
+                grads = ctx.backend.backward(given, out, logsumexp, grad)
         return grads[0], None if k is None else grads[1], grads[-1], None, None, None

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from revformer.attention.band_spec import Band
+from revformer.attention.band_spec import BandInputs
 from revformer.attention.cpu_kernel import CpuKernel
 from revformer.attention.kernel_support import token_major
 from revformer.compiling import never_compiled
@@ -24,34 +23,27 @@ def supports(*heads: Tensor) -> bool:
     return _kernel.supports(*heads)
 
 
-def forward(
-    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
-) -> tuple[Tensor, Tensor]:
-    out, logsumexp = token_major(v).zero_(), v.new_empty(*v.shape[:3], 1, dtype=torch.float32)
-    _kernel(q=q, k=k, v=v, out=out, logsumexp=logsumexp, **_settings(buckets, keys, band))
+def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:
+    out = token_major(inputs.v).zero_()
+    logsumexp = out.new_empty(*out.shape[:3], 1)
+    _kernel(out=out, logsumexp=logsumexp, **_fields(inputs))
     return out, logsumexp
 
 
-def backward(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor,
-    buckets: Tensor,
-    keys: Tensor | None,
-    band: Band,
-    out: Tensor,
-    logsumexp: Tensor,
-    grad: Tensor,
-) -> list[Tensor]:
-    grads = {f"grad_{name}": token_major(q).zero_() for name in ("qv" if k is None else "qkv")}
-    settings = _settings(buckets, keys, band)
-    _kernel(q=q, k=k, v=v, out=out, logsumexp=logsumexp, grad=grad, **grads, **settings)
+def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
+    names = "qv" if inputs.k is None else "qkv"
+    grads = {f"grad_{name}": token_major(out).zero_() for name in names}
+    _kernel(out=out, logsumexp=logsumexp, grad=grad, **grads, **_fields(inputs))
     return list(grads.values())
 
 
-def _settings(buckets: Tensor, keys: Tensor | None, band: Band) -> dict[str, Any]:
+def _fields(inputs: BandInputs) -> dict[str, Any]:
+    q, k, v, buckets, keys, band = inputs
     names = "n_buckets before after include_self dropout_threshold scale"
     return {name: getattr(band, name) for name in names.split()} | {
+        "q": q,
+        "k": k,
+        "v": v,
         "rounds": buckets.shape[2],
         "buckets": buckets.int(),
         "dropout_keys": keys,

@@ -1,6 +1,7 @@
 """What every implementation of band attention agrees on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,15 @@ class Band:
     @property
     def dropout_threshold(self) -> int:
         return int(self.dropout * 2**32) - 2**31
+
+
+class BandInputs(NamedTuple):
+    q: Tensor
+    k: Tensor | None  # None for the queries at unit length
+    v: Tensor
+    buckets: Tensor
+    keys: Tensor | None  # of dropout
+    band: Band
 
 
 def unit_keys(qk: Tensor) -> Tensor:

@@ -6,13 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.band_spec import Band, dropout_scale, unit_keys
+from revformer.attention.band_spec import Band, BandInputs, dropout_scale, unit_keys
 
 
-def forward(
-    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
-) -> tuple[Tensor, Tensor]:
+def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:
     """Return the merged output and its logsumexp, which is -inf where a query saw no key."""
+    q, k, v, buckets, keys, band = inputs
     rounds = buckets.unbind(2)
     out, logsumexp = _one_round(q, k, v, rounds[0], keys, band)
     for round_buckets in rounds[1:]:
@@ -24,29 +23,20 @@ def forward(
     return torch.where(_alone(logsumexp, buckets), v, out), logsumexp
 
 
-def backward(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor,
-    buckets: Tensor,
-    keys: Tensor | None,
-    band: Band,
-    out: Tensor,
-    logsumexp: Tensor,
-    grad: Tensor,
-) -> list[Tensor]:
+def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
     """Differentiate one round at a time, given its share of the merged softmax."""
+    q, k, v, buckets, keys, band = inputs
     grad = grad.to(logsumexp.dtype)
-    inputs = [x.detach().requires_grad_() for x in (q, k, v) if x is not None]
-    q, k, v = inputs[0], None if k is None else inputs[1], inputs[-1]
-    totals = [torch.zeros_like(x, dtype=grad.dtype) for x in inputs[:-1]]
+    leaves = [x.detach().requires_grad_() for x in (q, k, v) if x is not None]
+    q, k, v = leaves[0], None if k is None else leaves[1], leaves[-1]
+    totals = [torch.zeros_like(x, dtype=grad.dtype) for x in leaves[:-1]]
     totals.append(grad * _alone(logsumexp, buckets))
     for round_buckets in buckets.unbind(2):
         with torch.enable_grad():
             part, part_logsumexp = _one_round(q, k, v, round_buckets, keys, band)
         grad_part = grad * (part_logsumexp - _finite(logsumexp)).exp()
         grad_logsumexp = (grad_part * (part - out)).sum(-1, keepdim=True)
-        grads = torch.autograd.grad((part, part_logsumexp), inputs, (grad_part, grad_logsumexp))
+        grads = torch.autograd.grad((part, part_logsumexp), leaves, (grad_part, grad_logsumexp))
         for total, addend in zip(totals, grads, strict=True):
             total += addend
     return totals

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.attention.band_spec import Band
+from revformer.attention.band_spec import BandInputs
 from revformer.attention.triton_rows import (
     accumulator,
     dense,
@@ -29,52 +29,32 @@ _TILE = 32
 _MOST_SORTED = 1 << 23  # tokens of all heads and rounds that are sorted in one go
 
 
-def forward(
-    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
-) -> tuple[Tensor, Tensor]:
-    out = accumulator(v)
-    logsumexp = out.new_full((*v.shape[:3], 1), -torch.inf)
-    with torch.cuda.device_of(q):
-        _each_round(_forward, q, k, v, buckets, keys, band, out, logsumexp)
+def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:
+    out = accumulator(inputs.v)
+    logsumexp = out.new_full((*out.shape[:3], 1), -torch.inf)
+    with torch.cuda.device_of(out):
+        _each_round(_forward, inputs, out, logsumexp)
     return out, logsumexp
 
 
-def backward(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor,
-    buckets: Tensor,
-    keys: Tensor | None,
-    band: Band,
-    out: Tensor,
-    logsumexp: Tensor,
-    grad: Tensor,
-) -> list[Tensor]:
-    grad, grads = dense(grad), [accumulator(x) for x in (q, k, v) if x is not None]
-    with torch.cuda.device_of(q):
+def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
+    grad, grads = dense(grad), [accumulator(x) for x in inputs[:3] if x is not None]
+    with torch.cuda.device_of(out):
         given = grad, logsumexp, row_dots(grad, dense(out))
         outputs = grads[0], grads[-2], grads[-1]
-        _each_round(_backward, q, k, v, buckets, keys, band, *given, *outputs)
+        _each_round(_backward, inputs, *given, *outputs)
     return grads
 
 
-def _each_round(
-    launch: Any,
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor,
-    buckets: Tensor,
-    keys: Tensor | None,
-    band: Band,
-    *tensors: Tensor,
-) -> None:
+def _each_round(launch: Any, inputs: BandInputs, *tensors: Tensor) -> None:
+    q, k, v, buckets, keys, band = inputs
     q, v, rounds = dense(q), dense(v), buckets.shape[2]
-    inputs = q, q if k is None else dense(k), v, buckets if keys is None else keys.contiguous()
+    given = q, q if k is None else dense(k), v, buckets if keys is None else keys.contiguous()
     # An upper bound, so that nobody waits for the device. Spare programs return at once.
     n_tiles = q.shape[2] // _TILE + band.n_buckets
     for number, (order, edges) in enumerate(_sorted_rounds(buckets, band.n_buckets), 1):
         launch[(len(order) * n_tiles,)](
-            *inputs, order, edges, *tensors, band.n_buckets, int(number == rounds),
+            *given, order, edges, *tensors, band.n_buckets, int(number == rounds),
             band.before, band.after, band.scale, band.dropout_threshold, 1 / (1 - band.dropout),
             **shape_of(q), TILE=_TILE,
             SELF=band.include_self, UNIT=k is None, DROPOUT=keys is not None, num_stages=1,

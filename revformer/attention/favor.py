@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from revformer.attention import favor_cpu, favor_plain
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums
+from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.attention.kernel_support import differentiable, triton_supports
 from revformer.attention.padding import as_mask, zero_padding
 from revformer.compiling import never_compiled
@@ -81,7 +81,7 @@ def favor_scan(
             out, *after = _Scan.apply(kernel, feature_map, q, k, v, *state, features, mask)
             state = RunningSums(*after)
         else:
-            out, state = favor_plain.scan(q, k, v, features, feature_map, mask, state)
+            out, state = favor_plain.scan(Scan(q, k, v, features, feature_map, mask, state))
     return zero_padding(out, mask, 2), state
 
 
@@ -132,8 +132,8 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, kernel: ModuleType, feature_map: str, *tensors: Any) -> tuple:
         q, k, v, sums, log_scale, features, mask = tensors
         ctx.kernel, ctx.feature_map = kernel, feature_map
-        before = RunningSums(sums, log_scale)
-        out, denominators, after = kernel.forward(q, k, v, features, feature_map, mask, before)
+        scan = Scan(q, k, v, features, feature_map, mask, RunningSums(sums, log_scale))
+        out, denominators, after = kernel.forward(scan)
         out = out.to(v.dtype)
         ctx.save_for_backward(*tensors, out, denominators)
         ctx.mark_non_differentiable(after.log_scale)
@@ -143,12 +143,12 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, grad_sums: Tensor, _: Tensor) -> tuple:
         *inputs, log_scale, features, mask, out, denominators = ctx.saved_tensors
         q, k, v, sums = inputs = differentiable(inputs) if torch.is_grad_enabled() else inputs
-        problem = q, k, v, features, ctx.feature_map, mask, RunningSums(sums, log_scale)
+        scan = Scan(q, k, v, features, ctx.feature_map, mask, RunningSums(sums, log_scale))
         with torch.autocast(q.device.type, enabled=False):
             if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
-                out, after = favor_plain.scan(*problem)
+                out, after = favor_plain.scan(scan)
                 outputs = out, after.sums
                 grads = torch.autograd.grad(outputs, inputs, (grad, grad_sums), create_graph=True)
             else:
-                grads = ctx.kernel.backward(*problem, out, denominators, grad, grad_sums)
+                grads = ctx.kernel.backward(scan, out, denominators, grad, grad_sums)
         return None, None, *grads, None, None, None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from revformer.attention.cpu_kernel import CpuKernel
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums
+from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.attention.kernel_support import token_major
 
 _kernel = CpuKernel(
@@ -19,53 +19,31 @@ _kernel = CpuKernel(
 supports = _kernel.supports
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-) -> tuple[Tensor, Tensor, RunningSums]:
-    out, denominators = token_major(v), v.new_empty(v.shape[:3], dtype=torch.float32)
-    state = RunningSums(*map(_own_copy, state))
-    settings = _settings(features, feature_map, mask, state)
-    _kernel(q=q, k=k, v=v, out=out, denominators=denominators, **settings)
+def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
+    out = token_major(inputs.v)
+    denominators, state = out.new_empty(out.shape[:3]), RunningSums(*map(_own_copy, inputs.state))
+    _kernel(out=out, denominators=denominators, **_fields(inputs._replace(state=state)))
     return out, denominators, state
 
 
 def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-    out: Tensor,
-    denominators: Tensor,
-    grad: Tensor,
-    grad_sums: Tensor,
+    inputs: Scan, out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor
 ) -> list[Tensor]:
-    grads = {f"grad_{name}": token_major(q) for name in "qkv"} | {"grad_sums": _own_copy(grad_sums)}
-    settings = _settings(features, feature_map, mask, state)
-    _kernel(q=q, k=k, v=v, out=out, denominators=denominators, grad=grad, **grads, **settings)
+    grads = {f"grad_{name}": token_major(out) for name in "qkv"}
+    grads["grad_sums"] = _own_copy(grad_sums)
+    _kernel(out=out, denominators=denominators, grad=grad, **grads, **_fields(inputs))
     return list(grads.values())
 
 
-def _settings(
-    features: Tensor, feature_map: str, mask: Tensor | None, state: RunningSums
-) -> dict[str, Any]:
-    return {
-        "n_features": len(features),
-        "is_relu": feature_map == "relu",
+def _fields(inputs: Scan) -> dict[str, Any]:
+    return {name: getattr(inputs, name) for name in ("q", "k", "v", "mask")} | {
+        "n_features": len(inputs.features),
+        "is_relu": inputs.feature_map == "relu",
         "relu_floor": RELU_FLOOR,
         "no_key": NO_KEY,
-        "features": features.float(),
-        "mask": mask,
-        "sums": state.sums.float(),
-        "log_scale": state.log_scale.float(),
+        "features": inputs.features.float(),
+        "sums": inputs.state.sums.float(),
+        "log_scale": inputs.state.log_scale.float(),
     }
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums
+from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.attention.padding import zero_padding
 
 _SEGMENT = 1024  # tokens in flight, in chunks that are handled all at once
@@ -23,32 +23,20 @@ def attend_to_all(
     return _ratio(_query_features(q, features, feature_map).to(sums.dtype) @ sums).to(dtype)
 
 
-def scan(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-) -> tuple[Tensor, RunningSums]:
-    outputs = []
-    for number, segment in enumerate(zip(*(x.split(_SEGMENT, 2) for x in (q, k, v)), strict=True)):
-        part = None if mask is None else mask[:, number * _SEGMENT : (number + 1) * _SEGMENT]
-        out, state = _scan_segment(*segment, features, feature_map, part, state)  # type: ignore[call-arg]
+def scan(inputs: Scan) -> tuple[Tensor, RunningSums]:
+    outputs, state = [], inputs.state
+    for number, (q, k, v) in enumerate(
+        zip(*(x.split(_SEGMENT, 2) for x in inputs[:3]), strict=True)
+    ):
+        tokens = slice(number * _SEGMENT, (number + 1) * _SEGMENT)
+        mask = None if inputs.mask is None else inputs.mask[:, tokens]
+        out, state = _scan_segment(inputs._replace(q=q, k=k, v=v, mask=mask, state=state))
         outputs.append(out.to(v.dtype).transpose(1, 2))
     return torch.cat(outputs, 1).transpose(1, 2), state
 
 
-def _scan_segment(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-) -> tuple[Tensor, RunningSums]:
+def _scan_segment(inputs: Scan) -> tuple[Tensor, RunningSums]:
+    q, k, v, features, feature_map, mask, state = inputs
     length = q.shape[2]
     # A chunk's own weights cost time in proportion to its size, the sums between chunks inversely.
     chunk = 1 if length == 1 else 128 if features.numel() >= 128 * 128 else 64

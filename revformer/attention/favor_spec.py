@@ -14,3 +14,15 @@ class RunningSums(NamedTuple):
 
     sums: Tensor  # [batch, heads, features, head_dim + 1], in fp32 or wider
     log_scale: Tensor  # [batch, heads]
+
+
+class Scan(NamedTuple):
+    """The inputs of a causal scan."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    features: Tensor
+    feature_map: str
+    mask: Tensor | None
+    state: RunningSums

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums
+from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.attention.kernel_support import token_major
 from revformer.attention.triton_rows import (
     block_for,
@@ -31,44 +31,26 @@ _FLOOR, _NO_KEY = tl.constexpr(RELU_FLOOR), tl.constexpr(NO_KEY)
 _MOST_SUMS = 1 << 26  # floats of work space, beyond which the heads take turns
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-) -> tuple[Tensor, Tensor, RunningSums]:
-    with torch.cuda.device_of(q):
-        scan = _Chunks(q, k, v, features, feature_map, mask, state)
-        out, sums = token_major(v, scan.v.dtype), scan.by_columns(state.sums)
+def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
+    with torch.cuda.device_of(inputs.q):
+        scan = _Chunks(inputs)
+        out, sums = token_major(scan.v, scan.v.dtype), scan.by_columns(inputs.state.sums)
         denominators = torch.empty_like(scan.peak)
         for heads, before in scan.sums_before(sums):
             scan.read(_outputs, heads, before, out, denominators)
-    return out, denominators, RunningSums(sums.mT, scan.borders[:, -1].view(q.shape[:2]).clone())
+    return out, denominators, RunningSums(sums.mT, scan.borders[:, -1].view(out.shape[:2]).clone())
 
 
 def backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    feature_map: str,
-    mask: Tensor | None,
-    state: RunningSums,
-    out: Tensor,
-    denominators: Tensor,
-    grad: Tensor,
-    grad_sums: Tensor,
+    inputs: Scan, out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor
 ) -> list[Tensor]:
-    with torch.cuda.device_of(q):
-        scan = _Chunks(q, k, v, features, feature_map, mask, state)
+    with torch.cuda.device_of(inputs.q):
+        scan = _Chunks(inputs)
         grad, inverse = dense(grad).to(scan.v.dtype), denominators.reciprocal()
         grad_denominators = -scan.padded(row_dots(grad, dense(out)), 0) * inverse
         given = grad, inverse, grad_denominators
-        grad_q, grad_k, grad_v = (token_major(v, grad.dtype) for _ in range(3))
-        for heads, before in scan.sums_before(scan.by_columns(state.sums)):
+        grad_q, grad_k, grad_v = (token_major(scan.v, grad.dtype) for _ in range(3))
+        for heads, before in scan.sums_before(scan.by_columns(inputs.state.sums)):
             scan.read(_query_gradients, heads, before, *given, grad_q)
         del before
         grad_sums, weights = scan.by_columns(grad_sums), scan.query_weights()
@@ -81,16 +63,8 @@ def backward(
 class _Chunks:
     """One call's tokens, with the numbers for each of them as [batch * heads, whole chunks]."""
 
-    def __init__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        features: Tensor,
-        feature_map: str,
-        mask: Tensor | None,
-        state: RunningSums,
-    ) -> None:
+    def __init__(self, inputs: Scan) -> None:
+        q, k, v, features, feature_map, mask, state = inputs
         batch, heads, length, dim = q.shape
         dtype = torch.float32 if v.dtype == torch.float16 else v.dtype  # fp16 lacks the range
         self.q, self.k, self.v = (dense(x).to(dtype) for x in (q, k, v))
