@@ -28,10 +28,45 @@ class Linear(nn.Linear):
             and _onednn_is_faster()
         ):
             return super().forward(input)
-        image = input.reshape(1, rows, 1, self.in_features).permute(0, 3, 1, 2)
-        # Dilation means nothing to a 1x1 kernel, but keeps one thread from falling back to MKL.
-        out = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)
-        return out.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
+        return _AsConvolution.apply(input, self.weight, self.bias)
+
+
+class _AsConvolution(torch.autograd.Function):
+    """One node in the graph, where the reshaping would add seven for each chunk of each layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        out = torch.convolution(_as_image(x), weight[:, :, None, None], bias, *_SETTINGS)
+        # Detached, or autograd would refuse changes in place, as to any view that is made here.
+        return _as_rows(out, x.shape[:-1]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        given = _as_image(grad), _as_image(x), weight[:, :, None, None], [len(weight)]
+        grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
+            *given, *_SETTINGS, ctx.needs_input_grad
+        )
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _as_rows(grad_x, x.shape[:-1]) if for_x else None,
+            grad_weight[:, :, 0, 0] if for_weight else None,
+            grad_bias if for_bias else None,
+        )
+
+
+# Stride, padding, dilation, transposed, output padding and groups. Dilation means nothing to a
+# 1x1 kernel, but keeps one thread from falling back to MKL.
+_SETTINGS: Any = [1, 1], [0, 0], [2, 2], False, [0, 0], 1
+
+
+def _as_image(x: Tensor) -> Tensor:
+    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _as_rows(image: Tensor, leading: torch.Size) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(*leading, -1)
 
 
 @cache
