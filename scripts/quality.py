@@ -31,7 +31,7 @@ from revformer.training.run_config import RunConfig
 from revformer.training.tasks.config import Scoring
 from revformer.training.tasks.language import NextToken
 
-LENGTH, BATCH, RATES = 1024, 4, (1e-2, 2e-2, 4e-2)
+LENGTH, BATCH, RATES = 1024, 4, (5e-3, 1e-2, 2e-2, 4e-2)
 # The best rate falls with about this power of a run's length (Bjorck et al. 2024).
 RATE_EXPONENT = -0.32
 SIZE = {"dim": 128, "depth": 4, "heads": 4}
@@ -126,7 +126,8 @@ def run_all(flags: argparse.Namespace) -> dict[str, list[dict]]:
     with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
         trials = {}
         for name in flags.models:
-            short = max(1, full // (30 if name in PEER_OF.values() else 12))
+            # Short trials favour the highest rate on offer, but the peers are too slow for more.
+            short = max(1, full // (30 if name in PEER_OF.values() else 4))
             trials[name, short] = [
                 pool.submit(train, flags, name, r, 0, short, True) for r in RATES
             ]

@@ -12,6 +12,8 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,17 @@ def use_pool(owner: object, device: torch.device, stream_bytes: int) -> None:
     if device.type == "cpu" and stream_bytes >= _SMALLEST_STREAM and (pool := _pool()):
         pool.count_users(1)
         weakref.finalize(owner, pool.count_users, -1)
+
+
+@contextmanager
+def open_pool(device: torch.device) -> Iterator[None]:
+    """Around a training loop, so that each step finds the pages of the last."""
+    pool = _pool() if device.type == "cpu" else None
+    with ExitStack() as undo:
+        if pool:
+            pool.count_users(1)
+            undo.callback(pool.count_users, -1)
+        yield
 
 
 def release_holes(step_number: int, stream: Tensor) -> None:

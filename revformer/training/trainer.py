@@ -18,6 +18,7 @@ from revformer.errors import DivergedError
 from revformer.models.attention import redraw_features
 from revformer.models.decoding import evaluating
 from revformer.reversible.internals import is_sharded
+from revformer.reversible.pool import open_pool
 from revformer.training import state
 from revformer.training.checkpoint import (
     MODEL,
@@ -84,7 +85,8 @@ class Trainer:
         ):
             try:
                 self._set_up(None if resume is None else Path(resume))
-                self._loop(signals)
+                with open_pool(self._world.device):
+                    self._loop(signals)
                 finished = True
             finally:
                 if self._reporter:
