@@ -30,9 +30,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
     depths.set(title="Memory by depth", xlabel="layers", ylabel="MiB of activations")
 
     for axes in lengths, depths:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.3 * axes.get_ylim()[1])  # with room for the legend
         if axes.lines:
-            axes.legend(frameon=False)
+            axes.legend(frameon=False, loc="upper left", fontsize=9)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "revformer"}):

@@ -20,7 +20,7 @@ class ShortConvolution(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Near the identity: a random start costs reversible models 2% in bits per byte."""
+        """Near the identity: reversible models above all learn less from a random start."""
         bound = 0.3 * len(self.weight) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         with torch.no_grad():

@@ -105,8 +105,9 @@ class Tape:
         """Put two inputs on the grid, unless their `bits` are known, and return their carriers."""
         use_pool(self, inputs[0].device, inputs[0].numel() * self.grid.carrier_dtype.itemsize)
         self.streams = list(bits or map(self.grid.zeros_like, inputs))
-        for x, stream in zip(() if bits else inputs, self.streams, strict=False):
-            self._add("the input", stream, x)
+        if not bits:
+            for x, stream in zip(inputs, self.streams, strict=True):
+                self._add("the input", stream, x)
         self._blanks = [self.grid.blank(stream) for stream in self.streams]
         return [carry(x, blank) for x, blank in zip(inputs, self._blanks, strict=True)]
 
