@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
+from revformer.reversible.internals import storages_in
 from revformer.reversible.saved import SavedTensors
 
 _UNITS = {"": 1, "b": 1} | {
@@ -88,7 +89,9 @@ class Ledger:
     def enter(self, saved: SavedTensors, sublayer: nn.Module, streams: Sequence[Tensor]) -> None:
         if self._budget is None:
             self._budget = default_budget(streams[0].device)
-        size = _bytes(saved.tensors(), [*sublayer.parameters(), *sublayer.buffers()])
+        held_anyway = storages_in([*sublayer.parameters(), *sublayer.buffers()])
+        storages = storages_in(saved.tensors())
+        size = sum(storages[key].nbytes() for key in storages.keys() - held_anyway.keys())
         self._largest = max(self._largest, size)
         if self.is_open:
             self._kept.append((saved, size))
@@ -112,12 +115,3 @@ class Ledger:
                 "with every sublayer rewound; use fewer or shorter sequences in a pass.",
                 stacklevel=1,
             )
-
-
-def _bytes(tensors: Iterable[Tensor], held_anyway: Iterable[Tensor]) -> int:
-    def sizes(tensors: Iterable[Tensor]) -> dict[int, int]:
-        dense = (x for x in tensors if x.layout == torch.strided)
-        return {id(storage): storage.nbytes() for storage in (x.untyped_storage() for x in dense)}
-
-    shared = sizes(held_anyway)
-    return sum(size for key, size in sizes(tensors).items() if key not in shared)

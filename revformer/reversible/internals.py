@@ -37,6 +37,12 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
+def storages_in(nest: object) -> dict[int, torch.UntypedStorage]:
+    """The distinct storages of the dense tensors in `nest`, by identity."""
+    dense = (x for x in tree_leaves(nest) if isinstance(x, Tensor) and x.layout == torch.strided)
+    return {id(storage): storage for storage in (x.untyped_storage() for x in dense)}
+
+
 def version(tensor: Tensor) -> int:
     """The count of in-place changes, which inference tensors do not keep."""
     return 0 if tensor.is_inference() else tensor._version

@@ -48,5 +48,8 @@ def add(stream: Tensor, update: Tensor, scale: float, direction: int) -> Tensor 
 
 def _as_sheets(stream: Tensor) -> Tensor | None:
     """View a stream, or a chunk of its rows, as [sheets, rows, columns] with dense sheets."""
-    sheets = stream.reshape(-1, *stream.shape[-2:])
-    return sheets if sheets.data_ptr() == stream.data_ptr() and sheets[0].is_contiguous() else None
+    try:
+        sheets = stream.view(-1, *stream.shape[-2:])
+    except RuntimeError:  # its leading dimensions do not merge
+        return None
+    return sheets if sheets[0].is_contiguous() else None

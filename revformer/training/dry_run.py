@@ -23,7 +23,7 @@ from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.slicing import SNAPSHOTS
 from revformer.reversible.budget import default_budget, free_memory, parse_budget
-from revformer.reversible.internals import tree_leaves
+from revformer.reversible.internals import storages_in
 from revformer.training.optim import build_optimizers
 from revformer.training.run_config import RunConfig
 from revformer.training.tasks.registry import TASKS
@@ -176,8 +176,8 @@ class _LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
+        given = storages_in((args, kwargs))
+        for key, storage in storages_in(result).items():
             if key not in given:
                 self._count(storage.nbytes())
                 weakref.finalize(storage, self._count, -storage.nbytes())
@@ -186,11 +186,6 @@ class _LiveTensors(TorchDispatchMode):
     def _count(self, change: int) -> None:
         self.now += change
         self.peak = max(self.peak, self.now)
-
-
-def _storages(nest: Any) -> dict[int, Any]:
-    storages = (x.untyped_storage() for x in tree_leaves(nest) if isinstance(x, Tensor))
-    return {id(storage): storage for storage in storages}
 
 
 def _completed(config: RunConfig) -> RunConfig:
