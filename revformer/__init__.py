@@ -25,12 +25,12 @@ from revformer.reversible.invertible import Invertible, check_inverse
 from revformer.reversible.replay import is_replaying
 
 if TYPE_CHECKING:
+    from revformer.runs.load import load
     from revformer.training.config import TrainerConfig
-    from revformer.training.loading import load
     from revformer.training.optim import OptimConfig
+    from revformer.training.reporting.wandb import WandbConfig
     from revformer.training.task import Task
     from revformer.training.trainer import Trainer
-    from revformer.training.wandb_logger import WandbConfig
 
 __all__ = [
     "AdditiveCoupling",
@@ -74,16 +74,16 @@ __all__ = [
 
 # Those who use only the layers do not pay for importing the trainer.
 _TRAINING = {
-    "OptimConfig": "optim",
-    "Task": "task",
-    "Trainer": "trainer",
-    "TrainerConfig": "config",
-    "WandbConfig": "wandb_logger",
-    "load": "loading",
+    "OptimConfig": "training.optim",
+    "Task": "training.task",
+    "Trainer": "training.trainer",
+    "TrainerConfig": "training.config",
+    "WandbConfig": "training.reporting.wandb",
+    "load": "runs.load",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _TRAINING:
         raise AttributeError(f"module 'revformer' has no attribute {name!r}")
-    return getattr(import_module(f"revformer.training.{_TRAINING[name]}"), name)
+    return getattr(import_module(f"revformer.{_TRAINING[name]}"), name)

@@ -9,8 +9,8 @@ from typing import Any
 
 from revformer.cli.console import cell, is_first_rank, run_command, table
 from revformer.errors import RevformerError
-from revformer.training.evaluation import EvaluationOptions, evaluate
-from revformer.training.sweep import runs_in
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.sweep import runs_in
 
 logger = logging.getLogger(__name__)
 

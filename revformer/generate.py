@@ -15,9 +15,9 @@ from revformer.errors import ConfigError
 from revformer.models.decoding import Sampling
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import LanguageModel
-from revformer.training.loading import load
-from revformer.training.metrics import printable
-from revformer.training.world import pick_device
+from revformer.runs.load import load
+from revformer.training.distributed.world import pick_device
+from revformer.training.reporting.metrics import printable
 
 
 def main() -> None:

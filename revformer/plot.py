@@ -5,8 +5,8 @@ from pathlib import Path
 
 from revformer.cli.console import run_command
 from revformer.errors import RevformerError
-from revformer.training.metrics import read_metrics
-from revformer.training.sweep import runs_in
+from revformer.runs.sweep import runs_in
+from revformer.training.reporting.metrics import read_metrics
 
 
 def main() -> None:

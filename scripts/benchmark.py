@@ -25,7 +25,7 @@ from measuring import allocate_gradients, in_fresh_process, peak_mib, seconds
 
 from revformer.cli.console import table
 from revformer.models.layers import Linear
-from revformer.training.world import has_bf16
+from revformer.training.distributed.world import has_bf16
 
 
 def measure(case: Case, device: str, with_memory: bool) -> dict[str, float]:

@@ -17,11 +17,11 @@ from revformer.cli import hydra_app
 from revformer.cli.composition import to_run_config
 from revformer.cli.console import table
 from revformer.data.built_in import standard_library
-from revformer.training.metrics import Reporter
-from revformer.training.run import run
-from revformer.training.tasks.language import NextToken
+from revformer.runs.tasks.language import NextToken
+from revformer.runs.train import run
+from revformer.training.distributed.world import World
+from revformer.training.reporting.metrics import Reporter
 from revformer.training.trainer import Trainer
-from revformer.training.world import World
 
 
 def overhead(folder: Path) -> None:

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import revformer
 from revformer.cli.console import table
 from revformer.reversible.diagnostics import relative_error
-from revformer.training.launch import launch
+from revformer.training.distributed.launch import launch
 
 DIM = 32
 LIBRARIES = ["revformer", "reformer-pytorch", "performer-pytorch", "RevTorch", "MemCNN"]

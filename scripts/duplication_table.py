@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from revformer.cli.console import run_command, table
-from revformer.training.evaluation import EvaluationOptions, evaluate
+from revformer.runs.evaluate import EvaluationOptions, evaluate
 
 PUBLISHED = {8: 100.0, 4: 99.9, 2: 99.4, 1: 91.9}  # Kitaev et al. 2020, Table 2, row LSH-4
 

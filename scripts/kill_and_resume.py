@@ -12,14 +12,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from revformer.training.checkpoint import (
+from revformer.training.checkpoints.format import (
     MODEL,
     OPTIMIZER,
     find_checkpoint,
     list_checkpoints,
     step_of,
 )
-from revformer.training.metrics import read_metrics
+from revformer.training.reporting.metrics import read_metrics
 
 SETTINGS = (
     "model.pattern=[lsh,favor] model.dim=32 model.depth=2 model.dropout=0.1 model.redraw_every=3 "

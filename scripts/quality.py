@@ -26,10 +26,10 @@ from revformer.cli.console import run_command, table
 from revformer.data.config import DataConfig
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DivergedError, StreamOverflowError
-from revformer.training.metrics import read_metrics
-from revformer.training.run_config import RunConfig
-from revformer.training.tasks.config import Scoring
-from revformer.training.tasks.language import NextToken
+from revformer.runs.config import RunConfig
+from revformer.runs.tasks.config import Scoring
+from revformer.runs.tasks.language import NextToken
+from revformer.training.reporting.metrics import read_metrics
 
 LENGTH, BATCH, RATES = 1024, 4, (5e-3, 1e-2, 2e-2, 4e-2)
 # The best rate falls with about this power of a run's length (Bjorck et al. 2024).

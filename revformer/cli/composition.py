@@ -9,9 +9,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from revformer.cli.overrides import KEYS, key_of, unknown_key
 from revformer.errors import ConfigError
-from revformer.training.checkpoint import find_checkpoint
-from revformer.training.run_config import RunConfig
-from revformer.training.run_directory import flatten
+from revformer.runs.config import RunConfig
+from revformer.training.checkpoints.directory import flatten
+from revformer.training.checkpoints.format import find_checkpoint
 
 
 def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:

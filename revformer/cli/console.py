@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from revformer.errors import RevformerError
-from revformer.training.launch import exit_now, show_warnings
-from revformer.training.world import is_launched
+from revformer.training.distributed.launch import exit_now, show_warnings
+from revformer.training.distributed.world import is_launched
 
 
 def run_command(command: Callable[[], Any]) -> None:

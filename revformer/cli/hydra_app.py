@@ -26,12 +26,12 @@ from revformer.cli.composition import to_run_config
 from revformer.cli.console import is_first_rank, table
 from revformer.cli.overrides import key_of, prepare_arguments
 from revformer.errors import ConfigError, RevformerError
-from revformer.training.checkpoint import is_checkpoint
-from revformer.training.dry_run import estimate
-from revformer.training.run import run
-from revformer.training.run_config import RunConfig
-from revformer.training.sweep import job_labels, list_jobs, run_job
-from revformer.training.world import World, is_launched
+from revformer.runs.config import RunConfig
+from revformer.runs.dry_run import estimate
+from revformer.runs.sweep import job_labels, list_jobs, run_job
+from revformer.runs.train import run
+from revformer.training.checkpoints.format import is_checkpoint
+from revformer.training.distributed.world import World, is_launched
 
 _PACKAGE = Path(__file__).parent.parent
 CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())

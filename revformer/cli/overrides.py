@@ -9,8 +9,8 @@ from pathlib import Path
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from revformer.errors import ConfigError
-from revformer.training.run_config import RunConfig
-from revformer.training.run_directory import flatten
+from revformer.runs.config import RunConfig
+from revformer.training.checkpoints.directory import flatten
 
 KEYS = list(flatten(asdict(RunConfig())))
 

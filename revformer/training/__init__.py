@@ -1,1 +1,1 @@
-"""The one trainer, and all that a run needs around it."""
+"""The `Trainer`, and all that someone needs who calls it from Python."""

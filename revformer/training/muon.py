@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.reversible.internals import is_sharded
-from revformer.training.state import shard_like
+from revformer.training.checkpoints.tensors import shard_like
 
 
 class Float32Muon(torch.optim.Muon):

@@ -19,8 +19,9 @@ from revformer.models.attention import redraw_features
 from revformer.models.decoding import evaluating
 from revformer.reversible.internals import is_sharded
 from revformer.reversible.pool import open_pool
-from revformer.training import state
-from revformer.training.checkpoint import (
+from revformer.training.checkpoints import tensors as state
+from revformer.training.checkpoints.directory import RunDirectory
+from revformer.training.checkpoints.format import (
     MODEL,
     OPTIMIZER,
     TOKENIZER,
@@ -29,16 +30,15 @@ from revformer.training.checkpoint import (
     find_checkpoint,
 )
 from revformer.training.config import TrainerConfig
-from revformer.training.launch import launch
-from revformer.training.metrics import Reporter
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.parallel import ParallelModel
+from revformer.training.distributed.signals import Interrupted, StopSignals
+from revformer.training.distributed.world import World, is_launched, tuned_process
 from revformer.training.optim import OptimConfig, build_optimizers
-from revformer.training.parallel import ParallelModel
-from revformer.training.run_directory import RunDirectory
-from revformer.training.signals import Interrupted, StopSignals
+from revformer.training.reporting.metrics import Reporter
+from revformer.training.reporting.wandb import WandbConfig, WandbLogger
 from revformer.training.task import Task
 from revformer.training.validation import validate
-from revformer.training.wandb_logger import WandbConfig, WandbLogger
-from revformer.training.world import World, is_launched, tuned_process
 
 
 class Trainer:

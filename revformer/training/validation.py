@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from revformer.models.decoding import evaluating
+from revformer.training.distributed.world import World
 from revformer.training.task import Task
-from revformer.training.world import World
 
 
 def validate(

@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from revformer.training.evaluation import EvaluationOptions, evaluate
-from revformer.training.run import open_task
-from revformer.training.sweep import list_jobs
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.sweep import list_jobs
+from revformer.runs.train import open_task
 from tests.released import record
 from tests.training.runs import column, command, configure, train
 

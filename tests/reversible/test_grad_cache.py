@@ -20,7 +20,7 @@ from revformer import (
     cached_forward,
     gather_ranks,
 )
-from revformer.training.launch import launch
+from revformer.training.distributed.launch import launch
 from tests.support import (
     Lambda,
     Mlp,

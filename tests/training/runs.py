@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 from revformer.cli import hydra_app
 from revformer.cli.composition import to_run_config
-from revformer.training.checkpoint import list_checkpoints
-from revformer.training.metrics import read_metrics
-from revformer.training.run import run
+from revformer.runs.train import run
+from revformer.training.checkpoints.format import list_checkpoints
+from revformer.training.reporting.metrics import read_metrics
 from tests.support import assert_equal, sample_text
 
 ROOT = Path(__file__).parents[2]

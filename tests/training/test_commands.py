@@ -13,8 +13,8 @@ import revformer
 from revformer.cli.hydra_app import CONF
 from revformer.cli.overrides import prepare_arguments
 from revformer.errors import ConfigError, DataError, RevformerError
-from revformer.training.evaluation import EvaluationOptions, evaluate
-from revformer.training.run import build_model, open_task
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.train import build_model, open_task
 from tests.support import sample_text, write_tokenizer
 from tests.training.runs import ROOT, TINY, column, command, configure, tiny, train
 
@@ -165,7 +165,7 @@ def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_p
     with torch.device("meta"):
         build_model(open_task(configure(*overrides)))
     small = [*TINY, "trainer.steps=2", "trainer.eval_tokens=200", "model.local_heads=0"]
-    score = revformer.training.run.run(configure(*overrides, *small), tmp_path / "run")
+    score = revformer.runs.train.run(configure(*overrides, *small), tmp_path / "run")
     result = evaluate(tmp_path / "run", EvaluationOptions(tokens=200))
     assert result.get("bpb", result["loss"]) == score < 10
 

@@ -3,7 +3,7 @@ import torch
 
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
-from revformer.training import dry_run
+from revformer.runs import dry_run
 from tests.support import peak_tensor_bytes
 from tests.training.runs import TINY, column, command, configure, train
 

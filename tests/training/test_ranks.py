@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from revformer.training.checkpoint import list_checkpoints
+from revformer.training.checkpoints.format import list_checkpoints
 from tests.training.runs import (
     assert_same_run,
     background,
@@ -48,7 +48,7 @@ def test_tied_layers_under_ddp_match_one_process(find_unused, tmp_path):
 
 
 def test_ranks_draw_different_data_and_masks(tmp_path, monkeypatch):
-    from revformer.training.tasks.language import NextToken
+    from revformer.runs.tasks.language import NextToken
 
     seen, loss = [], NextToken.loss
 

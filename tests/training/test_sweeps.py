@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from revformer.training.sweep import claim_slot, list_jobs, run_job
+from revformer.runs.sweep import claim_slot, list_jobs, run_job
 from tests.training.runs import (
     assert_same_run,
     background,

@@ -6,8 +6,8 @@ import torch
 
 import revformer
 from revformer.errors import DataError
-from revformer.training.evaluation import EvaluationOptions, evaluate
-from revformer.training.run import open_task
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.train import open_task
 from tests.training.runs import column, command, configure, tiny, train, weights
 
 QUICK = [

@@ -10,8 +10,8 @@ from torch import nn
 import revformer
 from revformer import OptimConfig, Task, Trainer, TrainerConfig
 from revformer.errors import CheckpointError, ConfigError, DivergedError
-from revformer.training.checkpoint import list_checkpoints
-from revformer.training.launch import RankError
+from revformer.training.checkpoints.format import list_checkpoints
+from revformer.training.distributed.launch import RankError
 from revformer.training.muon import Float32Muon
 from tests.support import Mlp, assert_equal, make_stack
 from tests.training.runs import column, weights

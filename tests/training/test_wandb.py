@@ -5,7 +5,7 @@ import struct
 
 from wandb.proto.wandb_internal_pb2 import Record
 
-from revformer.training.wandb_logger import WandbConfig, WandbLogger
+from revformer.training.reporting.wandb import WandbConfig, WandbLogger
 from tests.training.runs import column, train
 
 BLOCK = 32768

@@ -10,7 +10,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from revformer.training.launch import launch
+from revformer.training.distributed.launch import launch
 from tests.support import set_memory
 from tests.training.runs import ROOT, command
 from tests.wrappers.matrix import as_under_torchrun, snapshot

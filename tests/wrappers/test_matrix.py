@@ -2,7 +2,7 @@ from functools import cache, partial
 
 import pytest
 
-from revformer.training.launch import launch
+from revformer.training.distributed.launch import launch
 from tests.support import assert_equal
 from tests.wrappers.matrix import CASES, NATIVE, STEPS, THIRD_PARTY, run_cells
 

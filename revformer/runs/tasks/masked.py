@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from revformer.data.sampling import mix
 from revformer.errors import ConfigError
 from revformer.models.token_model import IGNORED
-from revformer.training.tasks.base import ConfiguredTask, padded, token_accuracy
-from revformer.training.tasks.language import NextToken
+from revformer.runs.tasks.base import ConfiguredTask, padded, token_accuracy
+from revformer.runs.tasks.language import NextToken
 
 
 class MaskedTokens(NextToken):

@@ -11,7 +11,7 @@ from revformer.errors import ConfigError
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.reversible.diagnostics import unused_parameters
 from revformer.training.config import TrainerConfig
-from revformer.training.world import World
+from revformer.training.distributed.world import World
 
 
 class ParallelModel:

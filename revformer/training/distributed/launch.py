@@ -23,8 +23,8 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from revformer.errors import ConfigError, RevformerError
-from revformer.training.signals import Interrupted, StopSignals
-from revformer.training.world import backend_for, pick_device
+from revformer.training.distributed.signals import Interrupted, StopSignals
+from revformer.training.distributed.world import backend_for, pick_device
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from revformer.errors import ConfigError, DataError, require_at_least
-from revformer.training.checkpoint import Checkpoint, find_checkpoint
-from revformer.training.launch import launch
-from revformer.training.loading import restore_model, saved_tokenizer
-from revformer.training.run_config import RunConfig
-from revformer.training.tasks.base import ConfiguredTask
-from revformer.training.tasks.config import Scoring
-from revformer.training.tasks.registry import TASKS
+from revformer.runs.config import RunConfig
+from revformer.runs.load import restore_model, saved_tokenizer
+from revformer.runs.registry import TASKS
+from revformer.runs.tasks.base import ConfiguredTask
+from revformer.runs.tasks.config import Scoring
+from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.world import World, is_launched, tuned_process
 from revformer.training.validation import validate
-from revformer.training.world import World, is_launched, tuned_process
 
 
 @dataclass(frozen=True)

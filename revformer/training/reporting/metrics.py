@@ -10,8 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from revformer.training.run_directory import write_atomically, writing
-from revformer.training.wandb_logger import WandbLogger
+from revformer.training.checkpoints.directory import write_atomically, writing
+from revformer.training.reporting.wandb import WandbLogger
 
 _SECONDS_BETWEEN_LINES = 10
 

@@ -10,16 +10,16 @@ import torch
 from revformer.data.sampling import mix
 from revformer.data.tokenizer import read_tokenizer
 from revformer.errors import ConfigError
-from revformer.training.checkpoint import MODEL, find_checkpoint
-from revformer.training.launch import launch
-from revformer.training.loading import saved_tokenizer
-from revformer.training.run_config import RunConfig
-from revformer.training.state import load_model, model_tensors
-from revformer.training.tasks.base import ConfiguredTask
-from revformer.training.tasks.config import Scoring
-from revformer.training.tasks.registry import TASKS
+from revformer.runs.config import RunConfig
+from revformer.runs.load import saved_tokenizer
+from revformer.runs.registry import TASKS
+from revformer.runs.tasks.base import ConfiguredTask
+from revformer.runs.tasks.config import Scoring
+from revformer.training.checkpoints.format import MODEL, find_checkpoint
+from revformer.training.checkpoints.tensors import load_model, model_tensors
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.world import is_launched
 from revformer.training.trainer import Trainer
-from revformer.training.world import is_launched
 
 
 def run(config: RunConfig, directory: Path) -> float:

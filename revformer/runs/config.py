@@ -7,11 +7,11 @@ from typing import Any
 from revformer.data.config import DataConfig
 from revformer.errors import CheckpointError, ConfigError
 from revformer.models.config import ModelConfig
-from revformer.training.checkpoint import Checkpoint
+from revformer.runs.tasks.config import TaskConfig
+from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.config import TrainerConfig
 from revformer.training.optim import OptimConfig
-from revformer.training.tasks.config import TaskConfig
-from revformer.training.wandb_logger import WandbConfig
+from revformer.training.reporting.wandb import WandbConfig
 
 
 @dataclass

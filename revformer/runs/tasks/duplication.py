@@ -12,9 +12,9 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
-from revformer.training.run_config import RunConfig
-from revformer.training.tasks.base import ConfiguredTask, token_accuracy
-from revformer.training.tasks.config import Scoring
+from revformer.runs.config import RunConfig
+from revformer.runs.tasks.base import ConfiguredTask, token_accuracy
+from revformer.runs.tasks.config import Scoring
 
 _DEFAULT_TOKENS = 131_072
 

@@ -13,9 +13,9 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
-from revformer.training.run_config import RunConfig
-from revformer.training.tasks.base import ConfiguredTask
-from revformer.training.tasks.config import Scoring
+from revformer.runs.config import RunConfig
+from revformer.runs.tasks.base import ConfiguredTask
+from revformer.runs.tasks.config import Scoring
 
 
 class NextToken(ConfiguredTask):

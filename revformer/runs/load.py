@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from revformer.data.tokenizer import FileTokenizer, Tokenizer
-from revformer.training.checkpoint import MODEL, TOKENIZER, Checkpoint, find_checkpoint
-from revformer.training.run_config import RunConfig
-from revformer.training.state import load_model
-from revformer.training.tasks.registry import TASKS
+from revformer.runs.config import RunConfig
+from revformer.runs.registry import TASKS
+from revformer.training.checkpoints.format import MODEL, TOKENIZER, Checkpoint, find_checkpoint
+from revformer.training.checkpoints.tensors import load_model
 
 
 def load(

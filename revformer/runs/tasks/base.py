@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.token_model import IGNORED, cross_entropy
-from revformer.training.run_config import RunConfig
+from revformer.runs.config import RunConfig
+from revformer.runs.tasks.config import Scoring
 from revformer.training.task import Task
-from revformer.training.tasks.config import Scoring
 
 
 class ConfiguredTask(Task):

@@ -24,10 +24,10 @@ from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.slicing import SNAPSHOTS
 from revformer.reversible.budget import default_budget, free_memory, parse_budget
 from revformer.reversible.internals import storages_in
+from revformer.runs.config import RunConfig
+from revformer.runs.registry import TASKS
+from revformer.training.distributed.world import World, pick_device, tuned_process
 from revformer.training.optim import build_optimizers
-from revformer.training.run_config import RunConfig
-from revformer.training.tasks.registry import TASKS
-from revformer.training.world import World, pick_device, tuned_process
 
 LARGEST_PROBE = {"cpu": 1 << 22, "cuda": 1 << 26}  # elements of a stream
 

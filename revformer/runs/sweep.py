@@ -17,10 +17,10 @@ import torch
 from filelock import FileLock, Timeout
 
 from revformer.errors import CheckpointError, DivergedError, RevformerError, StreamOverflowError
-from revformer.training.checkpoint import list_checkpoints
-from revformer.training.run import open_task, run_task
-from revformer.training.run_config import RunConfig
-from revformer.training.run_directory import write_atomically
+from revformer.runs.config import RunConfig
+from revformer.runs.train import open_task, run_task
+from revformer.training.checkpoints.directory import write_atomically
+from revformer.training.checkpoints.format import list_checkpoints
 
 logger = logging.getLogger(__name__)
 

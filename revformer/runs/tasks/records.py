@@ -18,9 +18,9 @@ from revformer.errors import ConfigError, DataError
 from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.token_model import IGNORED
-from revformer.training.run_config import RunConfig
-from revformer.training.tasks.base import ConfiguredTask, padded, token_accuracy
-from revformer.training.tasks.config import Scoring
+from revformer.runs.config import RunConfig
+from revformer.runs.tasks.base import ConfiguredTask, padded, token_accuracy
+from revformer.runs.tasks.config import Scoring
 
 logger = logging.getLogger(__name__)
 

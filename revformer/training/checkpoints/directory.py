@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from revformer.errors import CheckpointError
-from revformer.training.checkpoint import (
+from revformer.training.checkpoints.format import (
     Checkpoint,
     find_checkpoint,
     list_checkpoints,

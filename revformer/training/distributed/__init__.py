@@ -1,0 +1,1 @@
+"""Ranks: starting them, spreading a model over them, and stopping them together."""
