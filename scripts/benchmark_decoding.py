@@ -9,9 +9,9 @@ import torch
 from benchmark_cases import MODELS
 from measuring import in_fresh_process
 
+from revformer.allocator import keep_freed_memory
 from revformer.cli.console import table
 from revformer.models.decoding import Sampling
-from revformer.reversible.pool import keep_freed_memory
 
 
 def measure(name: str, length: int) -> float:

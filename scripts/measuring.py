@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from revformer.reversible.pool import keep_freed_memory
+from revformer.allocator import keep_freed_memory
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from revformer.attention import band_cpu, band_tiles
 from revformer.attention.band_spec import Band, BandInputs, dropout_scale
 from revformer.attention.kernel_support import differentiable, triton_supports
-from revformer.compiling import never_compiled
+from revformer.torch_private import never_compiled
 
 
 @never_compiled

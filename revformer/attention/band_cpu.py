@@ -7,7 +7,7 @@ from torch import Tensor
 from revformer.attention.band_spec import BandInputs
 from revformer.attention.cpu_kernel import CpuKernel
 from revformer.attention.kernel_support import token_major
-from revformer.compiling import never_compiled
+from revformer.torch_private import never_compiled
 
 _kernel = CpuKernel(
     "band.cpp",

@@ -18,8 +18,8 @@ from revformer.attention import favor_cpu, favor_plain
 from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.attention.kernel_support import differentiable, triton_supports
 from revformer.attention.padding import as_mask, zero_padding
-from revformer.compiling import never_compiled
 from revformer.native import are_ordinary
+from revformer.torch_private import never_compiled
 
 
 def draw_features(

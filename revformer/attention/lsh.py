@@ -16,9 +16,9 @@ from revformer.attention.band import band_attention, naive_band_attention
 from revformer.attention.band_spec import Band
 from revformer.attention.kernel_support import triton_supports
 from revformer.attention.padding import zero_padding
-from revformer.compiling import never_compiled
 from revformer.errors import ConfigError
 from revformer.native import are_ordinary
+from revformer.torch_private import never_compiled
 
 _LARGEST_FACTOR = 64
 

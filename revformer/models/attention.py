@@ -20,13 +20,13 @@ from revformer.attention.lsh import (
     lsh_band,
 )
 from revformer.attention.padding import Packing, as_mask, zero_padding
-from revformer.compiling import never_compiled
 from revformer.errors import require_at_least, require_choice, require_probability
 from revformer.models.caches import Carry, KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
 from revformer.models.convolution import ShortConvolution
 from revformer.models.layers import Linear
 from revformer.models.positions import rotate
+from revformer.torch_private import never_compiled
 
 
 class SelfAttention(nn.Module):

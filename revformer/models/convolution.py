@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.native import are_ordinary, triton_runs_on
-from revformer.reversible.recipes import rebuildable
+from revformer.reversible.replay.recipes import rebuildable
 
 
 class ShortConvolution(nn.Module):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revformer.reversible.recipes import rebuildable
+from revformer.reversible.replay.recipes import rebuildable
 
 
 class Linear(nn.Linear):

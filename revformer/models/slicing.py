@@ -13,17 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from revformer.allocator import use_pool
 from revformer.attention.padding import Packing
-from revformer.compiling import never_compiled
 from revformer.errors import ConfigError, ReplayError
 from revformer.models.caches import Carry
-from revformer.models.snapshots import Snapshots
 from revformer.models.token_model import IGNORED, checked_targets, reduce
 from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.diagnostics import graph_leaves
-from revformer.reversible.internals import is_sharded, tree_leaves, tree_map
-from revformer.reversible.pool import use_pool
-from revformer.reversible.replay import RandomState, Recording
+from revformer.reversible.replay.recording import RandomState, Recording
+from revformer.reversible.snapshots import Snapshots
+from revformer.torch_private import is_sharded, never_compiled, tree_leaves, tree_map
 
 SNAPSHOTS = 16
 

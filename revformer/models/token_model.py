@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from revformer.compiling import never_compiled
 from revformer.errors import require_choice
 from revformer.models.config import ModelConfig
 from revformer.models.stack import Stack, automatic_chunks
-from revformer.reversible.internals import backward_id
-from revformer.reversible.module_state import ModuleState
+from revformer.reversible.replay.module_state import ModuleState
+from revformer.torch_private import backward_id, never_compiled
 
 if TYPE_CHECKING:
     from revformer.data.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from revformer.compiling import never_compiled
-from revformer.reversible.replay import is_replaying
+from revformer.reversible.replay.recording import is_replaying
+from revformer.torch_private import never_compiled
 
 
 class _ThreadState(threading.local):

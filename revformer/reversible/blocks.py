@@ -6,12 +6,11 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
-from revformer.compiling import never_compiled
 from revformer.errors import ReplayError, require_at_least, require_probability
 from revformer.reversible.budget import parse_budget
-from revformer.reversible.internals import has_forward_hooks, tree_leaves, version
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
+from revformer.torch_private import has_forward_hooks, never_compiled, tree_leaves, version
 
 Kwargs = Mapping[str, Any]
 PerBlock = Kwargs | Sequence[Kwargs | None] | None

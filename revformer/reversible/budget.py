@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
-from revformer.reversible.internals import storages_in
-from revformer.reversible.saved import SavedTensors
+from revformer.reversible.replay.saved import SavedTensors
+from revformer.torch_private import storages_in
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + ending: base**power

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.internals import tree_leaves
-from revformer.reversible.replay import Recording
+from revformer.reversible.replay.recording import Recording
 from revformer.reversible.tape import MemoryMode
+from revformer.torch_private import tree_leaves
 
 
 def unused_parameters(model: nn.Module, loss: Any) -> list[str]:

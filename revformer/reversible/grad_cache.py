@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from revformer.errors import ReplayError, require_at_least
 from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.diagnostics import graph_leaves
-from revformer.reversible.internals import can_skip_sync, tree_leaves, tree_map
-from revformer.reversible.module_state import Arguments
-from revformer.reversible.replay import Recording
+from revformer.reversible.replay.module_state import Arguments
+from revformer.reversible.replay.recording import Recording
+from revformer.torch_private import can_skip_sync, tree_leaves, tree_map
 
 Represent = Callable[[Any], Tensor]
 

@@ -16,20 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.compiling import never_compiled
+from revformer.allocator import release_holes, use_pool
 from revformer.errors import ReplayError, StreamOverflowError, require_choice
 from revformer.reversible.budget import Ledger
-from revformer.reversible.internals import (
+from revformer.reversible.replay.module_state import Arguments, Backups
+from revformer.reversible.replay.recipes import Recipes
+from revformer.reversible.replay.recording import Recording, uncached_autocast
+from revformer.reversible.replay.saved import SavedTensors, effective_memory
+from revformer.reversible.streams import Grid, carry, first_mismatch, join
+from revformer.torch_private import (
     after_backward,
     backward_id,
     graph_is_retained,
+    never_compiled,
 )
-from revformer.reversible.module_state import Arguments, Backups
-from revformer.reversible.pool import release_holes, use_pool
-from revformer.reversible.recipes import Recipes
-from revformer.reversible.replay import Recording, uncached_autocast
-from revformer.reversible.saved import SavedTensors, effective_memory
-from revformer.reversible.streams import Grid, carry, first_mismatch, join
 
 MEMORY_MODES = ("reversible", "checkpoint", "store")
 

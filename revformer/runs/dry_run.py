@@ -23,9 +23,9 @@ from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.slicing import SNAPSHOTS
 from revformer.reversible.budget import default_budget, free_memory, parse_budget
-from revformer.reversible.internals import storages_in
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import TASKS
+from revformer.torch_private import storages_in
 from revformer.training.distributed.world import World, pick_device, tuned_process
 from revformer.training.optim import build_optimizers
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.internals import is_sharded
+from revformer.torch_private import is_sharded
 from revformer.training.checkpoints.tensors import shard_like
 
 

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from revformer.allocator import open_pool
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention import redraw_features
 from revformer.models.decoding import evaluating
-from revformer.reversible.internals import is_sharded
-from revformer.reversible.pool import open_pool
+from revformer.torch_private import is_sharded
 from revformer.training.checkpoints import tensors as state
 from revformer.training.checkpoints.directory import RunDirectory
 from revformer.training.checkpoints.format import (

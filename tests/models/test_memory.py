@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from revformer import ReformerLM
-from revformer.reversible import recipes
+from revformer.reversible.replay import recipes
 from tests.models.test_language_model import every_kind, small, tokens
 from tests.support import assert_modes_agree, peak_tensor_bytes
 

@@ -11,7 +11,7 @@ import revformer
 from revformer.errors import ConfigError
 from revformer.models import positions, slicing
 from revformer.models.caches import Carry
-from revformer.models.snapshots import Snapshots
+from revformer.reversible.snapshots import Snapshots
 from revformer.training.distributed.launch import launch
 from tests.support import assert_equal, assert_modes_agree, grads, peak_tensor_bytes, relative_error
 

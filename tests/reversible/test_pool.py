@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool is for
 
 PRELUDE = """
 import os, random, re, threading, torch
-from revformer.reversible.pool import use_pool
+from revformer.allocator import use_pool
 
 def mib(field):
     return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024

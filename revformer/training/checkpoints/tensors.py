@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from revformer.errors import CheckpointError
-from revformer.reversible.internals import is_sharded
+from revformer.torch_private import is_sharded
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

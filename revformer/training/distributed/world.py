@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from revformer.allocator import keep_freed_memory
 from revformer.errors import ConfigError, RevformerError
-from revformer.reversible.internals import tree_map
-from revformer.reversible.pool import keep_freed_memory
+from revformer.torch_private import tree_map
 
 T = TypeVar("T")
 

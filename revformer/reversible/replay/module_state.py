@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from revformer.reversible.internals import (
+from revformer.torch_private import (
     NormWithStatistics,
     is_sharded,
     tree_flatten,

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from revformer.errors import ReplayError
-from revformer.reversible.internals import after_backward, backward_id, version
 from revformer.reversible.streams import Grid
+from revformer.torch_private import after_backward, backward_id, version
 
 _PROBE_SIZE = 256
 

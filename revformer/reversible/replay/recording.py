@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from revformer.errors import ReplayError
-from revformer.reversible.module_state import ModuleState
+from revformer.reversible.replay.module_state import ModuleState
 
 # Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
 # leaves the devices of `DataParallel` working side by side.

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.compiling import never_compiled
-from revformer.reversible.chain import HeldOutput, Probe
-from revformer.reversible.internals import graph_is_retained
-from revformer.reversible.invertible import SelfInverting, call_invertibly
+from revformer.reversible.invertible.chain import HeldOutput, Probe
+from revformer.reversible.invertible.module import SelfInverting, call_invertibly
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import Step, Tape
+from revformer.torch_private import graph_is_retained, never_compiled
 
 
 class _Coupling(SelfInverting):

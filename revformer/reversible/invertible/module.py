@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.compiling import never_compiled
+from revformer.allocator import use_pool
 from revformer.errors import ReplayError
-from revformer.reversible.chain import HeldOutput, Probe
 from revformer.reversible.diagnostics import relative_error
-from revformer.reversible.internals import (
-    graph_is_retained,
-)
-from revformer.reversible.module_state import Arguments
-from revformer.reversible.pool import use_pool
-from revformer.reversible.replay import RandomState, Recording, uncached_autocast
-from revformer.reversible.saved import SavedTensors, effective_memory, storing
+from revformer.reversible.invertible.chain import HeldOutput, Probe
+from revformer.reversible.replay.module_state import Arguments
+from revformer.reversible.replay.recording import RandomState, Recording, uncached_autocast
+from revformer.reversible.replay.saved import SavedTensors, effective_memory, storing
 from revformer.reversible.tape import MemoryMode
+from revformer.torch_private import (
+    graph_is_retained,
+    never_compiled,
+)
 
 Direction = Callable[..., Any]
 

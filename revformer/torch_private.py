@@ -1,6 +1,7 @@
-"""The private functions of PyTorch that the engine relies on, in one place."""
+"""The private functions of PyTorch that revformer relies on, in one place."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = ["NormWithStatistics", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def backward_id() -> int | None:
@@ -51,3 +54,8 @@ def version(tensor: Tensor) -> int:
 def is_sharded(tensor: object) -> bool:
     """Whether `tensor` is a DTensor, without the import of `torch.distributed.tensor`."""
     return hasattr(tensor, "device_mesh")
+
+
+def never_compiled(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without its second of imports at decoration."""
+    return cast(_Function, torch._disable_dynamo(function))

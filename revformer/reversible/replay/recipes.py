@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from revformer.reversible.internals import version
+from revformer.torch_private import version
 
 # In elements. Below these the memory is not worth a few percent of time.
 SMALLEST = {"cpu": 1 << 21, "other": 1 << 25}

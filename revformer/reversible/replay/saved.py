@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.errors import ReplayError
-from revformer.reversible.internals import after_backward, backward_id, graph_is_retained, version
-from revformer.reversible.recipes import Recipes, following
+from revformer.reversible.replay.recipes import Recipes, following
+from revformer.torch_private import after_backward, backward_id, graph_is_retained, version
 
 
 class _ThreadState(threading.local):

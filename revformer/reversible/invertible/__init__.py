@@ -1,0 +1,1 @@
+"""Modules whose inputs follow from their outputs, and chains of them."""
