@@ -9,10 +9,12 @@ import hashlib
 import importlib.util
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -66,10 +68,10 @@ def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
         # The predefined macros name the compiler and the instruction set, so machines that share
         # a home directory never load each other's builds.
         macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-        code = [path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h")))]
+        code = _with_headers(source)
         identity = b"".join([*sorted(macros.splitlines()), str([_FLAGS, linking]).encode(), *code])
         digest = hashlib.sha256(identity).hexdigest()[:16]
-        name, folder = f"{source.stem}-{digest}.so", _cache_folder()
+        name, folder = f"{source.parent.name}-{digest}.so", _cache_folder()
         if folder and (folder / name).exists():
             return ctypes.CDLL(str(folder / name))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -80,10 +82,17 @@ def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
         logger.warning(
             "%s could not be built (%s), so plain PyTorch runs in its place, which is slower. "
             "Install g++, or name a compiler with OpenMP in CXX.",
-            source.name,
+            source,
             error,
         )
         return None
+
+
+def _with_headers(source: Path) -> Iterator[bytes]:
+    """The text of `source`, and of every header of ours that it includes, directly or not."""
+    yield (code := source.read_bytes())
+    for name in re.findall(rb'^#include "(.+)"', code, re.MULTILINE):
+        yield from _with_headers(source.parent / name.decode())
 
 
 def _torch_flags() -> list[str]:
