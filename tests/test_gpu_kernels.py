@@ -9,7 +9,7 @@ import torch
 
 from revformer import ReformerLM
 from revformer.attention import favor, lsh
-from revformer.attention.kernel_support import triton_supports
+from revformer.kernels.dispatch import triton_supports
 from revformer.models.convolution import ShortConvolution
 from tests.attention.test_twins import output_and_gradients, twins
 from tests.reversible.test_streams import assert_step_matches_its_twin
@@ -45,7 +45,7 @@ def test_attention_matches_its_naive_twin(kind, causal, size):
 
 
 def test_a_long_scan_passes_gradients_through_its_state_while_heads_take_turns(size, monkeypatch):
-    monkeypatch.setattr("revformer.attention.favor_triton._MOST_SUMS", 1)
+    monkeypatch.setattr("revformer.kernels.favor.gpu._MOST_SUMS", 1)
     *inputs, weights = torch.randn(4, 1, 2, 2100 + size, 4)
     features = favor.draw_features(8, 4).to(weights.device)
 

@@ -44,11 +44,11 @@ def test_an_install_trains_sweeps_evaluates_and_generates(source, python, tmp_pa
         return call(python, "-m", f"revformer.{module}", *arguments, cwd=empty)
 
     probe = (
-        "import torch, revformer.attention.band_cpu as kernel\n"
+        "import torch, revformer.kernels.band.cpu as kernel\n"
         "print(kernel.__file__, kernel.supports(*torch.ones(3, 1)))"
     )
     assert call(python, "-c", probe, cwd=empty).endswith(
-        "site-packages/revformer/attention/band_cpu.py True\n"
+        "site-packages/revformer/kernels/band/cpu.py True\n"
     )
     small = [*TINY, "trainer.eval_tokens=300"]
     run("train", *small, "trainer.nproc=2", "hydra.run.dir=run")

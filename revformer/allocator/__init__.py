@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.native import load_library
+from revformer.kernels.build import load_library
 
 _SMALLEST_STREAM = 1 << 20
 _STEPS_BETWEEN_TRIMS = 12  # what is handed back must be faulted in again, so not too often

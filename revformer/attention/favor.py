@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention import favor_cpu, favor_plain
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
-from revformer.attention.kernel_support import differentiable, triton_supports
 from revformer.attention.padding import as_mask, zero_padding
-from revformer.native import are_ordinary
+from revformer.kernels.build import are_ordinary
+from revformer.kernels.dispatch import differentiable, triton_supports
+from revformer.kernels.favor import cpu as favor_cpu
+from revformer.kernels.favor import plain as favor_plain
+from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.torch_private import never_compiled
 
 
@@ -119,7 +120,7 @@ def _kernel_for(q: Tensor, k: Tensor, v: Tensor, features: Tensor) -> ModuleType
     if features.requires_grad or not are_ordinary(q, features):
         return None
     if triton_supports(q, k, v):
-        from revformer.attention import favor_triton
+        from revformer.kernels.favor import gpu as favor_triton
 
         return favor_triton
     return favor_cpu if favor_cpu.supports(q, k, v) else None

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from revformer.attention import band_cpu
 from revformer.attention.local import local_attention
 from revformer.attention.padding import Packing, zero_padding
+from revformer.kernels.band import cpu as band_cpu
 
 _QUERY_BLOCK = 256
 

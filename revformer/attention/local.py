@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from revformer.attention.band import band_attention, kernel_for, naive_band_attention
-from revformer.attention.band_spec import Band
 from revformer.attention.padding import Packing
+from revformer.kernels.band import band_attention, kernel_for, naive_band_attention
+from revformer.kernels.band.spec import Band
 
 
 def local_attention(

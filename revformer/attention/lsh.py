@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.band import band_attention, naive_band_attention
-from revformer.attention.band_spec import Band
-from revformer.attention.kernel_support import triton_supports
 from revformer.attention.padding import zero_padding
 from revformer.errors import ConfigError
-from revformer.native import are_ordinary
+from revformer.kernels.band import band_attention, naive_band_attention
+from revformer.kernels.band.spec import Band
+from revformer.kernels.build import are_ordinary
+from revformer.kernels.dispatch import triton_supports
 from revformer.torch_private import never_compiled
 
 _LARGEST_FACTOR = 64
@@ -115,7 +115,7 @@ def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
     if not factors:
         return buckets
     if triton_supports(qk) and rotations.shape[2] == qk.shape[3] and are_ordinary(qk, rotations):
-        from revformer.attention import hash_triton
+        from revformer.kernels.hashing import gpu as hash_triton
 
         if max(factors) <= hash_triton.LARGEST_FACTOR:
             hash_triton.hash_into(buckets, qk, rotations, factors)

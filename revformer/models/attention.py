@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.favor import draw_features, favor_attention, favor_scan
-from revformer.attention.favor_spec import FEATURE_MAPS, RunningSums
 from revformer.attention.full import cross_attention, full_attention
 from revformer.attention.local import local_attention
 from revformer.attention.lsh import (
@@ -21,6 +20,7 @@ from revformer.attention.lsh import (
 )
 from revformer.attention.padding import Packing, as_mask, zero_padding
 from revformer.errors import require_at_least, require_choice, require_probability
+from revformer.kernels.favor.spec import FEATURE_MAPS, RunningSums
 from revformer.models.caches import Carry, KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
 from revformer.models.convolution import ShortConvolution

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.band_spec import unit_keys
+from revformer.kernels.band.spec import unit_keys
 
 
 class Carry(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from revformer.native import are_ordinary, triton_runs_on
+from revformer.kernels.build import are_ordinary, triton_runs_on
 from revformer.reversible.replay.recipes import rebuildable
 
 
@@ -65,7 +65,7 @@ def _has_kernel(x: Tensor, weight: Tensor) -> bool:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, before: int, dtype: torch.dtype) -> Tensor:
-        from revformer.models import convolution_triton
+        from revformer.kernels.convolution import gpu as convolution_triton
 
         ctx.before, ctx.kernels = before, convolution_triton
         ctx.save_for_backward(x, weight)

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from revformer.errors import ConfigError
-from revformer.reversible import stream_kernels
+from revformer.kernels import stream as stream_kernels
 
 
 @dataclass(frozen=True)

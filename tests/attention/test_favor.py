@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from revformer.attention import favor, favor_cpu, favor_plain
+from revformer.attention import favor
 from revformer.attention.full import naive_full_attention
+from revformer.kernels.favor import cpu as favor_cpu
+from revformer.kernels.favor import plain as favor_plain
 
 
 def estimates(x, y, features):

@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from revformer.attention import band_cpu, lsh
+from revformer.attention import lsh
 from revformer.errors import ConfigError
+from revformer.kernels.band import cpu as band_cpu
 
 
 @pytest.mark.parametrize("n_buckets", [1, 2, 6, 64, 96, 130, 512, 8192])

@@ -1,6 +1,6 @@
 import shutil
 
-from revformer.native import load_library
+from revformer.kernels.build import load_library
 
 
 def test_a_change_in_a_header_of_a_header_gives_a_new_build(tmp_path, monkeypatch):

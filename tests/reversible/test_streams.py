@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from revformer import Reformer
-from revformer.reversible import stream_kernels
+from revformer.kernels import stream as stream_kernels
 from revformer.reversible.streams import Grid
 from tests.support import assert_equal, make_stack
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.attention.triton_rows import (
+from revformer.kernels.gpu_attention import (
     block_for,
     dense,
     head_and_block,

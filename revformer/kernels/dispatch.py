@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from revformer.native import are_ordinary, triton_runs_on
+from revformer.kernels.build import are_ordinary, triton_runs_on
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 

@@ -1,16 +1,17 @@
-"""The causal FAVOR+ scan through the compiled kernel in favor.cpp."""
+"""The causal FAVOR+ scan through the compiled kernel in cpu.cpp."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from revformer.attention.cpu_kernel import CpuKernel
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
-from revformer.attention.kernel_support import token_major
+from revformer.kernels.cpu_attention import CpuKernel
+from revformer.kernels.dispatch import token_major
+from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 
 _kernel = CpuKernel(
-    "favor.cpp",
+    Path(__file__).with_name("cpu.cpp"),
     integers="n_features is_relu",
     floats="relu_floor no_key",
     arrays="features mask sums log_scale grad_sums denominators",

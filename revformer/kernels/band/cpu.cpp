@@ -4,7 +4,7 @@
 // hidden ones. So an output does not depend on which other tokens share the tile, not even in its
 // rounding.
 
-#include "simd.h"
+#include "../simd.h"
 
 struct Problem : Shape {  // mirrors the structure in band_cpu.py
   int64_t rounds, n_buckets, before, after, include_self, dropout_threshold;

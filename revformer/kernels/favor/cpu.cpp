@@ -11,7 +11,7 @@
 // is exp(log_scale_j - peak_i). The backward pass repeats this scan for the queries' gradients,
 // and then runs its mirror image, from the last chunk to the first, for those of keys and values.
 
-#include "simd.h"
+#include "../simd.h"
 
 struct Problem : Shape {  // mirrors the structure in favor_cpu.py
   int64_t n_features, is_relu;

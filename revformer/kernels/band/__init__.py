@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.attention import band_cpu, band_tiles
-from revformer.attention.band_spec import Band, BandInputs, dropout_scale
-from revformer.attention.kernel_support import differentiable, triton_supports
+from revformer.kernels.band import cpu as band_cpu
+from revformer.kernels.band import plain as band_tiles
+from revformer.kernels.band.spec import Band, BandInputs, dropout_scale
+from revformer.kernels.dispatch import differentiable, triton_supports
 from revformer.torch_private import never_compiled
 
 
@@ -42,7 +43,7 @@ def band_attention(q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, band
 def kernel_for(*inputs: Tensor) -> ModuleType | None:
     """The compiled implementation that takes these queries, keys and values, if there is one."""
     if triton_supports(*inputs):
-        from revformer.attention import band_triton
+        from revformer.kernels.band import gpu as band_triton
 
         return band_triton
     return band_cpu if band_cpu.supports(*inputs) else None

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.attention.kernel_support import are_alike
-from revformer.native import load_library
+from revformer.kernels.build import load_library
+from revformer.kernels.dispatch import are_alike
 
 
 class _Rows(ctypes.Structure):
@@ -19,8 +19,8 @@ class _Rows(ctypes.Structure):
 class CpuKernel:
     """Give the names of the fields that the kernel's `Problem` adds to `Shape`, in their order."""
 
-    def __init__(self, file: str, integers: str, floats: str, arrays: str, rows: str) -> None:
-        self._source, self._rows = Path(__file__).with_name(file), rows.split()
+    def __init__(self, source: Path, integers: str, floats: str, arrays: str, rows: str) -> None:
+        self._source, self._rows = source, rows.split()
         groups = {
             f"batch heads length dim threads {integers}": ctypes.c_int64,
             floats: ctypes.c_double,

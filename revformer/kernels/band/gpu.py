@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.attention.band_spec import BandInputs
-from revformer.attention.triton_rows import (
+from revformer.kernels.band.spec import BandInputs
+from revformer.kernels.gpu_attention import (
     accumulator,
     dense,
     head_and_block,

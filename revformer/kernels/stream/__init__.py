@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from revformer.native import are_ordinary, load_library, triton_runs_on
+from revformer.kernels.build import are_ordinary, load_library, triton_runs_on
 
-_SOURCE = Path(__file__).with_name("streams.cpp")
+_SOURCE = Path(__file__).with_name("cpu.cpp")
 _SMALLEST_ON_CPU = 1 << 14  # those who never go beyond need no compiler
 
 
@@ -22,7 +22,7 @@ def add(stream: Tensor, update: Tensor, scale: float, direction: int) -> Tensor 
     if (sheets := _as_sheets(stream)) is None:
         return None
     if triton_runs_on(stream):
-        from revformer.reversible import streams_triton
+        from revformer.kernels.stream import gpu as streams_triton
 
         return streams_triton.add(sheets, update.contiguous(), scale, direction)
     if not (stream.is_cpu and stream.numel() >= _SMALLEST_ON_CPU):

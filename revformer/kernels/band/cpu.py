@@ -1,16 +1,17 @@
-"""Band attention through the compiled kernel in band.cpp."""
+"""Band attention through the compiled kernel in cpu.cpp."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from revformer.attention.band_spec import BandInputs
-from revformer.attention.cpu_kernel import CpuKernel
-from revformer.attention.kernel_support import token_major
+from revformer.kernels.band.spec import BandInputs
+from revformer.kernels.cpu_attention import CpuKernel
+from revformer.kernels.dispatch import token_major
 from revformer.torch_private import never_compiled
 
 _kernel = CpuKernel(
-    "band.cpp",
+    Path(__file__).with_name("cpu.cpp"),
     integers="rounds n_buckets before after include_self dropout_threshold",
     floats="dropout_scale scale",
     arrays="buckets dropout_keys logsumexp",

@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.attention.favor_spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
-from revformer.attention.kernel_support import token_major
-from revformer.attention.triton_rows import (
+from revformer.kernels.dispatch import token_major
+from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
+from revformer.kernels.gpu_attention import (
     block_for,
     dense,
     head_and_block,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.band_spec import Band, BandInputs, dropout_scale, unit_keys
+from revformer.kernels.band.spec import Band, BandInputs, dropout_scale, unit_keys
 
 
 def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:

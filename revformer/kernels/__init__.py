@@ -1,0 +1,5 @@
+"""Everything that is compiled, with a folder for each operation.
+
+In a folder, `__init__.py` is the operation and picks one of its forms: `plain.py` in PyTorch,
+`cpu.py` with `cpu.cpp`, or `gpu.py` in Triton. `spec.py` has the naive twin that they must match.
+"""
