@@ -10,6 +10,8 @@ import torch
 from revformer import ReformerLM
 from revformer.attention import favor, lsh
 from revformer.kernels.dispatch import triton_supports
+from revformer.kernels.hashing import hash_buckets
+from revformer.kernels.hashing.spec import naive_hash_buckets
 from revformer.models.convolution import ShortConvolution
 from tests.attention.test_twins import output_and_gradients, twins
 from tests.reversible.test_streams import assert_step_matches_its_twin
@@ -65,9 +67,7 @@ def test_a_long_scan_passes_gradients_through_its_state_while_heads_take_turns(s
 @pytest.mark.parametrize("n_buckets", [2, 6, 512])
 def test_hashing_matches_its_naive_twin(n_buckets, size):
     qk, rotations = torch.randn(2, 2, size, 16), lsh.draw_rotations(3, n_buckets, 16)
-    got, expected = (
-        f(qk, rotations, n_buckets) for f in (lsh.hash_buckets, lsh.naive_hash_buckets)
-    )
+    got, expected = (f(qk, rotations, n_buckets) for f in (hash_buckets, naive_hash_buckets))
     assert (got != expected).sum() <= 1  # a near tie
 
 

@@ -1,4 +1,4 @@
-// An allocator for large CPU tensors, in front of PyTorch's own; pool.py says why.
+// An allocator for large CPU tensors, in front of PyTorch's own; __init__.py says why.
 //
 // One range of addresses is cut into granules. Freed granules stay warm, that is resident, for the
 // next tensor of any size, but the pool never holds more than its tensors once needed at a time.

@@ -1,4 +1,4 @@
-"""Attention as functions on tensors, each beside the naive twin that specifies it.
+"""Attention as functions on tensors. Each has a naive twin that specifies it.
 
 Queries, keys and values are [batch, heads, length, head_dim]. A `mask` is [batch, length] and
 True at real tokens. Padding counts as absent, wherever it stands, and its output is zero.
@@ -7,7 +7,8 @@ True at real tokens. Padding counts as absent, wherever it stands, and its outpu
 from revformer.attention.favor import draw_features, favor_attention
 from revformer.attention.full import full_attention
 from revformer.attention.local import local_attention
-from revformer.attention.lsh import draw_rotations, hash_buckets, lsh_attention
+from revformer.attention.lsh import draw_rotations, lsh_attention
+from revformer.kernels.hashing import hash_buckets
 
 __all__ = [
     "draw_features",

@@ -7,19 +7,15 @@ range, each key's features are split into a log-scale and a rest of at most 1, a
 relative to the largest log-scale *so far*. That factor cancels exactly and needs no later token.
 """
 
-from types import ModuleType
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.padding import as_mask, zero_padding
-from revformer.kernels.build import are_ordinary
-from revformer.kernels.dispatch import differentiable, triton_supports
-from revformer.kernels.favor import cpu as favor_cpu
+from revformer.attention.padding import as_mask
+from revformer.kernels.favor import causal_scan
 from revformer.kernels.favor import plain as favor_plain
-from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
+from revformer.kernels.favor.spec import NO_KEY, RunningSums, Scan
+from revformer.kernels.layout import zero_padding
 from revformer.torch_private import never_compiled
 
 
@@ -75,81 +71,9 @@ def favor_scan(
     mask = as_mask(mask, torch.Size([len(v), v.shape[2]]))
     if (features.shape[1:], *(x.shape for x in state)) != (q.shape[3:], shape, shape[:2]):
         raise ValueError(f"features must be [n_features, {q.shape[3]}], and sums {list(shape)}.")
-    v = _drop_keys(v, dropout)
-    with torch.autocast(q.device.type, enabled=False):
-        if kernel := _kernel_for(q, k, v, features):
-            q, k, v = (zero_padding(x, mask, 2) for x in (q, k, v))
-            out, *after = _Scan.apply(kernel, feature_map, q, k, v, *state, features, mask)
-            state = RunningSums(*after)
-        else:
-            out, state = favor_plain.scan(Scan(q, k, v, features, feature_map, mask, state))
+    out, state = causal_scan(Scan(q, k, _drop_keys(v, dropout), features, feature_map, mask, state))
     return zero_padding(out, mask, 2), state
-
-
-def naive_favor_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    features: Tensor,
-    *,
-    feature_map: str = "softmax",
-    causal: bool = True,
-    mask: Tensor | None = None,
-) -> Tensor:
-    def phi(x: Tensor) -> Tensor:
-        x = x * x.shape[-1] ** -0.25
-        projected = x @ features.to(x.dtype).T
-        if feature_map == "relu":
-            return projected.relu() + RELU_FLOOR
-        return (projected - x.square().sum(-1, keepdim=True) / 2).exp()
-
-    weights = phi(q) @ phi(k).mT
-    if causal:
-        weights = weights.tril()
-    if mask is not None:
-        weights = weights * mask[:, None, None]
-    total = weights.sum(-1, keepdim=True)
-    return zero_padding(weights / (total + (total == 0)) @ v, mask, 2)
 
 
 def _drop_keys(v: Tensor, dropout: float) -> Tensor:
     return v * F.dropout(v.new_ones(*v.shape[:3], 1), dropout) if dropout else v
-
-
-def _kernel_for(q: Tensor, k: Tensor, v: Tensor, features: Tensor) -> ModuleType | None:
-    if features.requires_grad or not are_ordinary(q, features):
-        return None
-    if triton_supports(q, k, v):
-        from revformer.kernels.favor import gpu as favor_triton
-
-        return favor_triton
-    return favor_cpu if favor_cpu.supports(q, k, v) else None
-
-
-class _Scan(torch.autograd.Function):
-    """Saves no features: the kernels make them again, a chunk at a time."""
-
-    @staticmethod
-    def forward(ctx: Any, kernel: ModuleType, feature_map: str, *tensors: Any) -> tuple:
-        q, k, v, sums, log_scale, features, mask = tensors
-        ctx.kernel, ctx.feature_map = kernel, feature_map
-        scan = Scan(q, k, v, features, feature_map, mask, RunningSums(sums, log_scale))
-        out, denominators, after = kernel.forward(scan)
-        out = out.to(v.dtype)
-        ctx.save_for_backward(*tensors, out, denominators)
-        ctx.mark_non_differentiable(after.log_scale)
-        return out, *after
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_sums: Tensor, _: Tensor) -> tuple:
-        *inputs, log_scale, features, mask, out, denominators = ctx.saved_tensors
-        q, k, v, sums = inputs = differentiable(inputs) if torch.is_grad_enabled() else inputs
-        scan = Scan(q, k, v, features, ctx.feature_map, mask, RunningSums(sums, log_scale))
-        with torch.autocast(q.device.type, enabled=False):
-            if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
-                out, after = favor_plain.scan(scan)
-                outputs = out, after.sums
-                grads = torch.autograd.grad(outputs, inputs, (grad, grad_sums), create_graph=True)
-            else:
-                grads = ctx.kernel.backward(scan, out, denominators, grad, grad_sums)
-        return None, None, *grads, None, None, None

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from revformer.attention.local import local_attention
-from revformer.attention.padding import Packing, zero_padding
+from revformer.attention.padding import Packing
 from revformer.kernels.band import cpu as band_cpu
+from revformer.kernels.layout import zero_padding
 
 _QUERY_BLOCK = 256
 

@@ -8,8 +8,8 @@ from einops import rearrange
 from torch import Tensor
 
 from revformer.attention.padding import Packing
-from revformer.kernels.band import band_attention, kernel_for, naive_band_attention
-from revformer.kernels.band.spec import Band
+from revformer.kernels.band import band_attention, kernel_for
+from revformer.kernels.band.spec import Band, naive_band_attention
 
 
 def local_attention(

@@ -12,15 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.padding import zero_padding
-from revformer.errors import ConfigError
-from revformer.kernels.band import band_attention, naive_band_attention
-from revformer.kernels.band.spec import Band
-from revformer.kernels.build import are_ordinary
-from revformer.kernels.dispatch import triton_supports
-from revformer.torch_private import never_compiled
-
-_LARGEST_FACTOR = 64
+from revformer.kernels.band import band_attention
+from revformer.kernels.band.spec import Band, naive_band_attention
+from revformer.kernels.hashing.spec import bucket_factors
+from revformer.kernels.layout import zero_padding
 
 
 def lsh_attention(
@@ -68,22 +63,6 @@ def default_n_buckets(max_len: int, bucket_size: int) -> int:
     return 1 << max(0, round(math.log2(max_len / (2 * bucket_size))))
 
 
-def bucket_factors(n_buckets: int) -> list[int]:
-    """Split many buckets into even factors, each hashed alone, to keep hashing cheap."""
-    if n_buckets == 1:
-        return []
-    if n_buckets < 1 or n_buckets % 2:
-        raise ConfigError(
-            f"n_buckets={n_buckets} is not 1 or a positive even number; "
-            f"use n_buckets={max(n_buckets + 1, 2) // 2 * 2}."
-        )
-    if n_buckets > _LARGEST_FACTOR:
-        for factor in range(math.isqrt(n_buckets) // 2 * 2, 1, -2):
-            if n_buckets % (2 * factor) == 0:
-                return bucket_factors(factor) + bucket_factors(n_buckets // factor)
-    return [n_buckets]
-
-
 def draw_rotations(
     n_hashes: int,
     n_buckets: int,
@@ -103,54 +82,6 @@ def draw_rotations(
         drawn = np.random.RandomState(seed).standard_normal(shape)
         directions = torch.tensor(drawn, dtype=torch.float32, device=device)
     return F.normalize(directions, dim=-1)
-
-
-@never_compiled
-@torch.no_grad()
-def hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
-    """In each round, the signed direction nearest each token: [batch, heads, rounds, length]."""
-    batch, heads, length, _ = qk.shape
-    factors, rotations = bucket_factors(n_buckets), rotations.float()
-    buckets = qk.new_zeros(batch, heads, len(rotations), length, dtype=torch.int32)
-    if not factors:
-        return buckets
-    if triton_supports(qk) and rotations.shape[2] == qk.shape[3] and are_ordinary(qk, rotations):
-        from revformer.kernels.hashing import gpu as hash_triton
-
-        if max(factors) <= hash_triton.LARGEST_FACTOR:
-            hash_triton.hash_into(buckets, qk, rotations, factors)
-            return buckets
-    block = max(1, (2**19 if qk.is_cpu else 2**25) // (batch * heads * rotations[..., 0].numel()))
-    with torch.autocast(qk.device.type, enabled=False):
-        for tokens, out in zip(qk.split(block, 2), buckets.split(block, 3), strict=True):
-            projected = rotations.flatten(0, 1) @ tokens.to(rotations.dtype).mT
-            parts = projected.unflatten(2, rotations.shape[:2]).split([f // 2 for f in factors], 3)
-            for factor, part in zip(factors, parts, strict=True):
-                out.mul_(factor).add_(_signed_argmax(part))
-    return buckets
-
-
-def naive_hash_buckets(qk: Tensor, rotations: Tensor, n_buckets: int) -> Tensor:
-    projected = torch.einsum("bhld,rnd->bhrln", qk.to(rotations.dtype), rotations)
-    buckets = torch.zeros(projected.shape[:-1], dtype=torch.int32, device=qk.device)
-    for factor in bucket_factors(n_buckets):
-        part, projected = projected[..., : factor // 2], projected[..., factor // 2 :]
-        buckets = buckets * factor + torch.stack([part, -part], -1).flatten(-2).argmax(-1).int()
-    return buckets
-
-
-def _signed_argmax(projected: Tensor) -> Tensor:
-    """`2 * index + (value < 0)` for the largest magnitude along dimension -2.
-
-    The code replaces the lowest bits of each magnitude, so that a plain maximum finds it. That is
-    several times as fast as `argmax`, and changes only ties within a few millionths.
-    """
-    count = projected.shape[-2]
-    low_bits = (1 << (2 * count - 1).bit_length()) - 1
-    words = projected.view(torch.int32)
-    codes = 2 * torch.arange(count, dtype=torch.int32, device=words.device)[:, None]
-    ranked = (words & (0x7FFFFFFF & ~low_bits)).add_(codes).sub_(words >> 31)
-    return ranked.amax(-2) & low_bits
 
 
 def _hide(buckets: Tensor, mask: Tensor | None) -> Tensor:

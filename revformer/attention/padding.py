@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from revformer.kernels.layout import along, zero_padding
+
 
 class Packing:
     """The reordering that brings each row's real tokens to the front, in their order."""
@@ -13,16 +15,11 @@ class Packing:
         self.mask = mask.gather(1, self._order)
 
     def pack(self, x: Tensor, dim: int = 1) -> Tensor:
-        return zero_padding(x.take_along_dim(_along(self._order, x, dim), dim), self.mask, dim)
+        return zero_padding(x.take_along_dim(along(self._order, x, dim), dim), self.mask, dim)
 
     def unpack(self, x: Tensor, dim: int = 1) -> Tensor:
-        places = _along(self._order.argsort(dim=1), x, dim)
+        places = along(self._order.argsort(dim=1), x, dim)
         return zero_padding(x.take_along_dim(places, dim), self._original, dim)
-
-
-def zero_padding(x: Tensor, mask: Tensor | None, dim: int = 1) -> Tensor:
-    """Replace rather than multiply, since padding may hold NaN."""
-    return x if mask is None else x.masked_fill(~_along(mask, x, dim), 0)
 
 
 def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
@@ -35,10 +32,3 @@ def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
             f"{tuple(shape)}, True at real tokens."
         )
     return mask.bool()
-
-
-def _along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
-    """View [batch, length] so that it broadcasts against `x`, whose length is at `dim`."""
-    shape = [1] * x.dim()
-    shape[0], shape[dim] = rows.shape
-    return rows.reshape(shape)

@@ -1,17 +1,11 @@
-"""Which compiled kernels can run here: C++ on the CPU, built on first use, and Triton on GPUs.
-
-Each kernel has a twin in plain PyTorch, which takes over where it cannot, or where
-REVFORMER_KERNELS=0.
-"""
+"""Build C++ for this processor on first use, and keep the result in the user's cache."""
 
 import ctypes
 import hashlib
-import importlib.util
 import logging
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -19,45 +13,15 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
 _FLAGS = "-O3 -std=c++17 -shared -fPIC -march=native -fopenmp -fno-math-errno -fno-trapping-math"
 
 
-def are_ordinary(*tensors: Tensor) -> bool:
-    """Whether a kernel may take their addresses: no subclasses, and all on one device."""
-    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
-    return is_plain and len({x.device for x in tensors}) == 1
-
-
-def triton_runs_on(x: Tensor) -> bool:
-    if os.environ.get("REVFORMER_KERNELS") == "0":
-        return False
-    return _has_triton(x.device) if x.is_cuda else x.is_cpu and _triton_is_interpreted()
-
-
 def load_library(source: Path, with_torch: bool = False) -> ctypes.CDLL | None:
     """Build `source` for this processor, into the user's cache. None without a compiler."""
     return None if os.environ.get("REVFORMER_KERNELS") == "0" else _load(source, with_torch)
-
-
-@cache
-def _has_triton(device: torch.device) -> bool:
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    has_compiler = any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"]))
-    if not (has_compiler and importlib.util.find_spec("triton")):
-        logger.warning("Without Triton and a C compiler, plain PyTorch runs, which is slower.")
-        return False
-    return True
-
-
-@cache
-def _triton_is_interpreted() -> bool:
-    """Triton's interpreter runs GPU kernels on the CPU, slowly, for tests."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @cache

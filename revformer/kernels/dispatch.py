@@ -1,14 +1,47 @@
-"""What the compiled attention kernels ask of their inputs, and how they lay out their outputs."""
+"""Which inputs a compiled kernel can take. Plain PyTorch takes the rest, and all of them where
+REVFORMER_KERNELS=0."""
 
-from collections.abc import Iterable
+import importlib.util
+import logging
+import os
+import shutil
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from revformer.kernels.build import are_ordinary, triton_runs_on
+logger = logging.getLogger(__name__)
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+
+def are_ordinary(*tensors: Tensor) -> bool:
+    """Whether a kernel may take their addresses: no subclasses, and all on one device."""
+    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+    return is_plain and len({x.device for x in tensors}) == 1
+
+
+def triton_runs_on(x: Tensor) -> bool:
+    if os.environ.get("REVFORMER_KERNELS") == "0":
+        return False
+    return _has_triton(x.device) if x.is_cuda else x.is_cpu and _triton_is_interpreted()
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    has_compiler = any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"]))
+    if not (has_compiler and importlib.util.find_spec("triton")):
+        logger.warning("Without Triton and a C compiler, plain PyTorch runs, which is slower.")
+        return False
+    return True
+
+
+@cache
+def _triton_is_interpreted() -> bool:
+    """Triton's interpreter runs GPU kernels on the CPU, slowly, for tests."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def are_alike(*heads: Tensor) -> bool:
@@ -33,15 +66,3 @@ def _largest_head(device: torch.device) -> int:
         if torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor >= 160 << 10
         else 64
     )
-
-
-def token_major(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """An unfilled [batch, heads, length, dim] whose heads can be joined without a copy."""
-    batch, heads, length, dim = like.shape
-    strides = length * heads * dim, dim, heads * dim, 1
-    return like.new_empty_strided((batch, heads, length, dim), strides, dtype=dtype)
-
-
-def differentiable(inputs: Iterable[Tensor]) -> list[Tensor]:
-    """Distinct nodes to differentiate by, which stay joined to the graph that they came from."""
-    return [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]

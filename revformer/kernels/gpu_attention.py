@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.kernels.dispatch import token_major
+from revformer.kernels.layout import token_major
 
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
 _VARYING = "length n_heads n_buckets rounds is_last before after threshold first_head count"

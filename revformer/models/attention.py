@@ -10,17 +10,13 @@ from torch import Tensor, nn
 from revformer.attention.favor import draw_features, favor_attention, favor_scan
 from revformer.attention.full import cross_attention, full_attention
 from revformer.attention.local import local_attention
-from revformer.attention.lsh import (
-    bucket_factors,
-    default_n_buckets,
-    draw_rotations,
-    hash_buckets,
-    lsh_attention,
-    lsh_band,
-)
-from revformer.attention.padding import Packing, as_mask, zero_padding
+from revformer.attention.lsh import default_n_buckets, draw_rotations, lsh_attention, lsh_band
+from revformer.attention.padding import Packing, as_mask
 from revformer.errors import require_at_least, require_choice, require_probability
 from revformer.kernels.favor.spec import FEATURE_MAPS, RunningSums
+from revformer.kernels.hashing import hash_buckets
+from revformer.kernels.hashing.spec import bucket_factors
+from revformer.kernels.layout import zero_padding
 from revformer.models.caches import Carry, KeysByBucket, LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, check_heads
 from revformer.models.convolution import ShortConvolution

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from revformer.attention.lsh import bucket_factors
 from revformer.errors import ConfigError, require_at_least, require_choice, require_probability
 from revformer.kernels.favor.spec import FEATURE_MAPS
+from revformer.kernels.hashing.spec import bucket_factors
 from revformer.reversible.blocks import STACK_MEMORY_MODES
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.streams import check_fraction_bits

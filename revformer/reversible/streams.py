@@ -13,14 +13,13 @@ before the cast.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from revformer.errors import ConfigError
-from revformer.kernels import stream as stream_kernels
+from revformer.kernels.stream import add_to_stream
 
 
 @dataclass(frozen=True)
@@ -64,20 +63,7 @@ class Grid:
         if not self.exact or bits.numel() == 0:
             bits.add_(x.to(bits.dtype), alpha=sign * direction)
             return None
-        report = stream_kernels.add(bits, x, sign * self.scale, direction)
-        return self.add_plainly(bits, x, sign, direction) if report is None else report
-
-    def add_plainly(self, bits: Tensor, x: Tensor, sign: int, direction: int) -> Tensor:
-        scaled = (x.to(self.carrier_dtype) * (sign * self.scale)).round_()
-        extremes = [*scaled.aminmax(), *bits.to(self.carrier_dtype).add_(scaled).aminmax()]
-        peak = torch.stack(extremes).abs().amax()
-        addend = scaled.to(self._dtype)
-        bits.add_(addend, alpha=direction)
-        checksum = _checksum(addend)
-        if self._wide:
-            peak = peak.where(peak.isinf(), peak.clamp(max=torch.finfo(torch.float32).max)).float()
-            checksum = (checksum ^ (checksum >> 32)).int()
-        return torch.stack([peak.view(torch.int32), checksum])
+        return add_to_stream(bits, x, sign * self.scale, direction)
 
     def peaks(self, reports: Sequence[Tensor]) -> list[float]:
         """Waits for the device."""
@@ -133,20 +119,6 @@ def first_mismatch(reports: Sequence[Tensor], others: Sequence[Tensor]) -> int |
 def check_fraction_bits(fraction_bits: int) -> None:
     if not 0 <= fraction_bits <= 30:
         raise ConfigError(f"fraction_bits={fraction_bits} is out of range; use 0 to 30.")
-
-
-def _checksum(bits: Tensor) -> Tensor:
-    """A sum weighted by position. Integers wrap, so the order of addition cannot change it."""
-    rows = torch.atleast_1d(bits)
-    sums = (rows * _weights(rows.shape[-1], False, rows.device)).sum(-1, dtype=bits.dtype).flatten()
-    return (sums * _weights(len(sums), True, rows.device)).sum(dtype=bits.dtype)
-
-
-@lru_cache(maxsize=16)
-def _weights(count: int, for_rows: bool, device: torch.device) -> Tensor:
-    index = torch.arange(count, dtype=torch.int32, device=device)
-    mixed = ((~index if for_rows else index) + 1) * 0x2C1B3C6D
-    return (mixed ^ (mixed >> 15)) * 0x297A2D39 | 1
 
 
 # Autograd itself casts each gradient to its input's dtype and sums it over broadcast dimensions.

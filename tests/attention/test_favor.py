@@ -5,6 +5,7 @@ from revformer.attention import favor
 from revformer.attention.full import naive_full_attention
 from revformer.kernels.favor import cpu as favor_cpu
 from revformer.kernels.favor import plain as favor_plain
+from revformer.kernels.favor.spec import naive_favor_attention
 
 
 def estimates(x, y, features):
@@ -48,9 +49,7 @@ def test_large_queries_and_keys_neither_overflow_nor_underflow(causal, dtype):
     q, k = (torch.randn(2, 1, 2, 150, 16) * 9).to(dtype)
     v, features = torch.randn(1, 2, 150, 16).to(dtype), favor.draw_features(64, 16)
     out = favor.favor_attention(q, k, v, features, causal=causal)
-    expected = favor.naive_favor_attention(
-        *(x.double() for x in (q, k, v)), features, causal=causal
-    )
+    expected = naive_favor_attention(*(x.double() for x in (q, k, v)), features, causal=causal)
     torch.testing.assert_close(out.double(), expected, atol=5e-3, rtol=0)
 
 
@@ -59,7 +58,7 @@ def test_a_scan_continues_from_its_state():
     features = favor.draw_features(16, 8)
     _, state = favor.favor_scan(q[:, :, :37], k[:, :, :37], v[:, :, :37], features)
     rest, _ = favor.favor_scan(q[:, :, 37:], k[:, :, 37:], v[:, :, 37:], features, state=state)
-    torch.testing.assert_close(rest, favor.naive_favor_attention(q, k, v, features)[:, :, 37:])
+    torch.testing.assert_close(rest, naive_favor_attention(q, k, v, features)[:, :, 37:])
 
 
 @pytest.mark.parametrize("feature_map", ["softmax", "relu"])

@@ -9,16 +9,18 @@ import torch
 from revformer.attention import lsh
 from revformer.errors import ConfigError
 from revformer.kernels.band import cpu as band_cpu
+from revformer.kernels.hashing import hash_buckets
+from revformer.kernels.hashing.spec import bucket_factors, naive_hash_buckets
 
 
 @pytest.mark.parametrize("n_buckets", [1, 2, 6, 64, 96, 130, 512, 8192])
 def test_hashing_matches_the_naive_twin(n_buckets, device):
     qk = torch.randn(2, 3, 300, 16)
     rotations = lsh.draw_rotations(3, n_buckets, 16)
-    buckets = lsh.hash_buckets(qk, rotations, n_buckets)
-    assert math.prod(lsh.bucket_factors(n_buckets)) == n_buckets
+    buckets = hash_buckets(qk, rotations, n_buckets)
+    assert math.prod(bucket_factors(n_buckets)) == n_buckets
     assert 0 <= buckets.min() <= buckets.max() < n_buckets
-    assert (buckets != lsh.naive_hash_buckets(qk, rotations, n_buckets)).sum() <= 1  # a near tie
+    assert (buckets != naive_hash_buckets(qk, rotations, n_buckets)).sum() <= 1  # a near tie
 
 
 def test_a_query_sees_the_latest_earlier_keys_of_its_bucket_and_itself_only_when_alone(kernels):
@@ -39,7 +41,7 @@ def test_seeded_rotations_are_frozen_and_more_rounds_extend_fewer():
 
 def test_an_odd_bucket_count_is_refused():
     with pytest.raises(ConfigError, match="use n_buckets=8"):
-        lsh.bucket_factors(7)
+        bucket_factors(7)
 
 
 def test_the_kernel_builds_here_and_gives_the_same_bits_on_any_number_of_threads():

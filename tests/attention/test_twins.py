@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from revformer.attention import favor, full, local, lsh
+from revformer.kernels.favor.spec import naive_favor_attention
 
 KINDS = ["full", "local", "lsh", "softmax", "relu"]
 
@@ -29,7 +30,7 @@ def twins(kind, shape, rng, **options):
         features = favor.draw_features(rng.choice([5, 32]), shape[3])
         features = features.bfloat16().float()  # or rounding moves the kink of ReLU
         options.update(features=features.to(torch.get_default_device()), feature_map=kind)
-        pair = favor.favor_attention, favor.naive_favor_attention
+        pair = favor.favor_attention, naive_favor_attention
     return [partial(f, **options) for f in pair]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from revformer import Reformer
-from revformer.kernels import stream as stream_kernels
+from revformer.kernels.stream import add_to_stream, plain
 from revformer.reversible.streams import Grid
 from tests.support import assert_equal, make_stack
 
@@ -19,11 +19,13 @@ def assert_step_matches_its_twin(dtype, shape):
     update = (torch.randn(ours[rows].shape) * torch.logspace(-7, 2, shape[-1])).to(dtype)
     update.view(-1)[:4] = torch.tensor([0.5, 1.5, -2.5, -0.5]) / GRID.scale  # ties
     for sign, direction in (1, 1), (-1, 1), (1, -1):
-        report = stream_kernels.add(ours[rows], update, sign * GRID.scale, direction)
-        assert_equal([report, ours], [GRID.add_plainly(twin[rows], update, sign, direction), twin])
+        report = add_to_stream(ours[rows], update, sign * GRID.scale, direction)
+        assert_equal(
+            [report, ours], [plain.add(twin[rows], update, sign * GRID.scale, direction), twin]
+        )
     for value in math.nan, -math.inf, 20_000:
         update.view(-1)[-1] = value
-        (peak,) = GRID.peaks([stream_kernels.add(ours[rows], update, GRID.scale, 1)])
+        (peak,) = GRID.peaks([add_to_stream(ours[rows], update, GRID.scale, 1)])
         assert not peak <= GRID.limit
         assert math.isfinite(peak) == math.isfinite(value)
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.kernels.band import cpu as band_cpu
-from revformer.kernels.band import plain as band_tiles
-from revformer.kernels.band.spec import Band, BandInputs, dropout_scale
-from revformer.kernels.dispatch import differentiable, triton_supports
+from revformer.kernels.band import cpu, plain
+from revformer.kernels.band.spec import Band, BandInputs, draw_dropout_keys
+from revformer.kernels.dispatch import triton_supports
+from revformer.kernels.layout import differentiable
 from revformer.torch_private import never_compiled
 
 
@@ -43,34 +43,10 @@ def band_attention(q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, band
 def kernel_for(*inputs: Tensor) -> ModuleType | None:
     """The compiled implementation that takes these queries, keys and values, if there is one."""
     if triton_supports(*inputs):
-        from revformer.kernels.band import gpu as band_triton
+        from revformer.kernels.band import gpu
 
-        return band_triton
-    return band_cpu if band_cpu.supports(*inputs) else None
-
-
-def draw_dropout_keys(q: Tensor, band: Band) -> Tensor | None:
-    """Two random integers for each token, from which the mask of any pair of tokens follows."""
-    if not band.dropout:
-        return None
-    shape = (*q.shape[:2], 2, q.shape[2])
-    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
-
-
-def naive_band_attention(q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
-    same = (buckets[..., :, None] == buckets[..., None, :]) & (buckets[..., None] >= 0)
-    rank = same.tril().sum(-1)
-    distance = rank[..., :, None] - rank[..., None, :]
-    visible = same & (distance <= band.before) & (distance >= -band.after)
-    if not band.include_self:
-        visible &= distance != 0
-    times_seen = visible.sum(2)
-    alone = times_seen.sum(-1, keepdim=True) == 0
-    logits = q @ k.mT * band.scale + (times_seen + alone).to(q.dtype).log()
-    weights = logits.softmax(-1)
-    if (keys := draw_dropout_keys(q, band)) is not None:
-        weights = weights * dropout_scale(keys[:, :, 0, :, None], keys[:, :, 1, None, :], band)
-    return torch.where(alone, v, weights.to(v.dtype) @ v) * (buckets[:, :, 0, :, None] >= 0)
+        return gpu
+    return cpu if cpu.supports(*inputs) else None
 
 
 class _BandAttention(torch.autograd.Function):
@@ -79,7 +55,7 @@ class _BandAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, *rest: Any) -> Tensor:
         buckets, keys, ctx.band = rest
-        ctx.backend = kernel_for(q, q if k is None else k, v) or band_tiles
+        ctx.backend = kernel_for(q, q if k is None else k, v) or plain
         with torch.autocast(q.device.type, enabled=False):
             out, logsumexp = ctx.backend.forward(BandInputs(q, k, v, *rest))
         out = out.to(v.dtype)
@@ -93,7 +69,7 @@ class _BandAttention(torch.autograd.Function):
             if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
                 inputs = differentiable(x for x in (q, k, v) if x is not None)
                 q, k, v = inputs[0], None if k is None else inputs[1], inputs[-1]
-                merged, _ = band_tiles.forward(BandInputs(q, k, v, buckets, keys, ctx.band))
+                merged, _ = plain.forward(BandInputs(q, k, v, buckets, keys, ctx.band))
                 grads = torch.autograd.grad(merged, inputs, grad.to(merged), create_graph=True)
             else:
                 given = BandInputs(q, k, v, buckets, keys, ctx.band)

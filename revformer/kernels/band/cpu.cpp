@@ -1,4 +1,4 @@
-// Band attention on the CPU; band.py states what it computes, band_cpu.py calls it.
+// Band attention on the CPU; spec.py states what it computes, cpu.py calls it.
 //
 // Each query has a SIMD lane of its own and adds up its keys in order, with exact zeros for the
 // hidden ones. So an output does not depend on which other tokens share the tile, not even in its
@@ -6,7 +6,7 @@
 
 #include "../simd.h"
 
-struct Problem : Shape {  // mirrors the structure in band_cpu.py
+struct Problem : Shape {  // mirrors the structure in cpu.py
   int64_t rounds, n_buckets, before, after, include_self, dropout_threshold;
   double dropout_scale, scale;
   const int32_t *buckets, *dropout_keys;

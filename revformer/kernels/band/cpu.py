@@ -7,7 +7,7 @@ from torch import Tensor
 
 from revformer.kernels.band.spec import BandInputs
 from revformer.kernels.cpu_attention import CpuKernel
-from revformer.kernels.dispatch import token_major
+from revformer.kernels.layout import token_major
 from revformer.torch_private import never_compiled
 
 _kernel = CpuKernel(

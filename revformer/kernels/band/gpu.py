@@ -223,7 +223,7 @@ def _visible(queries, keys, end, before, after, SELF: tl.constexpr):
 
 @triton.jit
 def _kept(Keys, head, length, queries, keys, threshold):
-    """The hash of `band_spec.dropout_scale`."""
+    """The hash of `spec.dropout_scale`."""
     Keys += head * 2 * length
     mixed = (tl.load(Keys + queries) ^ tl.load(Keys + length + keys)) * 0x2C1B3C6D
     return (mixed ^ (mixed >> 15)) * 0x297A2D39 >= threshold

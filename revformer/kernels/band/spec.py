@@ -51,3 +51,27 @@ def dropout_scale(query_keys: Tensor, key_keys: Tensor, band: Band) -> Tensor:
     mixed = (query_keys ^ key_keys) * 0x2C1B3C6D
     mixed = (mixed ^ (mixed >> 15)) * 0x297A2D39
     return (mixed >= band.dropout_threshold) / (1 - band.dropout)
+
+
+def draw_dropout_keys(q: Tensor, band: Band) -> Tensor | None:
+    """Two random integers for each token, from which the mask of any pair of tokens follows."""
+    if not band.dropout:
+        return None
+    shape = (*q.shape[:2], 2, q.shape[2])
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
+
+
+def naive_band_attention(q: Tensor, k: Tensor, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
+    same = (buckets[..., :, None] == buckets[..., None, :]) & (buckets[..., None] >= 0)
+    rank = same.tril().sum(-1)
+    distance = rank[..., :, None] - rank[..., None, :]
+    visible = same & (distance <= band.before) & (distance >= -band.after)
+    if not band.include_self:
+        visible &= distance != 0
+    times_seen = visible.sum(2)
+    alone = times_seen.sum(-1, keepdim=True) == 0
+    logits = q @ k.mT * band.scale + (times_seen + alone).to(q.dtype).log()
+    weights = logits.softmax(-1)
+    if (keys := draw_dropout_keys(q, band)) is not None:
+        weights = weights * dropout_scale(keys[:, :, 0, :, None], keys[:, :, 1, None, :], band)
+    return torch.where(alone, v, weights.to(v.dtype) @ v) * (buckets[:, :, 0, :, None] >= 0)

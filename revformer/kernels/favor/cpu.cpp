@@ -1,4 +1,4 @@
-// The causal FAVOR+ scan on the CPU; favor.py states what it computes, favor_cpu.py calls it.
+// The causal FAVOR+ scan on the CPU; spec.py states what it computes, cpu.py calls it.
 //
 // A head goes through its tokens in chunks of TILE, one token to a SIMD lane, and a chunk's
 // features never leave the cache. With i for queries, j for keys and f for features:
@@ -13,7 +13,7 @@
 
 #include "../simd.h"
 
-struct Problem : Shape {  // mirrors the structure in favor_cpu.py
+struct Problem : Shape {  // mirrors the structure in cpu.py
   int64_t n_features, is_relu;
   double relu_floor, no_key;
   const float* features;

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from revformer.kernels.cpu_attention import CpuKernel
-from revformer.kernels.dispatch import token_major
 from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
+from revformer.kernels.layout import token_major
 
 _kernel = CpuKernel(
     Path(__file__).with_name("cpu.cpp"),

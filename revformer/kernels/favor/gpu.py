@@ -1,4 +1,4 @@
-"""The causal FAVOR+ scan in fused GPU kernels; favor.cpp gives the equations.
+"""The causal FAVOR+ scan in fused GPU kernels; cpu.cpp gives the equations.
 
 All chunks run side by side. One kernel finds what each chunk adds to the running sums, a second
 turns those into the sums before each chunk, and a third reads them. Features are made again
@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.kernels.dispatch import token_major
 from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.kernels.gpu_attention import (
     block_for,
@@ -26,6 +25,7 @@ from revformer.kernels.gpu_attention import (
     row_dots,
     shape_of,
 )
+from revformer.kernels.layout import token_major
 
 _FLOOR, _NO_KEY = tl.constexpr(RELU_FLOOR), tl.constexpr(NO_KEY)
 _MOST_SUMS = 1 << 26  # floats of work space, beyond which the heads take turns

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.padding import zero_padding
 from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
+from revformer.kernels.layout import zero_padding
 
 _SEGMENT = 1024  # tokens in flight, in chunks that are handled all at once
 

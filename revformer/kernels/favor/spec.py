@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from revformer.kernels.layout import zero_padding
+
 FEATURE_MAPS = ("softmax", "relu")
 RELU_FLOOR = 1e-3
 NO_KEY = -1e30  # the log-scale of padding; its values are zero, so it adds nothing
@@ -26,3 +28,29 @@ class Scan(NamedTuple):
     feature_map: str
     mask: Tensor | None
     state: RunningSums
+
+
+def naive_favor_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    features: Tensor,
+    *,
+    feature_map: str = "softmax",
+    causal: bool = True,
+    mask: Tensor | None = None,
+) -> Tensor:
+    def phi(x: Tensor) -> Tensor:
+        x = x * x.shape[-1] ** -0.25
+        projected = x @ features.to(x.dtype).T
+        if feature_map == "relu":
+            return projected.relu() + RELU_FLOOR
+        return (projected - x.square().sum(-1, keepdim=True) / 2).exp()
+
+    weights = phi(q) @ phi(k).mT
+    if causal:
+        weights = weights.tril()
+    if mask is not None:
+        weights = weights * mask[:, None, None]
+    total = weights.sum(-1, keepdim=True)
+    return zero_padding(weights / (total + (total == 0)) @ v, mask, 2)

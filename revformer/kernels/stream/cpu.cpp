@@ -1,4 +1,4 @@
-// A whole step of a fixed-point stream in one pass over memory; `Grid.add_plainly` in streams.py
+// A whole step of a fixed-point stream in one pass over memory; plain.py
 // states what it computes.
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-"""A whole step of a fixed-point stream in one GPU kernel; `Grid.add_plainly` is its twin."""
+"""A whole step of a fixed-point stream in one GPU kernel; plain.py is its twin."""
 
 import torch
 import triton

@@ -1,0 +1,30 @@
+"""Small tensor operations that all forms of attention share."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+def token_major(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """An unfilled [batch, heads, length, dim] whose heads can be joined without a copy."""
+    batch, heads, length, dim = like.shape
+    strides = length * heads * dim, dim, heads * dim, 1
+    return like.new_empty_strided((batch, heads, length, dim), strides, dtype=dtype)
+
+
+def differentiable(inputs: Iterable[Tensor]) -> list[Tensor]:
+    """Distinct nodes to differentiate by, which stay joined to the graph that they came from."""
+    return [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+
+
+def zero_padding(x: Tensor, mask: Tensor | None, dim: int = 1) -> Tensor:
+    """Replace rather than multiply, since padding may hold NaN."""
+    return x if mask is None else x.masked_fill(~along(mask, x, dim), 0)
+
+
+def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
+    """View [batch, length] so that it broadcasts against `x`, whose length is at `dim`."""
+    shape = [1] * x.dim()
+    shape[0], shape[dim] = rows.shape
+    return rows.reshape(shape)
