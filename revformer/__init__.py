@@ -4,14 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from revformer.errors import ReplayError, RevformerError, StreamOverflowError
-from revformer.models.attention import (
-    CrossAttention,
-    FavorAttention,
-    FullAttention,
-    LocalAttention,
-    LSHAttention,
-    redraw_features,
-)
+from revformer.models.attention.cross import CrossAttention
+from revformer.models.attention.favor import FavorAttention, redraw_features
+from revformer.models.attention.full import FullAttention
+from revformer.models.attention.local import LocalAttention
+from revformer.models.attention.lsh import LSHAttention
 from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import MaskedLM, PerformerLM, ReformerLM

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.kernels.band.spec import unit_keys
-
 
 class Carry(NamedTuple):
     """One layer's link between slices of a sequence, which gradients pass through.
@@ -65,47 +63,3 @@ class RecentKeys:
         visible = self._slots[: self._used] <= lengths[:, None, None, None]
         k, v = self.k[:, :, : self._used], self.v[:, :, : self._used]
         return F.scaled_dot_product_attention(q, k, v, visible)
-
-
-class KeysByBucket:
-    """All keys and values, and for each bucket a ring of the positions of its latest keys."""
-
-    def __init__(
-        self,
-        qk: Tensor,
-        v: Tensor,
-        buckets: Tensor,
-        lengths: Tensor,
-        capacity: int,
-        n_buckets: int,
-        window: int,
-    ) -> None:
-        self._store, self._window = RecentKeys(unit_keys(qk), v, lengths, capacity), window
-        places = torch.arange(qk.shape[2], device=qk.device)
-        # Padding goes to one more bucket, as do the keys that have left their window.
-        buckets = buckets.long().masked_fill(places >= lengths[:, None, None, None], n_buckets)
-        ordered, order = buckets.sort(stable=True)
-        self._counts = order.new_zeros(*order.shape[:3], n_buckets + 1)
-        self._counts.scatter_add_(3, ordered, torch.ones_like(ordered))
-        rank = places - torch.searchsorted(ordered, ordered)
-        ordered = ordered.masked_fill(rank < self._counts.gather(3, ordered) - window, n_buckets)
-        self._rings = order.new_full((*order.shape[:3], (n_buckets + 1) * window), -1)
-        self._rings.scatter_(3, ordered * window + rank % window, order)
-
-    def attend(self, qk: Tensor, v: Tensor, buckets: Tensor, lengths: Tensor) -> Tensor:
-        buckets = buckets.long()
-        ring = buckets * self._window + torch.arange(self._window, device=qk.device)
-        positions = self._rings.gather(3, ring).flatten(2)  # [batch, heads, rounds * window]
-        batch, heads, capacity, _ = self._store.k.shape
-        first = torch.arange(batch * heads, device=qk.device).view(batch, heads, 1) * capacity
-        index = first + positions.clamp(min=0)
-        keys, values = (F.embedding(index, x.flatten(0, 2)) for x in (self._store.k, self._store.v))
-        visible = positions[:, :, None] >= 0
-        alone = ~visible.any(-1, keepdim=True)
-        out = F.scaled_dot_product_attention(qk, keys, values, visible | alone, scale=1.0)
-
-        self._store.append(unit_keys(qk), v, lengths)
-        slots = buckets * self._window + self._counts.gather(3, buckets) % self._window
-        self._rings.scatter_(3, slots, lengths[:, None, None, None].expand_as(slots))
-        self._counts.scatter_add_(3, buckets, torch.ones_like(buckets))
-        return torch.where(alone, v, out)

@@ -9,16 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
-from revformer.models.attention import (
-    CrossAttention,
-    FavorAttention,
-    FullAttention,
-    LocalAttention,
-    LSHAttention,
-    SelfAttention,
-    WithLocalHeads,
-    check_embeddings,
-)
+from revformer.models.attention.base import SelfAttention, check_embeddings
+from revformer.models.attention.cross import CrossAttention
+from revformer.models.attention.favor import FavorAttention
+from revformer.models.attention.full import FullAttention
+from revformer.models.attention.local import LocalAttention, WithLocalHeads
+from revformer.models.attention.lsh import LSHAttention
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.layers import FeedForward, Sublayer

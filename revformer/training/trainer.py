@@ -16,7 +16,7 @@ from torch import nn
 from revformer.allocator import open_pool
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
-from revformer.models.attention import redraw_features
+from revformer.models.attention.favor import redraw_features
 from revformer.models.decoding import evaluating
 from revformer.torch_private import is_sharded
 from revformer.training.checkpoints import tensors as state

@@ -58,7 +58,7 @@ def test_reversible_gradients_equal_stored_ones_at_depth_48(kind, autocast, kern
 @pytest.mark.parametrize("kind", ["lsh", "favor"])
 def test_stored_gradients_are_those_of_plain_floats_given_the_same_buckets(kind, monkeypatch):
     model, x = small(kind, depth=48, dropout=0.1), tokens(2, 70)
-    buckets, hash_buckets = [], revformer.models.attention.hash_buckets
+    buckets, hash_buckets = [], revformer.models.attention.lsh.hash_buckets
 
     def remember(*args):
         buckets.append(hash_buckets(*args))
@@ -71,9 +71,9 @@ def test_stored_gradients_are_those_of_plain_floats_given_the_same_buckets(kind,
             x2 = x2 + block.g(x1)
         F.cross_entropy(model.head(model.stack.norm((x1 + x2) / 2)).mT, x).backward()
 
-    monkeypatch.setattr("revformer.models.attention.hash_buckets", remember)
+    monkeypatch.setattr("revformer.models.attention.lsh.hash_buckets", remember)
     stored = run_in_mode(model, "store", lambda m: m(x, targets=x).backward())
-    monkeypatch.setattr("revformer.models.attention.hash_buckets", lambda *_: buckets.pop(0))
+    monkeypatch.setattr("revformer.models.attention.lsh.hash_buckets", lambda *_: buckets.pop(0))
     assert relative_error(stored[1], run_in_mode(model, "store", plain)[1]) < 1e-4
 
 

@@ -1,0 +1,126 @@
+"""What all kinds of self-attention share."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from revformer.attention.padding import Packing, as_mask
+from revformer.errors import require_at_least, require_probability
+from revformer.models.caches import Carry, LayerCache, RecentKeys
+from revformer.models.config import check_heads
+from revformer.models.convolution import ShortConvolution
+from revformer.models.layers import Linear
+from revformer.models.positions import rotate
+
+
+class SelfAttention(nn.Module):
+    """What all kinds share: a short convolution, projections, rotary positions and padding.
+
+    Args:
+        head_dim: `dim // heads` by default.
+        rotary: Whether queries and keys carry rotary positions.
+        conv_taps: The width of a depthwise convolution before the projections; 0 for none.
+    """
+
+    projections = 3  # queries, keys and values
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 8,
+        *,
+        head_dim: int | None = None,
+        causal: bool = True,
+        rotary: bool = True,
+        conv_taps: int = 0,
+        attn_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require_at_least(1, dim=dim, heads=heads, head_dim=head_dim)
+        require_probability(attn_dropout=attn_dropout)
+        self.dim, self.heads, self.head_dim = dim, heads, check_heads(dim, heads, head_dim, rotary)
+        self.causal, self.rotary, self.attn_dropout = causal, rotary, attn_dropout
+        self.conv = ShortConvolution(dim, conv_taps, causal) if conv_taps else None
+        inner = heads * self.head_dim
+        self.inputs = nn.ModuleList(Linear(dim, inner, bias=False) for _ in range(self.projections))
+        self.output = Linear(inner, dim, bias=False)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
+    ) -> Tensor:
+        """`mask` is [batch, length], True at real tokens. The output at padding is zero."""
+        check_embeddings(x, self.dim)
+        if isinstance(cache, Carry):
+            return self._slice(x, cache)
+        if cache is not None and cache.lengths is not None:
+            return self._next_token(x, cache, cache.lengths)
+        if (mask := as_mask(mask, x.shape[:2])) is None:
+            return self._sequence(x, None, cache)
+        packing = Packing(mask)
+        return packing.unpack(self._sequence(packing.pack(x), packing.mask, cache))
+
+    def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
+        raise NotImplementedError
+
+    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} needs all earlier tokens at once.")
+
+    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
+        """Build the memory of a prompt, for `attend_next`."""
+        return RecentKeys(heads[1], heads[2], lengths, capacity)
+
+    def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
+        return cache.memory.attend(*heads, cache.lengths)
+
+    def _sequence(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+        heads = self._project(self.conv(x) if self.conv else x, 0)
+        if cache is not None:
+            lengths = torch.full((len(x),), x.shape[1], device=x.device)
+            cache.lengths = lengths = lengths if mask is None else mask.sum(1)
+            cache.memory = self.remember(heads, lengths, cache.capacity)
+            if self.conv:
+                latest = lengths[:, None] + torch.arange(self.conv.before, device=x.device)
+                padded = F.pad(x, (0, 0, self.conv.before, 0))
+                cache.recent = padded.take_along_dim(latest[..., None], 1)
+        dropout = self.attn_dropout if self.training else 0.0
+        # The padding stands at the end by now, where causality hides it.
+        return self.output(join_heads(self.attend(heads, None if self.causal else mask, dropout)))
+
+    def _slice(self, x: Tensor, carry: Carry) -> Tensor:
+        if self.conv:
+            earlier = carry.pass_tail(f"{type(self).__name__}.x", x, self.conv.before, 1)
+            x = self.conv(x, earlier)
+        dropout = self.attn_dropout if self.training else 0.0
+        out = self.attend_slice(self._project(x, carry.start), carry, dropout)
+        return self.output(join_heads(out))
+
+    def _next_token(self, x: Tensor, cache: LayerCache, lengths: Tensor) -> Tensor:
+        if self.conv and cache.recent is not None:
+            window = torch.cat([cache.recent, x], 1)
+            x, cache.recent = (window * self.conv.weight).sum(1, keepdim=True), window[:, 1:]
+        out = self.attend_next(self._project(x, lengths[:, None]), cache)
+        cache.lengths = lengths + 1
+        return self.output(join_heads(out))
+
+    def _project(self, x: Tensor, positions: Tensor | int) -> list[Tensor]:
+        heads = []
+        for number, linear in enumerate(self.inputs, 1):  # one at a time, to hold fewer
+            heads.append(split_heads(linear(x), self.heads))
+            if self.rotary and number < self.projections:
+                heads[-1] = rotate(heads[-1], positions)
+        return heads
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def check_embeddings(x: Tensor, dim: int) -> None:
+    if x.dim() != 3 or x.shape[2] != dim or x.numel() == 0:
+        raise ValueError(f"The input has shape {tuple(x.shape)}; pass [batch, length, {dim}].")

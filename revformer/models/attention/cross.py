@@ -1,0 +1,43 @@
+"""A decoder's attention to its encoder."""
+
+from torch import Tensor, nn
+
+from revformer.attention.full import cross_attention
+from revformer.attention.padding import as_mask
+from revformer.kernels.layout import zero_padding
+from revformer.models.attention.base import join_heads, split_heads
+from revformer.models.caches import LayerCache
+from revformer.models.config import check_heads
+from revformer.models.layers import Linear
+
+
+class CrossAttention(nn.Module):
+    """Softmax attention from each token of `x` to all real tokens of `context`."""
+
+    def __init__(
+        self, dim: int, heads: int = 8, *, head_dim: int | None = None, attn_dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.heads, self.attn_dropout = heads, attn_dropout
+        inner = heads * check_heads(dim, heads, head_dim, rotary=False)
+        self.query, self.key, self.value = (Linear(dim, inner, bias=False) for _ in range(3))
+        self.output = Linear(inner, dim, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor,
+        context_mask: Tensor | None = None,
+        cache: LayerCache | None = None,
+    ) -> Tensor:
+        context_mask = as_mask(context_mask, context.shape[:2])
+        if cache is not None and cache.context is not None:
+            k, v = cache.context
+        else:
+            context = zero_padding(context, context_mask)
+            k, v = (split_heads(linear(context), self.heads) for linear in (self.key, self.value))
+            if cache is not None:
+                cache.context = k, v
+        dropout = self.attn_dropout if self.training else 0.0
+        out = cross_attention(split_heads(self.query(x), self.heads), k, v, context_mask, dropout)
+        return self.output(join_heads(out))

@@ -1,0 +1,103 @@
+"""The kind `favor`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from revformer.attention.favor import draw_features, favor_attention, favor_scan
+from revformer.errors import require_at_least, require_choice
+from revformer.kernels.favor.spec import FEATURE_MAPS, RunningSums
+from revformer.models.attention.base import SelfAttention
+from revformer.models.caches import Carry, LayerCache
+
+
+class FavorAttention(SelfAttention):
+    """Performer attention. Its features change only through `redraw_features`."""
+
+    features: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 8,
+        *,
+        n_features: int = 256,
+        feature_map: str = "softmax",
+        redraw_every: int = 1000,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(dim, heads, **options)
+        require_at_least(1, n_features=n_features)
+        require_at_least(0, redraw_every=redraw_every)
+        require_choice(FEATURE_MAPS, feature_map=feature_map)
+        self.n_features, self.feature_map = n_features, feature_map
+        self.redraw_every, self.seed = redraw_every, seed
+        self._draw: int | None = None
+        self.register_buffer("features", torch.empty(0))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self._take_draw(0)
+
+    def redraw(self, step: int) -> None:
+        if self.redraw_every and step // self.redraw_every != self._draw:
+            self._take_draw(step // self.redraw_every)
+
+    def _take_draw(self, draw: int) -> None:
+        seed = np.random.SeedSequence([self.seed, draw]).generate_state(1).item()
+        generator = torch.Generator().manual_seed(seed)
+        # A new tensor: a graph that awaits its backward pass still needs the old one.
+        self.features = draw_features(self.n_features, self.head_dim, generator).to(self.features)
+        self._draw = None if self.features.is_meta else draw
+
+    def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
+        q, k, v = heads
+        return favor_attention(
+            q,
+            k,
+            v,
+            self.features,
+            feature_map=self.feature_map,
+            causal=self.causal,
+            mask=mask,
+            dropout=dropout,
+        )
+
+    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+        q, k, v = heads
+        state = (
+            RunningSums(carry.before["sums"], carry.before["log_scale"])
+            if "sums" in carry.before
+            else None
+        )
+        out, state = favor_scan(q, k, v, self.features, self.feature_map, None, state, dropout)
+        carry.after.update(state._asdict())
+        return out
+
+    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
+        q, k, v = heads
+        mask = torch.arange(q.shape[2], device=q.device) < lengths[:, None]
+        return favor_scan(q, k, v, self.features, self.feature_map, mask)[1]
+
+    def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
+        q, k, v = heads
+        out, cache.memory = favor_scan(q, k, v, self.features, self.feature_map, None, cache.memory)
+        return out
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._draw = None  # the loaded features may be of any draw
+
+
+def redraw_features(model: nn.Module, step: int) -> None:
+    """Give every FAVOR+ layer in `model` the features of optimizer step `step`.
+
+    Call it before each step. The features depend only on the layer and on
+    `step // redraw_every`, so all ranks agree, and so does a resumed run.
+    """
+    for module in model.modules():
+        if isinstance(module, FavorAttention):
+            module.redraw(step)

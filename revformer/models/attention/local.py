@@ -1,0 +1,55 @@
+"""The kind `local`, alone or as some heads of another layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revformer.attention.local import local_attention
+from revformer.errors import require_at_least
+from revformer.models.attention.base import SelfAttention
+from revformer.models.caches import Carry, LayerCache
+
+
+class LocalAttention(SelfAttention):
+    """Softmax attention to the tokens less than `window` away."""
+
+    def __init__(self, dim: int, heads: int = 8, *, window: int = 128, **options: Any) -> None:
+        super().__init__(dim, heads, **options)
+        require_at_least(1, window=window)
+        self.window = window
+
+    def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
+        return local_attention(
+            *heads, window=self.window, causal=self.causal, mask=mask, dropout=dropout
+        )
+
+    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+        q, k, v = heads
+        keys = carry.pass_tail("keys", k, self.window - 1, 2)
+        values = carry.pass_tail("values", v, self.window - 1, 2)
+        if keys is None or values is None:
+            return self.attend(heads, None, dropout)
+        pairs = (torch.zeros_like(keys), q), (keys, k), (values, v)
+        joined = [torch.cat([x.transpose(1, 2) for x in pair], 1).transpose(1, 2) for pair in pairs]
+        return self.attend(joined, None, dropout)[:, :, keys.shape[2] :]
+
+    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
+        return super().remember(heads, lengths, min(self.window, capacity))
+
+
+class WithLocalHeads(nn.Module):
+    """The sum of a global layer and a local one, which is one layer with heads of both kinds."""
+
+    def __init__(self, far: SelfAttention, near: LocalAttention) -> None:
+        super().__init__()
+        self.far, self.near = far, near
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
+    ) -> Tensor:
+        if isinstance(cache, Carry):  # the two kinds leave their tensors under different names
+            return self.far(x, mask, cache) + self.near(x, mask, cache)
+        if cache is not None and cache.beside is None:
+            cache.beside = LayerCache(cache.capacity)
+        return self.far(x, mask, cache) + self.near(x, mask, cache and cache.beside)

@@ -1,0 +1,119 @@
+"""The kind `lsh`, and its cache."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revformer.attention.lsh import default_n_buckets, draw_rotations, lsh_attention, lsh_band
+from revformer.errors import require_at_least
+from revformer.kernels.band.spec import unit_keys
+from revformer.kernels.hashing import hash_buckets
+from revformer.kernels.hashing.spec import bucket_factors
+from revformer.models.attention.base import SelfAttention
+from revformer.models.caches import LayerCache, RecentKeys
+from revformer.models.config import DEFAULT_MAX_LEN
+from revformer.torch_private import never_compiled
+
+
+class LSHAttention(SelfAttention):
+    """Reformer attention. Rotations are fresh in training, and fixed by `seed` in evaluation.
+
+    `n_buckets` follows from `max_len` by default, never from the length of an input.
+    """
+
+    projections = 2  # shared queries and keys, and values
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 8,
+        *,
+        n_hashes: int = 4,
+        bucket_size: int = 64,
+        n_buckets: int | None = None,
+        max_len: int = DEFAULT_MAX_LEN,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(dim, heads, **options)
+        require_at_least(1, n_hashes=n_hashes, bucket_size=bucket_size, max_len=max_len)
+        self.n_hashes, self.bucket_size, self.seed = n_hashes, bucket_size, seed
+        self.n_buckets = default_n_buckets(max_len, bucket_size) if n_buckets is None else n_buckets
+        bucket_factors(self.n_buckets)
+
+    def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
+        qk, v = heads
+        return lsh_attention(
+            qk,
+            v,
+            hash_buckets(qk, self._rotations(qk.device), self.n_buckets),
+            n_buckets=self.n_buckets,
+            bucket_size=self.bucket_size,
+            causal=self.causal,
+            mask=mask,
+            dropout=dropout,
+        )
+
+    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
+        qk, v = heads
+        rotations = self._rotations(qk.device)
+        buckets = hash_buckets(qk, rotations, self.n_buckets)
+        window = lsh_band(self.n_buckets, self.bucket_size, causal=True).before
+        return rotations, KeysByBucket(qk, v, buckets, lengths, capacity, self.n_buckets, window)
+
+    def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
+        (qk, v), (rotations, keys) = heads, cache.memory
+        return keys.attend(qk, v, hash_buckets(qk, rotations, self.n_buckets), cache.lengths)
+
+    @never_compiled
+    def _rotations(self, device: torch.device) -> Tensor:
+        seed = None if self.training else self.seed
+        return draw_rotations(
+            self.n_hashes, self.n_buckets, self.head_dim, seed=seed, device=device
+        )
+
+
+class KeysByBucket:
+    """All keys and values, and for each bucket a ring of the positions of its latest keys."""
+
+    def __init__(
+        self,
+        qk: Tensor,
+        v: Tensor,
+        buckets: Tensor,
+        lengths: Tensor,
+        capacity: int,
+        n_buckets: int,
+        window: int,
+    ) -> None:
+        self._store, self._window = RecentKeys(unit_keys(qk), v, lengths, capacity), window
+        places = torch.arange(qk.shape[2], device=qk.device)
+        # Padding goes to one more bucket, as do the keys that have left their window.
+        buckets = buckets.long().masked_fill(places >= lengths[:, None, None, None], n_buckets)
+        ordered, order = buckets.sort(stable=True)
+        self._counts = order.new_zeros(*order.shape[:3], n_buckets + 1)
+        self._counts.scatter_add_(3, ordered, torch.ones_like(ordered))
+        rank = places - torch.searchsorted(ordered, ordered)
+        ordered = ordered.masked_fill(rank < self._counts.gather(3, ordered) - window, n_buckets)
+        self._rings = order.new_full((*order.shape[:3], (n_buckets + 1) * window), -1)
+        self._rings.scatter_(3, ordered * window + rank % window, order)
+
+    def attend(self, qk: Tensor, v: Tensor, buckets: Tensor, lengths: Tensor) -> Tensor:
+        buckets = buckets.long()
+        ring = buckets * self._window + torch.arange(self._window, device=qk.device)
+        positions = self._rings.gather(3, ring).flatten(2)  # [batch, heads, rounds * window]
+        batch, heads, capacity, _ = self._store.k.shape
+        first = torch.arange(batch * heads, device=qk.device).view(batch, heads, 1) * capacity
+        index = first + positions.clamp(min=0)
+        keys, values = (F.embedding(index, x.flatten(0, 2)) for x in (self._store.k, self._store.v))
+        visible = positions[:, :, None] >= 0
+        alone = ~visible.any(-1, keepdim=True)
+        out = F.scaled_dot_product_attention(qk, keys, values, visible | alone, scale=1.0)
+
+        self._store.append(unit_keys(qk), v, lengths)
+        slots = buckets * self._window + self._counts.gather(3, buckets) % self._window
+        self._rings.scatter_(3, slots, lengths[:, None, None, None].expand_as(slots))
+        self._counts.scatter_add_(3, buckets, torch.ones_like(buckets))
+        return torch.where(alone, v, out)
