@@ -32,6 +32,6 @@ hydra:
   output_subdir: null
   callbacks:
     sweep_report:
-      _target_: revformer.cli.hydra_app.SweepReport
+      _target_: revformer.cli.train.SweepReport
   help:
     app_name: python -m revformer.train

@@ -13,9 +13,9 @@ from typing import Any
 import hydra
 from measuring import status_mib
 
-from revformer.cli import hydra_app
 from revformer.cli.composition import to_run_config
 from revformer.cli.console import table
+from revformer.cli.train import CONF, register
 from revformer.data.built_in import standard_library
 from revformer.runs.tasks.language import NextToken
 from revformer.runs.train import run
@@ -45,8 +45,8 @@ def overhead(folder: Path) -> None:
     for owner, method in (Reporter, "progress"), (Reporter, "log"), (World, "peak_memory"):
         clock(owner, method, "logging")
     overrides = ["trainer.steps=50", "trainer.eval_tokens=1", f"data.dir={folder}"]
-    hydra_app.register([])
-    with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
+    register([])
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         run(to_run_config(hydra.compose("config", overrides), overrides), folder / "default")
     shares = {name: spent[name] / spent["step"] for name in ("data", "logging")}
     print(f"\nOf a step, data takes {shares['data']:.2%} and logging {shares['logging']:.2%}.\n")

@@ -11,8 +11,8 @@ from pathlib import Path
 import hydra
 from safetensors.torch import load_file
 
-from revformer.cli import hydra_app
 from revformer.cli.composition import to_run_config
+from revformer.cli.train import CONF, register
 from revformer.runs.train import run
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.reporting.metrics import read_metrics
@@ -36,8 +36,8 @@ def tiny(folder, *overrides):
 
 
 def compose(*overrides, with_hydra=False):
-    hydra_app.register([])
-    with hydra.initialize_config_dir(str(hydra_app.CONF), version_base="1.3"):
+    register([])
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return hydra.compose("config", list(overrides), return_hydra_config=with_hydra)
 
 

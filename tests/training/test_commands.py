@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import revformer
-from revformer.cli.hydra_app import CONF
 from revformer.cli.overrides import prepare_arguments
+from revformer.cli.train import CONF
 from revformer.errors import ConfigError, DataError, RevformerError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.train import build_model, open_task

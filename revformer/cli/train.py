@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from revformer.cli.composition import to_run_config
-from revformer.cli.console import is_first_rank, table
+from revformer.cli.console import is_first_rank, run_command, table
 from revformer.cli.overrides import key_of, prepare_arguments
 from revformer.errors import ConfigError, RevformerError
 from revformer.runs.config import RunConfig
@@ -38,6 +38,10 @@ CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if pa
 
 
 def main() -> None:
+    run_command(_run_hydra)
+
+
+def _run_hydra() -> None:
     sys.argv[1:] = prepare_arguments(sys.argv[1:], CONF)
     register(sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit

@@ -1,0 +1,96 @@
+"""Continue a prompt with the model in a checkpoint, printing the text as it comes."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from revformer.cli.console import run_command
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError
+from revformer.models.decoding import Sampling
+from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.language_model import LanguageModel
+from revformer.runs.load import load
+from revformer.training.distributed.world import pick_device
+from revformer.training.reporting.metrics import printable
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m revformer.generate", description=__doc__)
+    add = parser.add_argument
+    add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
+    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add("--prompt", default="", metavar="TEXT", help="by default, the start of a document")
+    add("--max-new-tokens", type=int, metavar="N", help="256, or as many as the positions allow")
+    add("--temperature", type=float, default=0.8, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that sum to P")
+    add("--stop-token", type=int, metavar="ID", help="stop when this token is drawn")
+    add("--seed", type=int, metavar="N", help="makes the text repeatable")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    flags = parser.parse_args()
+    run_command(lambda: _generate(flags))
+
+
+def _generate(flags: argparse.Namespace) -> None:
+    seed = torch.seed() if flags.seed is None else flags.seed
+    sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.stop_token, seed)
+    device = pick_device(flags.device)
+    model = load(flags.path, best=flags.best, device=device)
+    if isinstance(model, EncoderDecoder):
+        _translate(model, flags, sampling)
+        return
+    if (
+        not isinstance(model, LanguageModel)
+        or not model.config.causal
+        or model.vocab_size < model.tokenizer.base_size
+    ):
+        raise ConfigError(
+            f"The model in {flags.path} does not generate text; use a language model."
+        )
+    tokenizer = model.tokenizer
+    prompt = tokenizer.encode(flags.prompt) or [tokenizer.separator]
+    count = flags.max_new_tokens
+    if count is None:
+        positions = model.stack.positions
+        count = max(1, min(256, positions.max_len - len(prompt))) if positions else 256
+    steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
+    sys.stdout.write(printable(flags.prompt))
+    _print(tokenizer, prompt, steps, flags.stop_token)
+
+
+def _translate(model: EncoderDecoder, flags: argparse.Namespace, sampling: Sampling) -> None:
+    """The prompt is the source. As in training, a separator ends it, and both ends of a target."""
+    end = model.tokenizer.separator
+    source = torch.tensor(
+        [[*model.tokenizer.encode(flags.prompt), end]], device=model.head.weight.device
+    )
+    count = flags.max_new_tokens or model.config.max_len or 256
+    steps = model.stream(source, None, end, count, replace(sampling, stop_token=end))
+    _print(model.tokenizer, [], steps, end)
+
+
+def _print(
+    tokenizer: Tokenizer, context: list[int], steps: Iterable[Tensor], stop: int | None
+) -> None:
+    tokens = (token for step in steps if (token := int(step)) != stop)
+    for text in _as_text(tokenizer, context, tokens):
+        print(printable(text), end="", flush=True)
+    print()
+
+
+def _as_text(tokenizer: Tokenizer, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Decode after some context, which decides spacing, and hold back half-finished characters."""
+    context, pending = context[-8:], []
+    for token in tokens:
+        pending.append(token)
+        text = tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+        if not text.endswith("\ufffd"):
+            yield text
+            context, pending = (context + pending)[-8:], []
+    yield tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]

@@ -1,0 +1,60 @@
+"""Draw the training and validation curves of runs or of a sweep into an image."""
+
+import argparse
+from pathlib import Path
+
+from revformer.cli.console import run_command
+from revformer.errors import RevformerError
+from revformer.runs.sweep import runs_in
+from revformer.training.reporting.metrics import read_metrics
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m revformer.plot", description=__doc__)
+    add = parser.add_argument
+    add("paths", type=Path, nargs="+", metavar="DIR", help="runs or sweeps")
+    add("-o", "--output", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf file")
+    add("--metric", action="append", metavar="KEY", help="a key of metrics.jsonl; may be repeated")
+    flags = parser.parse_args()
+    run_command(lambda: _plot(flags.paths, flags.metric, flags.output))
+
+
+def _plot(paths: list[Path], metrics: list[str] | None, output: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise RevformerError("Plots need matplotlib: pip install matplotlib.") from None
+    curves = []
+    for path in paths:
+        found = [
+            (label, read_metrics(run))
+            for run, label in (runs_in(path) or {path: str(path)}).items()
+        ]
+        if not any(rows for _, rows in found):
+            raise RevformerError(f"{path} holds no metrics.jsonl; give a run or a sweep directory.")
+        curves += [(label, rows) for label, rows in found if rows]
+    keys = {key for _, rows in curves for row in rows for key in row}
+    validation = [key for key in ("val/bpb", "val/loss") if key in keys]
+    metrics = metrics or ["train/loss", *validation[:1]]
+    for metric in set(metrics) - keys:
+        raise RevformerError(f"No run has logged {metric}; use one of {', '.join(sorted(keys))}.")
+
+    figure = Figure(figsize=(5.5 * len(metrics), 4 + 0.2 * len(curves)), layout="constrained")
+    for axes, metric in zip(
+        figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
+    ):
+        lines = []
+        for _, rows in curves:
+            logged = [row for row in rows if row.get(metric) is not None]
+            steps, values = [row["step"] for row in logged], [row[metric] for row in logged]
+            lines += axes.plot(steps, values, marker="." if len(logged) < 30 else None)
+        axes.set(xlabel="step", ylabel=metric)
+        axes.grid(alpha=0.3)
+    legend = figure.legend(lines, [label for label, _ in curves], loc="outside lower center")
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    try:
+        figure.savefig(output, dpi=130)
+    except (OSError, ValueError) as error:
+        raise RevformerError(f"{output} cannot be written: {error}") from None
+    print(output)
