@@ -30,9 +30,9 @@ lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/mypy
 
 bench: peers
-	$(BIN)/python scripts/benchmark.py $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-# What the comparisons in scripts/ need. MemCNN's own requirements would replace torch.
+# What the comparisons in benchmarks/ need. MemCNN's own requirements would replace torch.
 peers: $(VENV)/.with-peers $(VENV)/.with-plot
 	$(BIN)/pip install --quiet --no-deps memcnn==1.5.2 gradcache==0.0.1
 

@@ -169,7 +169,7 @@ def test_a_checkpoint_is_plain_data_with_a_version(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_survives_sigkill_at_random_moments(tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "kill_and_resume.py", "--kills=3"]
+    script = [sys.executable, ROOT / "benchmarks" / "kill_and_resume.py", "--kills=3"]
     done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 kills" in done.stdout

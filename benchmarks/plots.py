@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmark_cases import CHECKPOINTED
+from cases import CHECKPOINTED
 
 _COLOURS = {"LSH": "#0b6fb8", "FAVOR+": "#d95f02", "LSH, checkpoint": "#6a51a3"}
 

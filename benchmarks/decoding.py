@@ -6,7 +6,7 @@ from statistics import median
 
 import peers
 import torch
-from benchmark_cases import MODELS
+from cases import MODELS
 from measuring import in_fresh_process
 
 from revformer.allocator import keep_freed_memory

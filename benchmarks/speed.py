@@ -19,9 +19,9 @@ from typing import Any
 import peers
 import torch
 import torch.nn.functional as F
-from benchmark_cases import MODELS, Case, suites
-from benchmark_plots import draw
+from cases import MODELS, Case, suites
 from measuring import allocate_gradients, in_fresh_process, peak_mib, seconds
+from plots import draw
 
 from revformer.cli.console import table
 from revformer.models.layers import Linear

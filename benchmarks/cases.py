@@ -1,4 +1,4 @@
-"""What benchmark.py measures: the contestants, and the suites that they meet in."""
+"""What speed.py measures: the contestants, and the suites that they meet in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
