@@ -22,7 +22,7 @@ test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
 # The GPU kernels in Triton's interpreter. Triton stays out of the venv, where others would find it.
 test-triton: $(VENV)/.with-test
 	test -d $(VENV)/triton || $(BIN)/pip install --quiet --no-deps --target $(VENV)/triton "triton>=3.7"
-	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/pytest tests/test_gpu_kernels.py -m "not cuda" $(ARGS)
+	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/pytest tests/kernels/test_gpu.py -m "not cuda" $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""The README's plots, from the figures that benchmark.py has gathered."""
+"""The README's plots, from the figures that speed.py has gathered."""
 
 from pathlib import Path
 from statistics import median

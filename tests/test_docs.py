@@ -2,7 +2,7 @@ import re
 
 import revformer
 from revformer.cli.overrides import KEYS
-from tests.training.runs import ROOT
+from tests.tiny_runs import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 

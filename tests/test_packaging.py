@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.training.runs import ROOT, TINY
+from tests.tiny_runs import ROOT, TINY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

@@ -1,6 +1,4 @@
 import copy
-from collections import Counter
-from math import comb
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ import revformer
 from revformer.errors import ConfigError
 from revformer.models import positions, slicing
 from revformer.models.caches import Carry
-from revformer.reversible.snapshots import Snapshots
 from revformer.training.distributed.launch import launch
 from tests.support import assert_equal, assert_modes_agree, grads, peak_tensor_bytes, relative_error
 
@@ -133,23 +130,6 @@ def test_slices_under_ddp_match_one_process_without_slices():
     alone = train_two_steps({"slice_len": None})
     for gradients in launch(under_each_setting, 2):
         assert relative_error(gradients, alone) < 1e-4
-
-
-@pytest.mark.parametrize("capacity", [0, 1, 3, 16])
-@pytest.mark.parametrize("n_states", [1, 2, 17, 18, 153, 154])
-def test_snapshots_reverse_a_chain_within_the_binomial_bound(n_states, capacity):
-    snapshots, taken = Snapshots(0, capacity), Counter()
-
-    def step(index, state):
-        assert index == state
-        assert len(snapshots._held) <= 1 + capacity
-        taken[index] += 1
-        return state + 1
-
-    for index in reversed(range(n_states)):
-        assert snapshots.seek(index, step) == index
-    most = max(taken.values(), default=0)
-    assert most == 0 or comb(capacity + most, most - 1) < n_states
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.released import interface
-from tests.training.runs import command
+from tests.tiny_runs import command
 
 
 @pytest.fixture

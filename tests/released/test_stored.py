@@ -15,7 +15,7 @@ from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.sweep import list_jobs
 from revformer.runs.train import open_task
 from tests.released import record
-from tests.training.runs import column, command, configure, train
+from tests.tiny_runs import column, command, configure, train
 
 every_run = pytest.mark.parametrize("name", [*record.RUNS, "python"])
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from revformer import ReversibleBlock, ReversibleSequence
+from revformer import Reformer, ReversibleBlock, ReversibleSequence
 from tests.support import (
     Lambda,
     Mlp,
@@ -181,3 +181,15 @@ def test_hooks_on_a_block_see_its_values_and_parameter_hooks_fire_once():
     assert_equal(seen[-1], out)
     assert len(fired) == 1
     assert all(gradient is not None for gradient in grads(stack).values())
+
+
+def test_hooks_on_blocks_see_the_streams_values():
+    stack, seen, x = make_stack(2).eval(), [], torch.randn(2, 5, 8)
+    stack[1].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[:2]))
+    stack(x)
+    torch.testing.assert_close(tuple(seen), stack[0](x, x))
+
+
+def test_the_meta_device_gives_shapes():
+    with torch.device("meta"):
+        assert Reformer(16, 2, 2, pattern=["full"])(torch.empty(2, 9, 16)).shape == (2, 9, 16)

@@ -12,7 +12,7 @@ import revformer
 from revformer.errors import CheckpointError
 from revformer.training.checkpoints.format import find_checkpoint, list_checkpoints, step_of
 from tests.support import assert_equal, sample_text, write_tokenizer
-from tests.training.runs import ROOT, assert_same_run, column, command, configure, train, weights
+from tests.tiny_runs import ROOT, assert_same_run, column, command, configure, train, weights
 
 
 def steps(run):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from revformer.training.checkpoints.format import list_checkpoints
-from tests.training.runs import (
+from tests.tiny_runs import (
     assert_same_run,
     background,
     column,

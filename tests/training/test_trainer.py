@@ -14,7 +14,7 @@ from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed.launch import RankError
 from revformer.training.muon import Float32Muon
 from tests.support import Mlp, assert_equal, make_stack
-from tests.training.runs import column, weights
+from tests.tiny_runs import column, weights
 
 
 class Regression(Task):

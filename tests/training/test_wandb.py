@@ -6,7 +6,7 @@ import struct
 from wandb.proto.wandb_internal_pb2 import Record
 
 from revformer.training.reporting.wandb import WandbConfig, WandbLogger
-from tests.training.runs import column, train
+from tests.tiny_runs import column, train
 
 BLOCK = 32768
 

@@ -12,7 +12,7 @@ import torch
 
 from revformer.training.distributed.launch import launch
 from tests.support import set_memory
-from tests.training.runs import ROOT, command
+from tests.tiny_runs import ROOT, command
 from tests.wrappers.matrix import as_under_torchrun, snapshot
 
 NATIVE = (

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from revformer.runs.sweep import claim_slot, list_jobs, run_job
-from tests.training.runs import (
+from tests.tiny_runs import (
     assert_same_run,
     background,
     column,

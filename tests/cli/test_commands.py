@@ -16,7 +16,7 @@ from revformer.errors import ConfigError, DataError, RevformerError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.train import build_model, open_task
 from tests.support import sample_text, write_tokenizer
-from tests.training.runs import ROOT, TINY, column, command, configure, tiny, train
+from tests.tiny_runs import ROOT, TINY, column, command, configure, tiny, train
 
 
 @pytest.fixture(scope="module")

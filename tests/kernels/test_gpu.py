@@ -14,7 +14,7 @@ from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import naive_hash_buckets
 from revformer.models.convolution import ShortConvolution
 from tests.attention.test_twins import output_and_gradients, twins
-from tests.reversible.test_streams import assert_step_matches_its_twin
+from tests.kernels.test_stream import assert_step_matches_its_twin
 from tests.support import assert_equal, assert_modes_agree, grads, relative_error
 
 INTERPRETED = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="needs Triton")

@@ -8,7 +8,7 @@ import revformer
 from revformer.errors import DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.train import open_task
-from tests.training.runs import column, command, configure, tiny, train, weights
+from tests.tiny_runs import column, command, configure, tiny, train, weights
 
 QUICK = [
     "model.dim=32",

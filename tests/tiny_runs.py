@@ -18,7 +18,7 @@ from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.reporting.metrics import read_metrics
 from tests.support import assert_equal, sample_text
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 TINY = """
     model.dim=16 model.depth=2 model.heads=2 model.bucket_size=4 model.n_features=8 model.window=8
     model.dropout=0.1 model.attn_dropout=0.1 data.seq_len=32 trainer.steps=6 trainer.batch_size=6

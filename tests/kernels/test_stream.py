@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from revformer import Reformer
 from revformer.kernels.stream import add_to_stream, plain
 from revformer.reversible.streams import Grid
-from tests.support import assert_equal, make_stack
+from tests.support import assert_equal
 
 GRID = Grid.for_dtype(torch.float32, 18, exact=True)
 
@@ -40,15 +39,3 @@ def test_streams_that_the_kernel_cannot_address_take_the_plain_path():
     x = torch.randn(4, 8, 32, 32).contiguous(memory_format=torch.channels_last)
     for view in x, x.mT, x[..., ::2], x.transpose(0, 1):
         assert_equal(GRID.round(view), (view * GRID.scale).round().int())
-
-
-def test_hooks_on_blocks_see_the_streams_values():
-    stack, seen, x = make_stack(2).eval(), [], torch.randn(2, 5, 8)
-    stack[1].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[:2]))
-    stack(x)
-    torch.testing.assert_close(tuple(seen), stack[0](x, x))
-
-
-def test_the_meta_device_gives_shapes():
-    with torch.device("meta"):
-        assert Reformer(16, 2, 2, pattern=["full"])(torch.empty(2, 9, 16)).shape == (2, 9, 16)
