@@ -1,17 +1,31 @@
 """The private functions of PyTorch that revformer relies on, in one place."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["NormWithStatistics", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
+__all__ = [
+    "NormWithStatistics",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+# A module's own parameters and buffers by name: the live dicts, which the engine swaps things into.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 
 def backward_id() -> int | None:
@@ -38,6 +52,16 @@ def has_forward_hooks(module: nn.Module) -> bool:
     shared = nn.modules.module
     own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `module` is one of the copies that `DataParallel` makes for a call."""
+    return getattr(module, "_is_replica", False)
+
+
+def uncompiled_name(name: str) -> str:
+    """The name of a parameter or a submodule, without the wrappers of `torch.compile`."""
+    return name.replace("_orig_mod.", "")
 
 
 def storages_in(nest: object) -> dict[int, torch.UntypedStorage]:

@@ -22,7 +22,14 @@ from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.diagnostics import graph_leaves
 from revformer.reversible.replay.recording import RandomState, Recording
 from revformer.reversible.snapshots import Snapshots
-from revformer.torch_private import is_sharded, never_compiled, tree_leaves, tree_map
+from revformer.torch_private import (
+    is_replica,
+    is_sharded,
+    never_compiled,
+    own_parameters,
+    tree_leaves,
+    tree_map,
+)
 
 SNAPSHOTS = 16
 
@@ -40,7 +47,7 @@ def sliced_loss(
         packing = Packing(mask)
         tokens = packing.pack(tokens)
         targets = packing.pack(targets).masked_fill(~packing.mask, IGNORED)
-    if getattr(model, "_is_replica", False) or any(map(is_sharded, model.parameters())):
+    if is_replica(model) or any(map(is_sharded, model.parameters())):
         raise ConfigError("slice_len does not work under FSDP or DataParallel; use DDP.")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     n_auxiliary = count_auxiliary_losses()
@@ -162,7 +169,7 @@ def _substituted(model: nn.Module, stand_ins: dict[int, Tensor]) -> Iterator[Non
     """Replace parameters by identity. `functional_call` fails to restore those of tied modules."""
     with ExitStack() as undo:
         for module in model.modules():
-            places: dict[str, Any] = module._parameters
+            places = own_parameters(module)
             undo.callback(places.update, dict(places))
             places.update({name: stand_ins.get(id(p), p) for name, p in places.items()})
         yield

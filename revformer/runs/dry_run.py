@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from revformer.data.tokenizer import read_tokenizer
 from revformer.errors import ConfigError
@@ -25,7 +24,7 @@ from revformer.models.slicing import SNAPSHOTS
 from revformer.reversible.budget import default_budget, free_memory, parse_budget
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import TASKS
-from revformer.torch_private import storages_in
+from revformer.torch_private import TorchDispatchMode, storages_in
 from revformer.training.distributed.world import World, pick_device, tuned_process
 from revformer.training.optim import build_optimizers
 

@@ -18,7 +18,7 @@ from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
 from revformer.models.decoding import evaluating
-from revformer.torch_private import is_sharded
+from revformer.torch_private import is_sharded, uncompiled_name
 from revformer.training.checkpoints import tensors as state
 from revformer.training.checkpoints.directory import RunDirectory
 from revformer.training.checkpoints.format import (
@@ -266,7 +266,7 @@ class Trainer:
         }
 
         def write() -> None:
-            names = (name.replace("_orig_mod.", "") for name, _ in self.model.named_parameters())
+            names = (uncompiled_name(name) for name, _ in self.model.named_parameters())
             if not all(tensors[MODEL][name].isfinite().all() for name in names):
                 raise self._diverged("the weights are not finite")
             assert self._reporter is not None

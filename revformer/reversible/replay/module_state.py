@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from revformer.torch_private import (
     NormWithStatistics,
     is_sharded,
+    own_buffers,
+    own_parameters,
     tree_flatten,
     tree_unflatten,
     version,
@@ -121,11 +123,11 @@ class _OwnState:
         }
         self._parameters = {
             name: (parameter, parameter.requires_grad)
-            for name, parameter in module._parameters.items()
+            for name, parameter in own_parameters(module).items()
             if parameter is not None
         }
         self.versions: list[tuple[Tensor, int]] = []
-        self._buffers = dict(module._buffers.items())
+        self._buffers = dict(own_buffers(module).items())
         self._copies = {
             name: (_copy(buffer), version(buffer))
             for name, buffer in self._buffers.items()
@@ -171,21 +173,23 @@ class _OwnState:
             elif value.original() is None or value.original() is not attributes.get(name):
                 attributes[name] = value.get()
 
-        for name, buffer in module._buffers.items():
-            undo.callback(module._buffers.__setitem__, name, buffer)
+        for name, buffer in own_buffers(module).items():
+            undo.callback(own_buffers(module).__setitem__, name, buffer)
         for name, buffer in self._buffers.items():
             # Swapped, not copied into: other graphs may have saved the live buffer.
-            module._buffers[name] = _copy(self._copies[name][0]) if name in self._copies else buffer
+            own_buffers(module)[name] = (
+                _copy(self._copies[name][0]) if name in self._copies else buffer
+            )
 
-        for name, now in list(module._parameters.items()):
+        for name, now in list(own_parameters(module).items()):
             if name not in self._parameters:
                 continue
             parameter, required_grad = self._parameters[name]
             if is_sharded(parameter) or is_sharded(now):
                 continue  # FSDP swaps these itself, and keeps track of which one is in place
             if now is not parameter:
-                undo.callback(module._parameters.__setitem__, name, now)
-                module._parameters[name] = parameter
+                undo.callback(own_parameters(module).__setitem__, name, now)
+                own_parameters(module)[name] = parameter
             if parameter.requires_grad != required_grad:
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(required_grad)

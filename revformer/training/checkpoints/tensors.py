@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from revformer.errors import CheckpointError
-from revformer.torch_private import is_sharded
+from revformer.torch_private import is_sharded, uncompiled_name
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers. One that is tied stands once, under its first name."""
     unique = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
-    return {name.replace("_orig_mod.", ""): tensor for name, tensor in reversed(unique.values())}
+    return {uncompiled_name(name): tensor for name, tensor in reversed(unique.values())}
 
 
 def optimizer_tensors(model: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
