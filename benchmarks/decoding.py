@@ -9,13 +9,11 @@ import torch
 from cases import MODELS
 from measuring import in_fresh_process
 
-from revformer.allocator import keep_freed_memory
 from revformer.cli.console import table
 from revformer.models.decoding import Sampling
 
 
 def measure(name: str, length: int) -> float:
-    keep_freed_memory()
     model = MODELS[name].build(512, 2, 8, length + 128).eval()
     tokens, moments = torch.randint(256, (1, length)), []
     if name == "reformer-pytorch":  # it has no cache, and runs the whole sequence for each token

@@ -86,6 +86,6 @@ COMPARISONS = {
 if __name__ == "__main__":
     rows = []
     for name, cases in COMPARISONS.items():
-        small, large = (in_fresh_process(measure, *case) for case in cases)
+        small, large = (in_fresh_process(measure, *case, weighing=True) for case in cases)
         rows.append([name, f"{small:.0f}", f"{large:.0f}", f"{large / small:.2f}"])
     print(table(["", "MiB", "MiB", "ratio"], rows))

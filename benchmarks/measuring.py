@@ -13,23 +13,35 @@ from typing import Any, TypeVar
 
 import torch
 
-from revformer.allocator import keep_freed_memory
+from revformer import cpu_pool
 
 T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def in_fresh_process(function: Callable[..., T], *arguments: Any, device: str = "cpu") -> T:
-    """For a GPU, where resident memory does not count, the process need not import torch anew."""
+def in_fresh_process(
+    function: Callable[..., T], *arguments: Any, device: str = "cpu", weighing: bool = False
+) -> T:
+    """Every contestant runs inside `cpu_pool`, so that all have the same allocator.
+
+    For a GPU, where resident memory does not count, the process need not import torch anew.
+    """
     context = multiprocessing.get_context("spawn" if device == "cpu" else "forkserver")
     context.set_forkserver_preload(["torch", "torch._dynamo", "revformer"])
-    with ProcessPoolExecutor(1, context, initializer=_return_memory_at_once) as pool:
-        return pool.submit(function, *arguments).result()
+    with ProcessPoolExecutor(1, context) as executor:
+        return executor.submit(_call, function, arguments, weighing).result()
+
+
+def _call(function: Callable[..., T], arguments: tuple, weighing: bool) -> T:
+    if not weighing:
+        with cpu_pool():
+            return function(*arguments)
+    _return_memory_at_once()
+    return function(*arguments)  # `peak_mib` opens the pool, so that it holds no warm-up's pages
 
 
 def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
-    keep_freed_memory()  # as the trainer does, and for every contestant alike
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     began = time.perf_counter()
@@ -40,7 +52,7 @@ def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
 
 def peak_mib(work: Callable[[], Any], device: str = "cpu") -> float:
     """The peak above what was held before. On the CPU this is the kernel's count of resident
-    memory, so it includes workspaces and Python's objects. Call it before `seconds`."""
+    memory, so it includes workspaces and Python's objects. It needs a `weighing` process."""
     gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -50,7 +62,8 @@ def peak_mib(work: Callable[[], Any], device: str = "cpu") -> float:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
     before = status_mib("VmRSS")
-    work()
+    with cpu_pool():
+        work()
     return status_mib("VmHWM") - before
 
 
@@ -65,7 +78,7 @@ def allocate_gradients(model: torch.nn.Module) -> None:
 
 
 def _return_memory_at_once() -> None:
-    """From the start, or the holes that a warm-up leaves in the heap would count as memory."""
+    """Or the holes that a warm-up and small tensors leave in the heap would count as memory."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)

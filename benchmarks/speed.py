@@ -12,6 +12,7 @@ import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,7 +29,8 @@ from revformer.models.layers import Linear
 from revformer.training.distributed.world import has_bf16
 
 
-def measure(case: Case, device: str, with_memory: bool) -> dict[str, float]:
+def measure(case: Case, device: str, weighing: bool) -> float | None:
+    """MiB or seconds; None if the model does not fit."""
     torch.manual_seed(0)
     with redirect_stdout(sys.stderr):
         model = MODELS[case.model].build(case.dim, case.depth, 8, case.length).to(device)
@@ -39,17 +41,13 @@ def measure(case: Case, device: str, with_memory: bool) -> dict[str, float]:
             loss = model(tokens[:, :length], targets=tokens[:, :length])
         loss.backward()
 
-    result = {}
     try:
         step(256)  # loads code and builds kernels
         allocate_gradients(model)
-        if with_memory:
-            result["mib"] = peak_mib(step, device)
-        if case.is_timed or device == "cuda":
-            result["seconds"] = settled_seconds(step, device)
+        return (peak_mib if weighing else settled_seconds)(step, device)
     except torch.OutOfMemoryError:
         print(f"{case.model} ran out of memory at {case.length} tokens.", file=sys.stderr)
-    return result
+    return None
 
 
 def settled_seconds(work: Any, device: str) -> float:
@@ -71,16 +69,17 @@ def peak_flops(device: str, precision: str) -> float:
 
 def run_suite(rows: list[tuple[Case, Case]], device: str, repeats: int) -> list[dict[str, Any]]:
     times, memory, peaks = defaultdict(list), {}, defaultdict(float)
-    for repeat in range(repeats):
+    for _ in range(repeats):
         for precision in {case.precision for case, _ in rows if case.is_timed or device == "cuda"}:
             peak = in_fresh_process(peak_flops, device, precision, device=device)
             peaks[precision] = max(peaks[precision], peak)
         for case, _ in rows:
-            with_memory = repeat == 0 and (case.is_weighed or device == "cuda")
-            if with_memory or case.is_timed:
-                result = in_fresh_process(measure, case, device, with_memory, device=device)
-                memory.setdefault(case, result.get("mib"))
-                times[case] += [result["seconds"]] if "seconds" in result else []
+            run = partial(in_fresh_process, measure, case, device, device=device)
+            if case not in memory:
+                is_weighed = case.is_weighed or device == "cuda"
+                memory[case] = run(True, weighing=True) if is_weighed else None
+            if (case.is_timed or device == "cuda") and (taken := run(False)):
+                times[case].append(taken)
 
     records, cells = [], []
     for case, base in rows:

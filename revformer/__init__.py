@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from revformer.allocator import cpu_pool
 from revformer.errors import ReplayError, RevformerError, StreamOverflowError
 from revformer.models.attention.cross import CrossAttention
 from revformer.models.attention.favor import FavorAttention, redraw_features
@@ -61,6 +62,7 @@ __all__ = [
     "cached_backward",
     "cached_forward",
     "check_inverse",
+    "cpu_pool",
     "gather_ranks",
     "is_replaying",
     "load",

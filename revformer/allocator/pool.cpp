@@ -37,13 +37,28 @@ class Pool final : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
-  void count_users(int change) {
+  // Returns whether the pool is in place. Somebody else's allocator is left alone.
+  bool open() {
     const std::lock_guard lock(mutex);
-    users += change;
-    if (!users) cool(peak = used);
+    if (c10::GetCPUAllocator() == fallback) c10::SetCPUAllocator(this);
+    if (c10::GetCPUAllocator() != this) return false;
+    users++;
+    return true;
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex);
+    if (!--users) wind_down();
   }
 
  private:
+  // A closed pool hands nothing out. It leaves its place with its last block and no sooner,
+  // because oneDNN frees through whichever allocator is in place at the time.
+  void wind_down() {
+    cool(peak = used);
+    if (!used && c10::GetCPUAllocator() == this) c10::SetCPUAllocator(fallback);
+  }
+
   static void release(void* data) {
     Pool& pool = *instance;
     const size_t first = (uintptr_t(data) - uintptr_t(pool.base)) / GRANULE;
@@ -52,7 +67,7 @@ class Pool final : public c10::Allocator {
     const std::lock_guard lock(pool.mutex);
     std::fill_n(&pool.states[first], pool.counts[first], WARM);
     pool.used -= pool.counts[first];
-    if (!pool.users) pool.cool(pool.peak = pool.used);
+    if (!pool.users) pool.wind_down();
   }
 
   void* take(size_t count) {
@@ -97,20 +112,22 @@ class Pool final : public c10::Allocator {
 
 Pool* Pool::instance = nullptr;
 
-}  // namespace
-
-// Returns whether the pool is in place. Somebody else's allocator is left alone.
-extern "C" int install() {
-  if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return Pool::instance != nullptr;
+Pool* create() {
   const size_t capacity = 2 * size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE) / GRANULE;
   void* base = mmap(nullptr, capacity * GRANULE, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (base == MAP_FAILED) return false;
+  if (base == MAP_FAILED) return nullptr;
   Pool::instance = new Pool(static_cast<char*>(base), capacity);
   const auto unlock = [] { Pool::instance->mutex.unlock(); };
   pthread_atfork([] { Pool::instance->mutex.lock(); }, unlock, unlock);
-  c10::SetCPUAllocator(Pool::instance);
-  return true;
+  return Pool::instance;
 }
 
-extern "C" void count_users(int change) { Pool::instance->count_users(change); }
+}  // namespace
+
+extern "C" int open_pool() {
+  static Pool* const pool = create();
+  return pool && pool->open();
+}
+
+extern "C" void close_pool() { Pool::instance->close(); }

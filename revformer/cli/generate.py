@@ -16,7 +16,7 @@ from revformer.models.decoding import Sampling
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import LanguageModel
 from revformer.runs.load import load
-from revformer.training.distributed.world import pick_device
+from revformer.training.distributed.world import pick_device, tuned_process
 from revformer.training.reporting.metrics import printable
 
 
@@ -34,13 +34,17 @@ def main() -> None:
     add("--seed", type=int, metavar="N", help="makes the text repeatable")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     flags = parser.parse_args()
-    run_command(lambda: _generate(flags))
+    run_command(lambda: _run(flags))
 
 
-def _generate(flags: argparse.Namespace) -> None:
+def _run(flags: argparse.Namespace) -> None:
+    with tuned_process(device := pick_device(flags.device)):
+        _generate(flags, device)
+
+
+def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     seed = torch.seed() if flags.seed is None else flags.seed
     sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.stop_token, seed)
-    device = pick_device(flags.device)
     model = load(flags.path, best=flags.best, device=device)
     if isinstance(model, EncoderDecoder):
         _translate(model, flags, sampling)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from revformer.allocator import use_pool
 from revformer.attention.padding import Packing
 from revformer.errors import ConfigError, ReplayError
 from revformer.models.caches import Carry
@@ -65,7 +64,6 @@ class _Slices(nn.Module):
         self.model, self.device = model, tokens.device
         self.size = size = model.config.slice_len
         self.tokens, self.targets = tokens.split(size, 1), targets.split(size, 1)
-        use_pool(self, self.device, 4 * self.tokens[0].numel() * model.config.dim)
 
     def forward(self, index: int, before: Carries) -> tuple[Tensor, Carries]:
         model = self.model

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.allocator import release_holes, use_pool
 from revformer.errors import ReplayError, StreamOverflowError, require_choice
 from revformer.reversible.budget import Ledger
 from revformer.reversible.replay.module_state import Arguments, Backups
@@ -87,7 +86,6 @@ class Tape:
         self._blanks: list[Tensor] = []
         self._entries: list[_Entry] = []
         self._backups: Backups = {}
-        self._n_steps = 0  # of the running pass
         self._reports: list[tuple[str, Tensor]] = []
 
         self._lock = threading.RLock()
@@ -103,7 +101,6 @@ class Tape:
 
     def start(self, inputs: Sequence[Tensor], bits: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Put two inputs on the grid, unless their `bits` are known, and return their carriers."""
-        use_pool(self, inputs[0].device, inputs[0].numel() * self.grid.carrier_dtype.itemsize)
         self.streams = list(bits or map(self.grid.zeros_like, inputs))
         if not bits:
             for x, stream in zip(inputs, self.streams, strict=True):
@@ -115,8 +112,6 @@ class Tape:
         self, step: Step, carriers: Sequence[Tensor], kwargs: Mapping[str, Any], chunks: int = 1
     ) -> Tensor:
         """Take a step, in `chunks` pieces along dimension -2, and return the target's carrier."""
-        if self.memory == "reversible":
-            self._count_step()
         target, source = carriers[step.target], carriers[1 - step.target]
         if chunks <= 1 or source.shape[-2] <= 1:
             return self._apply(step, None, target, source, kwargs)
@@ -138,7 +133,7 @@ class Tape:
     def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
         """Return the values, and judge all range tests: the forward pass's only wait."""
         outputs = self.values(carriers)
-        reports, self._reports, self._n_steps = self._reports, [], 0
+        reports, self._reports = self._reports, []
         if self._ledger:
             self._ledger.close(self.streams)
         if self.memory != "reversible" or (self._ledger and self._ledger.is_open):
@@ -210,10 +205,6 @@ class Tape:
 
     def _recipes(self, x: Tensor, bits: Tensor) -> Recipes | None:
         return Recipes.starting_from(x, partial(self.grid.decode, bits, x.dtype))
-
-    def _count_step(self) -> None:
-        self._n_steps += 1
-        release_holes(self._n_steps, self.streams[0])
 
     def _views(self, step: Step, chunk: slice | None) -> tuple[Tensor, Tensor]:
         target, source = self.streams[step.target], self.streams[1 - step.target]
@@ -288,8 +279,6 @@ class Tape:
         target_bits, source_bits = None, entry.input_bits
         if source_bits is None:
             target_bits, source_bits = self._views(step, entry.chunk)
-            if entry.chunk is None or entry.chunk.start == 0:
-                self._count_step()
         if not self.grid.exact:
             entry.recording.require_same_weights(step.name)
         with entry.recording.second_run():

@@ -75,7 +75,7 @@ def estimate(config: RunConfig) -> Estimate:
             f"gradients and optimizer, and {_size(free)} are free. Lower model.dim or vocab_size."
         )
     probe = _Probe(config, world, precision)
-    with tuned_process(threads, trainer.deterministic):
+    with tuned_process(world.device, threads, trainer.deterministic):
         if config.model.memory != "auto":
             activations, a_pass, update = probe.whole(config.model.memory)
         else:

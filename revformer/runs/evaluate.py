@@ -93,7 +93,7 @@ def _score(checkpoint: Checkpoint, task: ConfiguredTask, options: EvaluationOpti
     trainer, world = task.config.trainer, World.join(options.device)
     model = restore_model(checkpoint, task.config).to(world.device)
     precision = world.resolve_precision(options.precision or trainer.precision)
-    with tuned_process(None, trainer.deterministic):
+    with tuned_process(world.device, deterministic=trainer.deterministic):
         return validate(
             model, task, world, options.batch_size or trainer.micro_batch_size, precision
         )

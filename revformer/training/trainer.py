@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from revformer.allocator import open_pool
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
@@ -78,15 +77,14 @@ class Trainer:
             return metrics
 
         self._run, self._reporter = RunDirectory(self.directory), None
-        finished = False
+        self._world, finished = World.join(self.config.device), False
         with (
-            tuned_process(self.config.threads, self.config.deterministic),
+            tuned_process(self._world.device, self.config.threads, self.config.deterministic),
             StopSignals() as signals,
         ):
             try:
                 self._set_up(None if resume is None else Path(resume))
-                with open_pool(self._world.device):
-                    self._loop(signals)
+                self._loop(signals)
                 finished = True
             finally:
                 if self._reporter:
@@ -95,7 +93,7 @@ class Trainer:
         return self._metrics
 
     def _set_up(self, resume: Path | None) -> None:
-        self._world = world = World.join(self.config.device)
+        world = self._world
         self._precision = world.resolve_precision(self.config.precision)
 
         def claim() -> tuple[Checkpoint | None, float | None, str]:

@@ -10,14 +10,19 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool is for Linux")
 
 PRELUDE = """
-import os, random, re, threading, torch
-from revformer.allocator import use_pool
+import ctypes, os, random, re, threading, torch
+from contextlib import ExitStack
+from revformer import Reformer, cpu_pool
 
 def mib(field):
     return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 
-class Owner:
-    pass
+def allocator():
+    get = ctypes.CDLL(torch.__path__[0] + "/lib/libc10.so")._ZN3c1015GetCPUAllocatorEv
+    get.restype = ctypes.c_void_p
+    return get()
+
+pool = ExitStack()
 """
 
 
@@ -30,8 +35,8 @@ def run(code, **env):
 
 def test_tensors_keep_their_values_across_threads_forks_and_the_pools_closing():
     run("""
-        before, owner, failures = torch.ones(1 << 20), Owner(), []
-        use_pool(owner, before.device, 1 << 20)
+        before, failures = torch.ones(1 << 20), []
+        pool.enter_context(cpu_pool())
 
         def churn(seed, held):
             rng = random.Random(seed)
@@ -56,7 +61,8 @@ def test_tensors_keep_their_values_across_threads_forks_and_the_pools_closing():
             assert "allocate memory" in str(error)
         else:
             raise AssertionError
-        del owner, before
+        del before
+        pool.close()
         churn(3, helds[1])
         assert len(failures) > 800 and not any(failures)
     """)
@@ -64,8 +70,7 @@ def test_tensors_keep_their_values_across_threads_forks_and_the_pools_closing():
 
 def test_the_pool_holds_no_more_than_was_once_in_use_and_nothing_once_closed():
     run("""
-        owner = Owner()
-        use_pool(owner, torch.device("cpu"), 1 << 20)
+        pool.enter_context(cpu_pool())
         torch.ones(1 << 10)
         start = mib("VmRSS")
         pieces = [torch.ones(1 << 19) for _ in range(50)]  # 100 MiB
@@ -74,17 +79,17 @@ def test_the_pool_holds_no_more_than_was_once_in_use_and_nothing_once_closed():
         assert 95 < mib("VmRSS") - start < 106
         del pieces, whole
         assert mib("VmRSS") - start > 95
-        del owner
+        pool.close()
         assert mib("VmRSS") - start < 6
     """)
 
 
 def test_a_stack_gives_the_same_bits_in_far_less_resident_memory():
     code = """
-        from revformer import Reformer
         torch.manual_seed(0)
         model = Reformer(64, 5, 2, pattern=["local"], window=2, ff_dim=8)
         x = torch.randn(1, 16384, 64)
+        pool.enter_context(cpu_pool())
         model(x[:, :4096]).sum().backward()
         start = mib("VmRSS")
         model(x).square().sum().backward()
@@ -94,3 +99,32 @@ def test_a_stack_gives_the_same_bits_in_far_less_resident_memory():
     assert ours == theirs
     assert float(pooled) < 18 * 4  # streams of 4 MiB
     assert float(pooled) < float(plain)
+
+
+def test_only_the_pool_and_the_trainer_change_the_allocator_and_they_change_it_back(tmp_path):
+    run(f"""
+        from revformer import Task, Trainer, TrainerConfig
+        model, x, theirs, seen = Reformer(64, 1, 2), torch.randn(1, 4096, 64), allocator(), []
+        loss = model(x).sum()
+        assert allocator() == theirs
+        loss.backward()
+        with cpu_pool():
+            with cpu_pool():
+                kept = x.to_mkldnn(), x.clone()
+            assert allocator() != theirs
+        assert torch.equal(kept[0].to_dense(), kept[1])
+        del kept
+        assert allocator() == theirs
+
+        class Noting(Task):
+            def train_batch(self, indices):
+                seen.append(allocator())
+                return x
+
+            def loss(self, model, batch):
+                return model(batch).square().sum(), 1
+
+        config = TrainerConfig(1, batch_size=1, device="cpu")
+        Trainer(torch.nn.LayerNorm(64), Noting(), {str(tmp_path)!r}, config).fit()
+        assert seen[0] != theirs == allocator()
+    """)

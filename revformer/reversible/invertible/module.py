@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.allocator import use_pool
 from revformer.errors import ReplayError
 from revformer.reversible.diagnostics import relative_error
 from revformer.reversible.invertible.chain import HeldOutput, Probe
@@ -121,7 +120,6 @@ class _FloatCall:
         self._kept: list[Tensor] | None = None
 
     def first_run(self, inputs: Sequence[Tensor], kwargs: dict[str, Any], memory: str) -> Any:
-        use_pool(self, inputs[0].device, inputs[0].nbytes)
         own = [x.clone() for x in inputs]  # the module may change them in place
         self._layouts = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in own]
         self._kwargs, self._draws = Arguments(kwargs, {}), _Draws(self._module, inputs)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from revformer.allocator import keep_freed_memory
+from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError, RevformerError
 from revformer.torch_private import tree_map
 
@@ -138,16 +138,18 @@ def has_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def tuned_process(threads: int | None, deterministic: bool) -> Iterator[None]:
-    keep_freed_memory()
-    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(threads or before[0])
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before[0])
+def tuned_process(
+    device: torch.device, threads: int | None = None, deterministic: bool = False
+) -> Iterator[None]:
+    """The settings of the whole process under which a model runs. They are undone on exit."""
+    with ExitStack() as undo:
+        if device.type == "cpu":
+            undo.enter_context(cpu_pool())
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads or torch.get_num_threads())
         if deterministic:
-            torch.use_deterministic_algorithms(before[1])
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            before = torch.are_deterministic_algorithms_enabled()
+            undo.callback(torch.use_deterministic_algorithms, before)
+            torch.use_deterministic_algorithms(True)
+        yield
