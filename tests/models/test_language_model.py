@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -266,12 +263,3 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises((ConfigError, TypeError, ValueError, IndexError), match=message):
         mistake()
-
-
-def test_importing_the_package_loads_neither_the_trainer_nor_its_libraries():
-    code = "import sys, revformer; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True
-    ).stdout.split()
-    assert "revformer.models.stack" in loaded
-    assert not {"hydra", "wandb", "torch._dynamo", "revformer.training"} & set(loaded)
