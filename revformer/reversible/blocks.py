@@ -58,11 +58,11 @@ class ReversibleBlock(nn.Module):
     ) -> Pair:
         """Return `(y1, y2)`. Called alone, a block acts as a stack of one."""
         call = _call or _Call((x1, x2), None)
-        carriers = [x1, x2] if _call else list(call.carriers)
-        dtype = call.receive(carriers)
+        proxies = [x1, x2] if _call else list(call.proxies)
+        dtype = call.receive(proxies)
         if call.skip:
             given = [x for x in tree_leaves((f_kwargs, g_kwargs)) if isinstance(x, Tensor)]
-            carriers[0] = _ZeroGradients.apply(carriers[0], *self.parameters(), *given)
+            proxies[0] = _ZeroGradients.apply(proxies[0], *self.parameters(), *given)
         else:
             halves = [
                 ("f", 0, self.f, f_kwargs, self.f_chunks),
@@ -71,10 +71,10 @@ class ReversibleBlock(nn.Module):
             for letter, target, sublayer, kwargs, chunks in halves[:: call.sign]:
                 name = f"sublayer {letter} of block {call.index} ({type(sublayer).__name__})"
                 step = Step(name, sublayer, target, call.sign, dtype)
-                count = chunks(carriers[1 - target]) if callable(chunks) else chunks
-                carriers[target] = call.tape.apply(step, carriers, kwargs or {}, count)
-        carriers = call.hand_out(carriers)
-        y1, y2 = carriers if _call else (y.to(dtype) for y in call.finish(carriers))
+                count = chunks(proxies[1 - target]) if callable(chunks) else chunks
+                proxies[target] = call.tape.apply(step, proxies, kwargs or {}, count)
+        proxies = call.hand_out(proxies)
+        y1, y2 = proxies if _call else (y.to(dtype) for y in call.finish(proxies))
         return y1, y2
 
 
@@ -164,12 +164,12 @@ class ReversibleSequence(MemoryMode):
         if self.training and self.layer_dropout:
             skips = (torch.rand(depth, device="cpu") < self.layer_dropout).tolist()
         call = _Call(pair, self, sign)
-        carriers = call.carriers
+        proxies = call.proxies
         for index in range(depth)[::sign]:
             call.index, call.skip = index, skips[index]
             # Through `__call__`, so that FSDP and other hooks on the block run.
-            carriers = self.blocks[index](*carriers, f_list[index], g_list[index], _call=call)
-        return call.finish(carriers)
+            proxies = self.blocks[index](*proxies, f_list[index], g_list[index], _call=call)
+        return call.finish(proxies)
 
 
 class _Call:
@@ -190,25 +190,25 @@ class _Call:
         self.sign, self.index, self.skip = sign, 0, False
         self.hand_out(self.tape.start(pair))
 
-    def hand_out(self, carriers: list[Tensor]) -> list[Tensor]:
-        self.carriers = self.tape.values(carriers) if self._is_watched else list(carriers)
-        self._versions = [version(carrier) for carrier in self.carriers]
-        return self.carriers
+    def hand_out(self, proxies: list[Tensor]) -> list[Tensor]:
+        self.proxies = self.tape.values(proxies) if self._is_watched else list(proxies)
+        self._versions = [version(proxy) for proxy in self.proxies]
+        return self.proxies
 
-    def receive(self, carriers: Sequence[Tensor]) -> torch.dtype:
-        """Take the carriers back from the hooks between blocks; return the sublayers' dtype.
+    def receive(self, proxies: Sequence[Tensor]) -> torch.dtype:
+        """Take the proxies back from the hooks between blocks; return the sublayers' dtype.
 
-        Values live in the tape, so a hook's change to a carrier would be lost in silence.
+        Values live in the tape, so a hook's change to a proxy would be lost in silence.
         """
-        sent, self.carriers = self.carriers, []
+        sent, self.proxies = self.proxies, []
         if not sent:
             raise ReplayError(
                 "A block was run again outside of its stack, as torch.utils.checkpoint does. "
                 'Remove that wrapper; the stack has memory="checkpoint".'
             )
-        if carriers[0].dtype != sent[0].dtype:
-            return carriers[0].dtype  # FSDP's mixed precision has cast the block's inputs
-        for got, expected, count in zip(carriers, sent, self._versions, strict=True):
+        if proxies[0].dtype != sent[0].dtype:
+            return proxies[0].dtype  # FSDP's mixed precision has cast the block's inputs
+        for got, expected, count in zip(proxies, sent, self._versions, strict=True):
             if got.data_ptr() != expected.data_ptr() or version(expected) != count:
                 raise ReplayError(
                     f"A hook changed the streams next to block {self.index}, which could not be "
@@ -216,9 +216,9 @@ class _Call:
                 )
         return self._dtype
 
-    def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
-        self.receive(carriers)
-        return self.tape.finish(carriers)
+    def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
+        self.receive(proxies)
+        return self.tape.finish(proxies)
 
 
 class _ZeroGradients(torch.autograd.Function):

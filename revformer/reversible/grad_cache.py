@@ -1,7 +1,7 @@
 """Contrastive batches larger than memory (Gao et al. 2021).
 
 The encoders run on small chunks without a graph. The loss over all representations gives each
-chunk its gradient, and the chunk then runs again, as it ran before, to carry that to the weights.
+chunk its gradient, and the chunk then runs again, as it ran before, to take that on to the weights.
 """
 
 import itertools

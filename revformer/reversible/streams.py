@@ -1,6 +1,6 @@
 """Fixed-point streams, on which addition can be undone exactly.
 
-A stream is a pair. Its *bits* are integers that hold the value. Its *carrier* is a float tensor
+A stream is a pair. Its *bits* are integers that hold the value. Its *proxy* is a float tensor
 that stands for it in the autograd graph, and need not hold any value. Gradients pass straight
 through the rounding between the two.
 
@@ -28,7 +28,7 @@ class Grid:
 
     fraction_bits: int
     exact: bool
-    carrier_dtype: torch.dtype
+    float_dtype: torch.dtype
 
     @classmethod
     def for_dtype(cls, dtype: torch.dtype, fraction_bits: int, exact: bool) -> "Grid":
@@ -38,11 +38,11 @@ class Grid:
 
     @property
     def _wide(self) -> bool:
-        return self.carrier_dtype == torch.float64
+        return self.float_dtype == torch.float64
 
     @property
     def _dtype(self) -> torch.dtype:
-        return (torch.int64 if self._wide else torch.int32) if self.exact else self.carrier_dtype
+        return (torch.int64 if self._wide else torch.int32) if self.exact else self.float_dtype
 
     @property
     def scale(self) -> float:
@@ -76,36 +76,36 @@ class Grid:
         return bits
 
     def decode(self, bits: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        x = bits.to(self.carrier_dtype, copy=True)
-        return (x.mul_(1 / self.scale) if self.exact else x).to(dtype or self.carrier_dtype)
+        x = bits.to(self.float_dtype, copy=True)
+        return (x.mul_(1 / self.scale) if self.exact else x).to(dtype or self.float_dtype)
 
-    def read(self, carrier: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
-        """A new tensor with the value of `bits`, whose gradient goes to `carrier`."""
-        return _Read.apply(carrier, bits, self, dtype)
+    def read(self, proxy: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
+        """A new tensor with the value of `bits`, whose gradient goes to `proxy`."""
+        return _Read.apply(proxy, bits, self, dtype)
 
     def blank(self, bits: Tensor) -> Tensor:
         """The shape of a stream, in no memory. NaN, so that a use of its value cannot hide."""
-        return bits.new_full((), math.nan, dtype=self.carrier_dtype).expand(bits.shape)
+        return bits.new_full((), math.nan, dtype=self.float_dtype).expand(bits.shape)
 
 
-def carry(x: Tensor, blank: Tensor) -> Tensor:
-    """A carrier that holds no value, and whose gradient goes to `x`."""
+def proxy_of(x: Tensor, blank: Tensor) -> Tensor:
+    """A proxy that holds no value, and whose gradient goes to `x`."""
     return _Join.apply(x, None, blank, None, 1, None)
 
 
 def join(
-    carrier: Tensor,
+    proxy: Tensor,
     update: Tensor,
     blank: Tensor,
     chunk: slice | None,
     sign: int,
     hook: Callable[[], None] | None,
 ) -> Tensor:
-    """The carrier after `stream[..., chunk, :] += sign * update`.
+    """The proxy after `stream[..., chunk, :] += sign * update`.
 
     `hook` runs when the backward pass arrives, before it enters the graph of `update`.
     """
-    return _Join.apply(carrier, update, blank, chunk, sign, hook)
+    return _Join.apply(proxy, update, blank, chunk, sign, hook)
 
 
 def first_mismatch(reports: Sequence[Tensor], others: Sequence[Tensor]) -> int | None:
@@ -126,7 +126,7 @@ def check_fraction_bits(fraction_bits: int) -> None:
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, carrier: Tensor, bits: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, proxy: Tensor, bits: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
         return grid.decode(bits, dtype)
 
     @staticmethod
@@ -136,7 +136,7 @@ class _Read(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, carrier: Tensor, update: Tensor | None, blank: Tensor, *how: Any) -> Any:
+    def forward(ctx: Any, proxy: Tensor, update: Tensor | None, blank: Tensor, *how: Any) -> Any:
         ctx.how = how
         return blank.detach()
 

@@ -22,7 +22,7 @@ from revformer.reversible.replay.module_state import Arguments, Backups
 from revformer.reversible.replay.recipes import Recipes
 from revformer.reversible.replay.recording import Recording, uncached_autocast
 from revformer.reversible.replay.saved import SavedTensors, effective_memory
-from revformer.reversible.streams import Grid, carry, first_mismatch, join
+from revformer.reversible.streams import Grid, first_mismatch, join, proxy_of
 from revformer.torch_private import (
     after_backward,
     backward_id,
@@ -100,19 +100,19 @@ class Tape:
     # The forward pass.
 
     def start(self, inputs: Sequence[Tensor], bits: Sequence[Tensor] | None = None) -> list[Tensor]:
-        """Put two inputs on the grid, unless their `bits` are known, and return their carriers."""
+        """Put two inputs on the grid, unless their `bits` are known, and return their proxies."""
         self.streams = list(bits or map(self.grid.zeros_like, inputs))
         if not bits:
             for x, stream in zip(inputs, self.streams, strict=True):
                 self._add("the input", stream, x)
         self._blanks = [self.grid.blank(stream) for stream in self.streams]
-        return [carry(x, blank) for x, blank in zip(inputs, self._blanks, strict=True)]
+        return [proxy_of(x, blank) for x, blank in zip(inputs, self._blanks, strict=True)]
 
     def apply(
-        self, step: Step, carriers: Sequence[Tensor], kwargs: Mapping[str, Any], chunks: int = 1
+        self, step: Step, proxies: Sequence[Tensor], kwargs: Mapping[str, Any], chunks: int = 1
     ) -> Tensor:
-        """Take a step, in `chunks` pieces along dimension -2, and return the target's carrier."""
-        target, source = carriers[step.target], carriers[1 - step.target]
+        """Take a step, in `chunks` pieces along dimension -2, and return the target's proxy."""
+        target, source = proxies[step.target], proxies[1 - step.target]
         if chunks <= 1 or source.shape[-2] <= 1:
             return self._apply(step, None, target, source, kwargs)
         if target.shape[-2] != source.shape[-2]:
@@ -125,14 +125,14 @@ class Tape:
             target = self._apply(step, slice(i * size, (i + 1) * size), target, piece, kwargs)
         return target
 
-    def values(self, carriers: Sequence[Tensor]) -> list[Tensor]:
-        """Carriers that hold the values of the streams."""
-        pairs = zip(carriers, self.streams, strict=True)
-        return [self.grid.read(carrier, bits, self.grid.carrier_dtype) for carrier, bits in pairs]
+    def values(self, proxies: Sequence[Tensor]) -> list[Tensor]:
+        """Proxies that hold the values of the streams."""
+        pairs = zip(proxies, self.streams, strict=True)
+        return [self.grid.read(proxy, bits, self.grid.float_dtype) for proxy, bits in pairs]
 
-    def finish(self, carriers: Sequence[Tensor]) -> list[Tensor]:
+    def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
         """Return the values, and judge all range tests: the forward pass's only wait."""
-        outputs = self.values(carriers)
+        outputs = self.values(proxies)
         reports, self._reports = self._reports, []
         if self._ledger:
             self._ledger.close(self.streams)

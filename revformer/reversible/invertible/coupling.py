@@ -59,13 +59,13 @@ class AdditiveCoupling(_Coupling):
     def _run(self, x: Tensor, sign: int, settings: Any, kwargs: dict[str, Any]) -> Tensor:
         grid = Grid.for_dtype(x.dtype, self.fraction_bits, exact=True)
         tape = _CouplingTape(grid, settings.memory, self.dim, settings.tolerance)
-        carriers = tape.begin(x, self._halves(x))
+        proxies = tape.begin(x, self._halves(x))
         for letter, target, sublayer in [("f", 0, self.f), ("g", 1, self.g)][::sign]:
             name = f"sublayer {letter} of an AdditiveCoupling ({type(sublayer).__name__})"
-            carriers[target] = tape.apply(
-                Step(name, sublayer, target, sign, x.dtype), carriers, kwargs
+            proxies[target] = tape.apply(
+                Step(name, sublayer, target, sign, x.dtype), proxies, kwargs
             )
-        return tape.end(x, carriers)
+        return tape.end(x, proxies)
 
 
 class AffineCoupling(_Coupling):
@@ -162,9 +162,9 @@ class _CouplingTape(Tape):
             return self.start(halves, self._split(self._held.take(keep=True)))
         return self.start(halves)
 
-    def end(self, x: Tensor, carriers: list[Tensor]) -> Tensor:
+    def end(self, x: Tensor, proxies: list[Tensor]) -> Tensor:
         output = HeldOutput(torch.cat(self.streams, self._dim), self.grid)
-        y = torch.cat(self.finish(carriers), self._dim).to(self._dtype)
+        y = torch.cat(self.finish(proxies), self._dim).to(self._dtype)
         if not self.is_poisoned:  # its integers mean nothing, so the next call must see the NaN
             output.tag(y)
         if self.memory == "reversible":
