@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from revformer.allocator import cpu_pool
-from revformer.errors import ReplayError, RevformerError, StreamOverflowError
+from revformer.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    DivergedError,
+    ReplayError,
+    RevformerError,
+    StreamOverflowError,
+)
 from revformer.models.attention.cross import CrossAttention
 from revformer.models.attention.favor import FavorAttention, redraw_features
 from revformer.models.attention.full import FullAttention
@@ -33,7 +41,11 @@ if TYPE_CHECKING:
 __all__ = [
     "AdditiveCoupling",
     "AffineCoupling",
+    "CheckpointError",
+    "ConfigError",
     "CrossAttention",
+    "DataError",
+    "DivergedError",
     "EncoderDecoder",
     "FavorAttention",
     "FullAttention",

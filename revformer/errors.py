@@ -29,6 +29,26 @@ class ReplayError(RevformerError, RuntimeError):
     """A module did not repeat its forward pass, so its gradients would be wrong."""
 
 
+class InputError(RevformerError, ValueError):
+    """An argument has the wrong shape or value."""
+
+
+class InputTypeError(RevformerError, TypeError):
+    """An argument, or what a user's module returned, has the wrong type."""
+
+
+class TokenRangeError(RevformerError, IndexError):
+    """A token lies outside the vocabulary."""
+
+
+class UnsupportedError(RevformerError, NotImplementedError):
+    """A part was asked for something that it does not offer."""
+
+
+class KernelMemoryError(RevformerError, MemoryError):
+    """A kernel could not get its work space."""
+
+
 def require_at_least(minimum: float, **values: float | None) -> None:
     """Check named settings against a lower bound. None stands for a default and passes."""
     for name, value in values.items():

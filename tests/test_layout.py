@@ -1,10 +1,12 @@
 """The rules of the package's layout, read off its source."""
 
 import ast
+import builtins
 import re
 import subprocess
 import sys
 
+from revformer import errors
 from tests.tiny_runs import ROOT
 
 PACKAGE = ROOT / "revformer"
@@ -68,3 +70,18 @@ def test_importing_the_package_loads_neither_the_trainer_nor_its_libraries():
     assert not {"hydra", "transformers", "wandb", "torch._dynamo", "revformer.training"} & set(
         loaded
     )
+
+
+def test_every_error_that_is_raised_on_purpose_is_ours():
+    """Apart from those that Python's protocols ask for, and those that their own file catches."""
+    protocols = {("__init__.py", "AttributeError"), ("data/sampling.py", "IndexError")}
+    foreign = set()
+    for path, source in SOURCES.items():
+        for name in re.findall(r"raise (\w+Error)\b", source):
+            if error := getattr(builtins, name, None):
+                caught_as = "|".join(base.__name__ for base in error.__mro__)
+                if not re.search(rf"except .*\b({caught_as})\b", source):
+                    foreign.add((path.as_posix(), name))
+    assert foreign == protocols
+    ours = [value for value in vars(errors).values() if isinstance(value, type)]
+    assert all(issubclass(error, errors.RevformerError) for error in ours)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from revformer.attention.padding import as_mask
+from revformer.errors import InputError
 from revformer.kernels.favor import causal_scan
 from revformer.kernels.favor import plain as favor_plain
 from revformer.kernels.favor.spec import NO_KEY, RunningSums, Scan
@@ -70,7 +71,7 @@ def favor_scan(
     # The kernels index by these shapes.
     mask = as_mask(mask, torch.Size([len(v), v.shape[2]]))
     if (features.shape[1:], *(x.shape for x in state)) != (q.shape[3:], shape, shape[:2]):
-        raise ValueError(f"features must be [n_features, {q.shape[3]}], and sums {list(shape)}.")
+        raise InputError(f"features must be [n_features, {q.shape[3]}], and sums {list(shape)}.")
     out, state = causal_scan(Scan(q, k, _drop_keys(v, dropout), features, feature_map, mask, state))
     return zero_padding(out, mask, 2), state
 

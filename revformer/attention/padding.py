@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from revformer.errors import InputError
 from revformer.kernels.layout import along, zero_padding
 
 
@@ -27,7 +28,7 @@ def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
     if mask is None:
         return None
     if mask.shape != shape or mask.is_floating_point():
-        raise ValueError(
+        raise InputError(
             f"mask is {mask.dtype} of shape {tuple(mask.shape)}; pass booleans of shape "
             f"{tuple(shape)}, True at real tokens."
         )

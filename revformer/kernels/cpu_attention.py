@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revformer.errors import KernelMemoryError
 from revformer.kernels.build import load_library
 from revformer.kernels.dispatch import are_alike
 
@@ -52,4 +53,4 @@ class CpuKernel:
         library = load_library(self._source)
         assert library is not None
         if library.attend(ctypes.byref(problem), "grad" in fields):
-            raise MemoryError(f"Attention over {length} tokens ran out of memory.")
+            raise KernelMemoryError(f"Attention over {length} tokens ran out of memory.")

@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any
 
-from revformer.errors import ConfigError, require_at_least, require_choice, require_probability
+from revformer.errors import (
+    ConfigError,
+    InputTypeError,
+    require_at_least,
+    require_choice,
+    require_probability,
+)
 from revformer.kernels.favor.spec import FEATURE_MAPS
 from revformer.kernels.hashing.spec import bucket_factors
 from revformer.reversible.blocks import STACK_MEMORY_MODES
@@ -97,7 +103,7 @@ class ModelConfig:
         for name in options.keys() - set(names):
             close = get_close_matches(name, names, n=1)
             hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}."
-            raise TypeError(f"{name} is no option of a model; {hint}")
+            raise InputTypeError(f"{name} is no option of a model; {hint}")
         return cls(**options)
 
     def _check_sliceable(self) -> None:

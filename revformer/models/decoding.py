@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from revformer.attention.padding import as_mask
-from revformer.errors import ConfigError, require_at_least
+from revformer.errors import ConfigError, InputError, InputTypeError, require_at_least
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ def left_pad(
         if len(prompt) == 0 or isinstance(prompt[0], Integral):
             prompt = torch.tensor(list(prompt), dtype=torch.long)
         elif isinstance(prompt[0], str):
-            raise TypeError("The prompt is text; pass tokens, from model.tokenizer.encode(text).")
+            raise InputTypeError(
+                "The prompt is text; pass tokens, from model.tokenizer.encode(text)."
+            )
         else:
             rows = [
                 torch.as_tensor(list(row) if isinstance(row, bytes) else row).long()
@@ -105,5 +107,5 @@ def left_pad(
     tokens = torch.atleast_2d(prompt).to(device)
     mask = as_mask(None if mask is None else torch.atleast_2d(mask).to(device), tokens.shape)
     if tokens.shape[1] == 0 or (mask is not None and not mask.any(1).all()):
-        raise ValueError("A prompt is empty; give each at least one token to continue from.")
+        raise InputError("A prompt is empty; give each at least one token to continue from.")
     return tokens, mask

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from revformer.attention.padding import as_mask
+from revformer.errors import InputError
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, decode, left_pad
 from revformer.models.layers import Linear
@@ -76,7 +77,7 @@ class LanguageModel(TokenModel):
     ) -> Iterator[Tensor]:
         """Yield the next token of every row, [batch], as soon as it is drawn."""
         if not self.config.causal:
-            raise ValueError("A model with causal=False cannot generate; train with causal=True.")
+            raise InputError("A model with causal=False cannot generate; train with causal=True.")
         caches = self.stack.new_caches(prompt.shape[1] + max(max_new_tokens - 1, 0))
 
         def hidden(tokens: Tensor, mask: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from revformer.errors import require_choice
+from revformer.errors import InputError, TokenRangeError, require_choice
 from revformer.models.config import ModelConfig
 from revformer.models.stack import Stack, automatic_chunks
 from revformer.reversible.replay.module_state import ModuleState
@@ -43,7 +43,7 @@ class TokenModel(nn.Module):
 
     def embed(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         if tokens.dim() != 2 or tokens.numel() == 0 or tokens.is_floating_point():
-            raise ValueError(
+            raise InputError(
                 f"tokens is {tokens.dtype} of shape {tuple(tokens.shape)}; pass integers of shape "
                 "[batch, length], with at least one token."
             )
@@ -51,7 +51,7 @@ class TokenModel(nn.Module):
         try:
             return self.embedding(tokens)
         except IndexError:
-            raise IndexError(
+            raise TokenRangeError(
                 f"The tokens range from {int(tokens.min())} to {int(tokens.max())}, but "
                 f"vocab_size={self.vocab_size} allows 0 to {self.vocab_size - 1}."
             ) from None
@@ -93,7 +93,7 @@ def checked_targets(
 ) -> Tensor:
     require_choice(("mean", "sum"), reduction=reduction)
     if targets.shape != shape:
-        raise ValueError(
+        raise InputError(
             f"targets has shape {tuple(targets.shape)} and tokens {tuple(shape)}; "
             "pass one target for each token."
         )

@@ -6,7 +6,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
-from revformer.errors import ReplayError, require_at_least, require_probability
+from revformer.errors import (
+    InputError,
+    InputTypeError,
+    ReplayError,
+    require_at_least,
+    require_probability,
+)
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
@@ -40,7 +46,9 @@ class ReversibleBlock(nn.Module):
         super().__init__()
         for name, sublayer in ("f", f), ("g", g):
             if not isinstance(sublayer, nn.Module):
-                raise TypeError(f"{name} is a {type(sublayer).__name__}; wrap it in an nn.Module.")
+                raise InputTypeError(
+                    f"{name} is a {type(sublayer).__name__}; wrap it in an nn.Module."
+                )
         for name, chunks in ("f_chunks", f_chunks), ("g_chunks", g_chunks):
             require_at_least(1, **{name: None if callable(chunks) else chunks})
         self.f, self.g = f, g
@@ -111,7 +119,7 @@ class ReversibleSequence(MemoryMode):
         self.blocks = nn.ModuleList(blocks)
         for index, block in enumerate(self.blocks):
             if not any(isinstance(module, ReversibleBlock) for module in block.modules()):
-                raise TypeError(
+                raise InputTypeError(
                     f"Block {index} is a {type(block).__name__}; pass ReversibleBlock(f, g)."
                 )
         check_fraction_bits(fraction_bits)
@@ -178,7 +186,9 @@ class _Call:
     def __init__(self, pair: Pair, stack: ReversibleSequence | None, sign: int = 1) -> None:
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2
         if not (is_pair and all(isinstance(x, Tensor) for x in pair)):
-            raise TypeError(f"Expected two streams, as in (x1, x2); got a {type(pair).__name__}.")
+            raise InputTypeError(
+                f"Expected two streams, as in (x1, x2); got a {type(pair).__name__}."
+            )
         self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
         stack = ReversibleSequence([]) if stack is None else stack
         grid = Grid.for_dtype(self._dtype, stack.fraction_bits, stack.exact)
@@ -239,7 +249,7 @@ def _per_block(name: str, kwargs: PerBlock, depth: int) -> Sequence[Kwargs | Non
     if kwargs is None or isinstance(kwargs, Mapping):
         return [kwargs] * depth
     if len(kwargs) != depth:
-        raise ValueError(
+        raise InputError(
             f"{name} has {len(kwargs)} entries for {depth} blocks; pass one dict for all blocks, "
             "or a list with one for each."
         )

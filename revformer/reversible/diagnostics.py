@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revformer.errors import InputError
 from revformer.reversible.replay.recording import Recording
 from revformer.reversible.tape import MemoryMode
 from revformer.torch_private import tree_leaves
@@ -70,7 +71,7 @@ def verify(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verification:
     modes = {module: module.memory for module in model.modules() if isinstance(module, MemoryMode)}
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not modes or not parameters:
-        raise ValueError(
+        raise InputError(
             "There is nothing to verify: the model needs trainable parameters, and a "
             "ReversibleSequence or an Invertible."
         )

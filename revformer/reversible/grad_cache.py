@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from revformer.errors import ReplayError, require_at_least
+from revformer.errors import InputError, InputTypeError, ReplayError, require_at_least
 from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.diagnostics import graph_leaves
 from revformer.reversible.replay.module_state import Arguments
@@ -192,7 +192,7 @@ def _encode(encoder: nn.Module, batch: Any, represent: Represent | None) -> Tens
         out = encoder(*batch) if isinstance(batch, tuple | list) else encoder(batch)
     out = represent(out) if represent else out
     if not isinstance(out, Tensor):
-        raise TypeError(
+        raise InputTypeError(
             f"The encoder returned a {type(out).__name__}; pass `represent`, a function that "
             "picks one tensor from it."
         )
@@ -210,7 +210,7 @@ def _split(batch: Any, size: int) -> list[Any]:
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     lengths = {len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.dim()}
     if len(lengths) != 1 or 0 in lengths:
-        raise ValueError(
+        raise InputError(
             f"The tensors of an input have {sorted(lengths)} rows; give them all one row for each "
             "example, or cut the chunks yourself and use cached_forward."
         )
@@ -227,5 +227,5 @@ def _one_each(name: str, value: Any, count: int) -> list[Any]:
     if not isinstance(value, Sequence | nn.ModuleList):
         return [value] * count
     if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} entries for {count} inputs; give one for each.")
+        raise InputError(f"{name} has {len(value)} entries for {count} inputs; give one for each.")
     return list(value)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, InputTypeError
 from revformer.kernels.stream import add_to_stream
 
 
@@ -33,7 +33,7 @@ class Grid:
     @classmethod
     def for_dtype(cls, dtype: torch.dtype, fraction_bits: int, exact: bool) -> "Grid":
         if not dtype.is_floating_point:
-            raise TypeError(f"Streams hold floats, but the input is {dtype}; embed it first.")
+            raise InputTypeError(f"Streams hold floats, but the input is {dtype}; embed it first.")
         return cls(fraction_bits, exact, torch.promote_types(dtype, torch.float32))
 
     @property

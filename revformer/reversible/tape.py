@@ -16,7 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.errors import ReplayError, StreamOverflowError, require_choice
+from revformer.errors import (
+    InputError,
+    InputTypeError,
+    ReplayError,
+    StreamOverflowError,
+    require_choice,
+)
 from revformer.reversible.budget import Ledger
 from revformer.reversible.replay.module_state import Arguments, Backups
 from revformer.reversible.replay.recipes import Recipes
@@ -116,7 +122,7 @@ class Tape:
         if chunks <= 1 or source.shape[-2] <= 1:
             return self._apply(step, None, target, source, kwargs)
         if target.shape[-2] != source.shape[-2]:
-            raise ValueError(
+            raise InputError(
                 f"{step.name} runs in chunks, but the streams have shapes {tuple(source.shape)} "
                 f"and {tuple(target.shape)}; give both the same size in dimension -2."
             )
@@ -314,13 +320,13 @@ class Tape:
 
 def _check_update(name: str, update: Any, shape: torch.Size) -> None:
     if not isinstance(update, Tensor):
-        raise TypeError(
+        raise InputTypeError(
             f"{name} returned a {type(update).__name__}, but a sublayer returns one tensor. "
             "Pass extra losses to revformer.add_auxiliary_loss."
         )
     sizes = zip(reversed(update.shape), reversed(shape), strict=False)
     if update.dim() > len(shape) or any(have not in (1, want) for have, want in sizes):
-        raise ValueError(
+        raise InputError(
             f"{name} returned shape {tuple(update.shape)}, which cannot be added to a stream of "
             f"shape {tuple(shape)}; a sublayer must keep its stream's shape."
         )

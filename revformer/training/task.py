@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from revformer.errors import UnsupportedError
+
 
 class Task(ABC):
     """Supplies batches and a loss. A batch is a tensor, or tuples, lists and dicts of them.
@@ -35,7 +37,7 @@ class Task(ABC):
         return 0
 
     def val_batch(self, indices: range) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} has a val_size, so it needs a val_batch.")
+        raise UnsupportedError(f"{type(self).__name__} has a val_size, so it needs a val_batch.")
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
         """Totals for one validation batch, which are added up over all batches and ranks."""

@@ -261,5 +261,6 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     ],
 )
 def test_mistakes_are_explained(mistake, message):
-    with pytest.raises((ConfigError, TypeError, ValueError, IndexError), match=message):
+    with pytest.raises((ConfigError, TypeError, ValueError, IndexError), match=message) as caught:
         mistake()
+    assert isinstance(caught.value, revformer.RevformerError)

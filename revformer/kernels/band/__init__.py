@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from revformer.errors import InputError
 from revformer.kernels.band import cpu, plain
 from revformer.kernels.band.spec import Band, BandInputs, draw_dropout_keys
 from revformer.kernels.dispatch import triton_supports
@@ -31,7 +32,7 @@ def band_attention(q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, band
     if not (fits and buckets.device == q.device) or (
         q.is_cpu and buckets.numel() and buckets.max() >= band.n_buckets
     ):
-        raise ValueError(
+        raise InputError(
             f"buckets must be [{batch}, {heads}, rounds, {length}] on {q.device}, "
             f"with values below n_buckets={band.n_buckets}."
         )

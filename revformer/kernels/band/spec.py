@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revformer.errors import require_probability
+from revformer.errors import InputError, require_probability
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Band:
     def __post_init__(self) -> None:
         require_probability(dropout=self.dropout)
         if self.n_buckets < 1 or min(self.before, self.after) < 0:
-            raise ValueError("window, bucket_size and n_buckets must be 1 or more.")
+            raise InputError("window, bucket_size and n_buckets must be 1 or more.")
 
     @property
     def dropout_threshold(self) -> int:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
-from revformer.errors import require_at_least, require_probability
+from revformer.errors import InputError, UnsupportedError, require_at_least, require_probability
 from revformer.models.caches import Carry, LayerCache, RecentKeys
 from revformer.models.config import check_heads
 from revformer.models.convolution import ShortConvolution
@@ -62,10 +62,10 @@ class SelfAttention(nn.Module):
         return packing.unpack(self._sequence(packing.pack(x), packing.mask, cache))
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
-        raise NotImplementedError
+        raise UnsupportedError(f"{type(self).__name__} needs a method `attend`.")
 
     def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} needs all earlier tokens at once.")
+        raise UnsupportedError(f"{type(self).__name__} needs all earlier tokens at once.")
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         """Build the memory of a prompt, for `attend_next`."""
@@ -123,4 +123,4 @@ def join_heads(x: Tensor) -> Tensor:
 
 def check_embeddings(x: Tensor, dim: int) -> None:
     if x.dim() != 3 or x.shape[2] != dim or x.numel() == 0:
-        raise ValueError(f"The input has shape {tuple(x.shape)}; pass [batch, length, {dim}].")
+        raise InputError(f"The input has shape {tuple(x.shape)}; pass [batch, length, {dim}].")

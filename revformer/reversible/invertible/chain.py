@@ -66,7 +66,7 @@ class HeldOutput:
             if held.value is not None:
                 pending.pop()
             elif held._consumer is None:
-                raise RuntimeError(
+                raise ReplayError(
                     "Trying to backward through an invertible module a second time; pass "
                     "retain_graph=True the first time."
                 )

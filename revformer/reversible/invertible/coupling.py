@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revformer.errors import InputError
 from revformer.reversible.invertible.chain import HeldOutput, Probe
 from revformer.reversible.invertible.module import SelfInverting, call_invertibly
 from revformer.reversible.streams import Grid, check_fraction_bits
@@ -22,7 +23,7 @@ class _Coupling(SelfInverting):
 
     def _halves(self, x: Tensor) -> list[Tensor]:
         if x.shape[self.dim] < 2:
-            raise ValueError(
+            raise InputError(
                 f"A coupling splits dimension {self.dim}, but the input has shape "
                 f"{tuple(x.shape)}; give that dimension a size of 2 or more, or choose another dim."
             )
@@ -128,7 +129,7 @@ class AffineCoupling(_Coupling):
         out = module(source.clone(), **kwargs)  # its own copy, which it may change in place
         if isinstance(out, Tensor):
             if out.shape[self.dim] != 2 * target.shape[self.dim]:
-                raise ValueError(
+                raise InputError(
                     f"{type(module).__name__} returned shape {tuple(out.shape)} for a half of "
                     f"{tuple(target.shape)}; return twice that along dim {self.dim}, or a pair."
                 )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.errors import ReplayError
+from revformer.errors import InputTypeError, ReplayError
 from revformer.reversible.diagnostics import relative_error
 from revformer.reversible.invertible.chain import HeldOutput, Probe
 from revformer.reversible.replay.module_state import Arguments
@@ -240,7 +240,7 @@ def _as_before(x: Tensor, layout: tuple[Any, ...]) -> Tensor:
 def _tensors(value: Any, complaint: str) -> list[Tensor]:
     values = list(value) if isinstance(value, tuple | list) else [value]
     if not values or not all(isinstance(x, Tensor) for x in values):
-        raise TypeError(f"{complaint}; got {[type(x).__name__ for x in values]}.")
+        raise InputTypeError(f"{complaint}; got {[type(x).__name__ for x in values]}.")
     return values
 
 
@@ -256,4 +256,6 @@ def _like_inputs(name: str, result: Any, shapes: list[torch.Size]) -> list[Tenso
 
 def _require_inverse(module: Any) -> None:
     if not isinstance(module, nn.Module) or not callable(getattr(module, "inverse", None)):
-        raise TypeError(f"{type(module).__name__} must be an nn.Module with an `inverse` method.")
+        raise InputTypeError(
+            f"{type(module).__name__} must be an nn.Module with an `inverse` method."
+        )
