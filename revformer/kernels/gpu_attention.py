@@ -10,8 +10,12 @@ from torch import Tensor
 from revformer.kernels.layout import token_major
 
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
-_VARYING = "length n_heads n_buckets rounds is_last before after threshold first_head count"
-kernel = triton.jit(do_not_specialize=_VARYING.split())
+kernel = triton.jit(
+    do_not_specialize=[
+        "length", "n_heads", "n_buckets", "rounds", "is_last", "before", "after", "threshold",
+        "first_head", "count",
+    ]
+)  # fmt: skip
 
 
 def dense(x: Tensor) -> Tensor:
