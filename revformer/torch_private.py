@@ -1,6 +1,6 @@
 """The private functions of PyTorch that revformer relies on, in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -75,6 +75,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    """Such as the transposed weight that a linear layer saves."""
+    return tensor._base is not None and tensor._base.is_leaf
+
+
 def is_sharded(tensor: object) -> bool:
     """Whether `tensor` is a DTensor, without the import of `torch.distributed.tensor`."""
     return hasattr(tensor, "device_mesh")
@@ -83,3 +88,19 @@ def is_sharded(tensor: object) -> bool:
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, without its second of imports at decoration."""
     return cast(_Function, torch._disable_dynamo(function))
+
+
+def graph_leaves(outputs: Any) -> Iterator[Tensor]:
+    """The tensors whose `.grad` a backward pass from `outputs` would fill."""
+    roots = [x for x in tree_leaves(outputs) if isinstance(x, Tensor)]
+    yield from (root for root in roots if root.is_leaf)
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)

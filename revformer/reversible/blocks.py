@@ -16,6 +16,7 @@ from revformer.errors import (
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
+from revformer.reversible.widening import FixedPoint
 from revformer.torch_private import has_forward_hooks, never_compiled, tree_leaves, version
 
 Kwargs = Mapping[str, Any]
@@ -86,7 +87,7 @@ class ReversibleBlock(nn.Module):
         return y1, y2
 
 
-class ReversibleSequence(MemoryMode):
+class ReversibleSequence(MemoryMode, FixedPoint):
     """A stack of reversible blocks that rebuilds its activations in the backward pass.
 
     Args:
@@ -124,9 +125,16 @@ class ReversibleSequence(MemoryMode):
                 )
         check_fraction_bits(fraction_bits)
         require_probability(layer_dropout=layer_dropout)
-        parse_budget(memory_budget)
         self.memory, self.memory_budget = memory, memory_budget
         self.fraction_bits, self.exact, self.layer_dropout = fraction_bits, exact, layer_dropout
+
+    @property
+    def memory_budget(self) -> int | str | None:
+        return self._memory_budget
+
+    @memory_budget.setter
+    def memory_budget(self, budget: int | str | None) -> None:
+        self._budget_bytes, self._memory_budget = parse_budget(budget), budget
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -192,12 +200,13 @@ class _Call:
         self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
         stack = ReversibleSequence([]) if stack is None else stack
         grid = Grid.for_dtype(self._dtype, stack.fraction_bits, stack.exact)
-        self.tape = Tape(grid, stack.memory, parse_budget(stack.memory_budget))
+        self.tape = Tape(grid, stack.memory, stack._budget_bytes, stack._watch)
         # Between blocks, the streams are spelt out as floats only for those who might look.
         self._is_watched = any(
             type(block) is not ReversibleBlock or has_forward_hooks(block) for block in stack
         )
         self.sign, self.index, self.skip = sign, 0, False
+        self._casts: list[tuple[int, Tensor]] = []  # each block's index, and if values stayed
         self.hand_out(self.tape.start(pair))
 
     def hand_out(self, proxies: list[Tensor]) -> list[Tensor]:
@@ -208,27 +217,39 @@ class _Call:
     def receive(self, proxies: Sequence[Tensor]) -> torch.dtype:
         """Take the proxies back from the hooks between blocks; return the sublayers' dtype.
 
-        Values live in the tape, so a hook's change to a proxy would be lost in silence.
+        Values live in the tape, so a hook's change to a proxy would be lost in silence. A cast
+        alone is allowed, since that is how FSDP's mixed precision chooses a block's dtype.
         """
-        sent, self.proxies = self.proxies, []
+        sent, self.proxies, dtype = self.proxies, [], self._dtype
         if not sent:
             raise ReplayError(
                 "A block was run again outside of its stack, as torch.utils.checkpoint does. "
                 'Remove that wrapper; the stack has memory="checkpoint".'
             )
-        if proxies[0].dtype != sent[0].dtype:
-            return proxies[0].dtype  # FSDP's mixed precision has cast the block's inputs
         for got, expected, count in zip(proxies, sent, self._versions, strict=True):
-            if got.data_ptr() != expected.data_ptr() or version(expected) != count:
-                raise ReplayError(
-                    f"A hook changed the streams next to block {self.index}, which could not be "
-                    "undone. Put the hook on a sublayer, or split the stack in two."
-                )
-        return self._dtype
+            if version(expected) != count or got.shape != expected.shape:
+                raise _changed_by_hook(self.index)
+            if got.dtype != expected.dtype:
+                dtype, cast = got.dtype, expected.detach().to(got.dtype)
+                self._casts.append((self.index, got.detach().isclose(cast, 0, 0, True).all()))
+            elif (got.data_ptr(), got.stride()) != (expected.data_ptr(), expected.stride()):
+                raise _changed_by_hook(self.index)
+        return dtype
 
     def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
         self.receive(proxies)
+        if self._casts and not proxies[0].is_meta:  # all at once, to wait for the device once
+            indices, flags = zip(*self._casts, strict=True)
+            if False in (are_casts := torch.stack(flags).tolist()):
+                raise _changed_by_hook(indices[are_casts.index(False)])
         return self.tape.finish(proxies)
+
+
+def _changed_by_hook(index: int) -> ReplayError:
+    return ReplayError(
+        f"A hook changed the streams next to block {index}, which could not be undone. Put the "
+        "hook on a sublayer, or split the stack in two."
+    )
 
 
 class _ZeroGradients(torch.autograd.Function):

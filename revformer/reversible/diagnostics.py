@@ -1,6 +1,6 @@
 """Checks that users can run on their own models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from revformer.errors import InputError
 from revformer.reversible.replay.recording import Recording
 from revformer.reversible.tape import MemoryMode
-from revformer.torch_private import tree_leaves
+from revformer.torch_private import graph_leaves
 
 
 def unused_parameters(model: nn.Module, loss: Any) -> list[str]:
@@ -20,22 +20,6 @@ def unused_parameters(model: nn.Module, loss: Any) -> list[str]:
     """
     used = {id(leaf) for leaf in graph_leaves(loss)}
     return [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in used]
-
-
-def graph_leaves(outputs: Any) -> Iterator[Tensor]:
-    """The tensors whose `.grad` a backward pass from `outputs` would fill."""
-    roots = [x for x in tree_leaves(outputs) if isinstance(x, Tensor)]
-    yield from (root for root in roots if root.is_leaf)
-    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if hasattr(node, "variable"):
-            yield node.variable
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
 
 
 @dataclass(frozen=True)

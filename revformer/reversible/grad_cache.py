@@ -18,10 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from revformer.errors import InputError, InputTypeError, ReplayError, require_at_least
 from revformer.reversible.auxiliary import count_auxiliary_losses
-from revformer.reversible.diagnostics import graph_leaves
-from revformer.reversible.replay.module_state import Arguments
+from revformer.reversible.replay.arguments import Arguments
 from revformer.reversible.replay.recording import Recording
-from revformer.torch_private import can_skip_sync, tree_leaves, tree_map
+from revformer.torch_private import can_skip_sync, graph_leaves, tree_leaves, tree_map
 
 Represent = Callable[[Any], Tensor]
 
@@ -132,6 +131,7 @@ def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) ->
                     stack.enter_context(ddp.no_sync())
             with chunk.recording.second_run(alone=False):
                 out = chunk.encode(batch)
+            chunk.recording.require_same_weights(f"The encoder {chunk.name}", out)
             first = leaf.detach().float()
             errors.append(((out.detach() - first).norm() / first.norm()).to(loss.device))
             if out.requires_grad:

@@ -108,14 +108,6 @@ def join(
     return _Join.apply(proxy, update, blank, chunk, sign, hook)
 
 
-def first_mismatch(reports: Sequence[Tensor], others: Sequence[Tensor]) -> int | None:
-    """Where the checksums first differ. Waits for the device."""
-    if not reports or reports[0].is_meta:
-        return None
-    flags = (torch.stack(list(reports)) != torch.stack(list(others)))[:, 1].tolist()
-    return flags.index(True) if any(flags) else None
-
-
 def check_fraction_bits(fraction_bits: int) -> None:
     if not 0 <= fraction_bits <= 30:
         raise ConfigError(f"fraction_bits={fraction_bits} is out of range; use 0 to 30.")

@@ -19,16 +19,23 @@ from torch import Tensor, nn
 from revformer.errors import (
     InputError,
     InputTypeError,
-    ReplayError,
     StreamOverflowError,
     require_choice,
 )
 from revformer.reversible.budget import Ledger
-from revformer.reversible.replay.module_state import Arguments, Backups
+from revformer.reversible.replay.arguments import Arguments, Backups
 from revformer.reversible.replay.recipes import Recipes
 from revformer.reversible.replay.recording import Recording, uncached_autocast
+from revformer.reversible.replay.repetition import (
+    Checksums,
+    Samples,
+    checksums_of,
+    first_mismatch,
+    not_repeated,
+)
 from revformer.reversible.replay.saved import SavedTensors, effective_memory
-from revformer.reversible.streams import Grid, first_mismatch, join, proxy_of
+from revformer.reversible.streams import Grid, join, proxy_of
+from revformer.reversible.widening import RangeWatch
 from revformer.torch_private import (
     after_backward,
     backward_id,
@@ -76,14 +83,16 @@ class _Entry:
     saved: SavedTensors
     input_requires_grad: bool
     input_bits: Tensor | None  # only in checkpoint mode
-    report: Tensor | None
+    checksums: Checksums | None
 
 
 class Tape:
     """Belongs to one call, never to a module, and lives as long as that call's graph needs it."""
 
-    def __init__(self, grid: Grid, memory: str, budget: int | None = None) -> None:
-        self.grid = grid
+    def __init__(
+        self, grid: Grid, memory: str, budget: int | None = None, watch: RangeWatch | None = None
+    ) -> None:
+        self.grid, self._watch = grid, watch
         self.memory = effective_memory(memory)
         # "auto" is a reversible tape whose first entries keep what they saved.
         self._ledger = Ledger(budget) if self.memory == "auto" else None
@@ -99,7 +108,7 @@ class Tape:
         self._filled: int | None = None  # the entry whose saved tensors are in place
         self._final: list[Tensor] | None = None  # kept while the graph is retained
         self._backward: int | None = None
-        self._repeats: list[tuple[str, Tensor, Tensor]] = []  # the reports of both runs
+        self._repeats: list[tuple[str, Checksums, Checksums]] = []  # of both runs
         self._verify = grid.exact
         self.is_poisoned = False
 
@@ -152,12 +161,17 @@ class Tape:
                 # A product makes the gradients NaN too, which is what GradScaler looks at.
                 self._verify, self.is_poisoned = False, True
                 return [output * math.nan for output in outputs]
-            if peak > self.grid.limit:
+            if peak <= self.grid.limit:
+                continue
+            if self._watch is None:
                 raise StreamOverflowError(
                     f"In {name}, a stream reached {peak:.6g}, but fraction_bits="
                     f"{self.grid.fraction_bits} holds only ±{self.grid.limit:.6g}. Normalise the "
                     "values, lower fraction_bits (each bit doubles the range) or pass exact=False."
                 )
+            self._watch.note(peak)
+            self._verify, self.is_poisoned = False, True
+            break
         return outputs
 
     def _apply(
@@ -184,9 +198,10 @@ class Tape:
         may_stay = self._ledger is not None and self._ledger.is_open
         recipes = None if may_stay else self._recipes(x, source_bits)  # the streams move on
         previous = self._entries[-1].recording if chunk and chunk.start else None
+        samples = Samples(x) if self.grid.exact else None
         with (
             Recording.first_run(step.sublayer, [x.device], like=previous) as recording,
-            saved.first_run(partial(self._refill, index), recipes),
+            saved.first_run(partial(self._refill, index), recipes, samples),
         ):
             update = step.sublayer(x, **kwargs)
         if self._ledger:
@@ -195,9 +210,10 @@ class Tape:
             saved.clear()
         report = self._add(step.name, target_bits, update, step.sign)
         input_bits = source_bits.clone() if self.memory == "checkpoint" else None
+        checksums = checksums_of(report, samples, update)
         self._entries.append(
             _Entry(
-                step, chunk, recording, arguments, saved, input_requires_grad, input_bits, report
+                step, chunk, recording, arguments, saved, input_requires_grad, input_bits, checksums
             )
         )
         self._position += 1
@@ -217,11 +233,15 @@ class Tape:
         return (target, source) if chunk is None else (target[..., chunk, :], source[..., chunk, :])
 
     def _arrival_hook(self, index: int) -> Callable[[], None]:
-        """Rewind a step on arrival even if it saved nothing: later, FSDP has resharded it."""
+        """Run a step again as soon as the backward pass arrives at it, not at its first need.
+
+        Later, FSDP has resharded the weights of a step that saved nothing. And DeepSpeed's ZeRO 3
+        has gathered those of the first node, which a second run would release under it.
+        """
         reference = weakref.ref(self)
 
         def hook() -> None:
-            if (tape := reference()) and tape.memory == "reversible":
+            if tape := reference():
                 tape._refill(index)
 
         return hook
@@ -290,18 +310,23 @@ class Tape:
         with entry.recording.second_run():
             origin = torch.empty(0, requires_grad=entry.input_requires_grad)
             x = self.grid.read(origin, source_bits, step.dtype)
-            with entry.saved.second_run(self._recipes(x, source_bits)):
-                update = step.sublayer(x, **entry.kwargs.get()).detach()
+            samples = (
+                Samples(x, entry.checksums.choice) if self._verify and entry.checksums else None
+            )
+            with entry.saved.second_run(self._recipes(x, source_bits), samples):
+                update = step.sublayer(x, **entry.kwargs.get())
+            entry.recording.require_same_weights(step.name, update)
+            update = update.detach()
         if not entry.saved.is_filled:
             self._check()  # an earlier mismatch would be the cause of this one
-            raise _not_repeated(step.name, "saved other tensors")
+            raise not_repeated(step.name, "saved other tensors")
         if target_bits is None:  # only the checksum is of use
             report = self.grid.add(self.grid.zeros_like(update), update, step.sign)
         else:
             report = self.grid.add(target_bits, update, step.sign, direction)
             self._position += direction
-        if self._verify and report is not None and entry.report is not None:
-            self._repeats.append((step.name, entry.report, report))
+        if entry.checksums and (again := checksums_of(report, samples, update)):
+            self._repeats.append((step.name, entry.checksums, again))
         self._filled = index
 
     def _empty_slots(self) -> None:
@@ -311,10 +336,12 @@ class Tape:
 
     def _check(self) -> None:
         """Judge every checksum at once: the only wait for the device in a backward pass."""
-        names, first, second = zip(*self._repeats, strict=True) if self._repeats else ((),) * 3
+        if not self._repeats:
+            return
+        names, first, second = zip(*self._repeats, strict=True)
         if (index := first_mismatch(first, second)) is not None:
-            # The reports stay: the streams are spoilt, so another backward pass must fail too.
-            raise _not_repeated(names[index], "gave another output")
+            # The checksums stay: the streams are spoilt, so another backward pass must fail too.
+            raise not_repeated(names[index], "computed other values")
         self._repeats.clear()
 
 
@@ -330,13 +357,3 @@ def _check_update(name: str, update: Any, shape: torch.Size) -> None:
             f"{name} returned shape {tuple(update.shape)}, which cannot be added to a stream of "
             f"shape {tuple(shape)}; a sublayer must keep its stream's shape."
         )
-
-
-def _not_repeated(name: str, symptom: str) -> ReplayError:
-    return ReplayError(
-        f"{name} did not repeat itself: its second run {symptom}, so the gradients of this "
-        "backward pass are wrong. Draw random numbers from torch's default generator, use "
-        "deterministic operations (torch.use_deterministic_algorithms, no cudnn.benchmark), run "
-        "lazy modules once beforehand, and change no weight "
-        'between forward and backward. Otherwise set memory="store".'
-    )

@@ -129,6 +129,15 @@ def test_an_encoder_that_does_not_repeat_itself_is_named():
         GradCache(encoder, 2, contrastive)(*torch.randn(2, 6, 8))
 
 
+def test_a_weight_changed_too_little_to_show_in_the_output_is_still_an_error():
+    encoder = nn.Linear(8, 8)
+    loss = cached_forward(encoder, torch.randn(4, 8)).sum()
+    with torch.no_grad():
+        encoder.weight += 1e-4
+    with pytest.raises(ReplayError, match="modified by an inplace operation"):
+        cached_backward(loss)
+
+
 def test_a_trainable_projection_learns_from_a_frozen_tower_too():
     x = torch.randn(6, 3, 8)
     model = nn.ModuleList([Encoder().requires_grad_(False), Encoder(), nn.Linear(8, 4)])

@@ -6,7 +6,7 @@ from torch import nn
 
 import revformer
 from revformer import ReplayError, ReversibleBlock, ReversibleSequence, StreamOverflowError
-from tests.support import Lambda, Mlp, assert_equal, make_stack
+from tests.support import Lambda, Mlp, assert_equal, assert_modes_agree, make_stack
 
 
 def with_sublayer(function, **options):
@@ -60,6 +60,54 @@ def test_a_sublayer_that_does_not_repeat_itself_is_named(how, memory):
         stack(torch.randn(16, 8)).sum().backward()
 
 
+class Gated(nn.Module):
+    """`x + gate * inner(x)`, where `inner` may draw from a generator that is not replayed."""
+
+    def __init__(self, gate, noise=0.0, trainable=True):
+        super().__init__()
+        self.inner, self.noise, self.generator = nn.Linear(8, 8), noise, torch.Generator()
+        self.gate = nn.Parameter(torch.tensor(gate), requires_grad=trainable)
+
+    def forward(self, x):
+        keep = torch.rand(x.shape, generator=self.generator) >= self.noise
+        return x + self.gate * (self.inner(x).tanh() * keep)
+
+
+@pytest.mark.parametrize("memory", ["reversible", "checkpoint"])
+@pytest.mark.parametrize(("gate", "trainable"), [(1e-9, True), (0.0, True), (1e-9, False)])
+@pytest.mark.parametrize("change", ["weights", "weights' data", "generator"])
+def test_a_gate_near_zero_hides_no_difference_between_the_runs(change, gate, trainable, memory):
+    stack = make_stack(2, lambda: Gated(gate, 0.1 * (change == "generator"), trainable))
+    stack.memory = memory
+    stack[1].f.inner.weight.requires_grad_(change != "weights' data")
+    loss = stack(torch.randn(4, 16, 8)).square().sum()
+    with torch.no_grad():
+        if change == "weights":
+            stack[1].f.inner.weight[3, 3] += 1e-4
+        elif change == "weights' data":
+            stack[1].f.inner.weight.data += 0.1
+    with pytest.raises(ReplayError, match="block 1"):
+        loss.backward()
+
+
+def test_weights_may_change_that_the_pass_did_not_use_or_that_it_changes_itself():
+    class Renormalising(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.spare, self.table = nn.Linear(1, 1), nn.Embedding(1, 8, max_norm=100)
+
+        def forward(self, x):
+            return super().forward(x) + self.table(torch.tensor(0))
+
+    def scenario(stack):
+        loss = stack(stack(x)).sum()
+        nn.init.zeros_(stack[0].f.spare.weight)
+        loss.backward()
+
+    x = torch.randn(4, 8)
+    assert_modes_agree(make_stack(2, Renormalising), scenario)
+
+
 def test_it_is_caught_when_the_backward_pass_stops_early():
     stack = with_sublayer(UNREPEATABLE["python's random"])
     with pytest.raises(ReplayError, match="block 1"):
@@ -82,11 +130,22 @@ def test_changing_a_saved_tensor_in_place_is_an_error_as_in_autograd(memory):
 
 
 @pytest.mark.parametrize("block", [0, 2])
-def test_a_hook_that_changes_the_streams_is_refused(block):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y1, y2: (y1 + 1, y2),
+        lambda y1, y2: (y1.bfloat16() + 1, y2.bfloat16()),
+        lambda y1, y2: (y1.bfloat16(), y2.bfloat16().mul_(2)),
+        lambda y1, y2: (y1.bfloat16(), y2 + 1),
+        lambda y1, y2: (y1.T, y2),
+        lambda y1, y2: (y1[:1], y2),
+    ],
+)
+def test_a_hook_that_changes_the_streams_is_refused(change, block):
     stack = make_stack()
-    stack[block].register_forward_hook(lambda module, args, out: (out[0] + 1, out[1]))
-    with pytest.raises(ReplayError, match="A hook changed the streams"):
-        stack(torch.randn(4, 8))
+    stack[block].register_forward_hook(lambda module, args, out: change(*out))
+    with pytest.raises(ReplayError, match="A hook changed the streams"), torch.autocast("cpu"):
+        stack(torch.randn(8, 8))
 
 
 @pytest.mark.parametrize(

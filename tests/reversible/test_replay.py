@@ -5,7 +5,9 @@ import gc
 import io
 import pickle
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -240,6 +242,48 @@ def test_changes_between_forward_and_backward_do_not_reach_the_second_run(change
     assert_modes_agree(make_stack(2, Projecting), scenario)
 
 
+class Switched(Mlp):
+    """Keeps what decides its output in containers, as peft does with its active adapters."""
+
+    def __init__(self):
+        super().__init__()
+        self.active, self.off, self.shift, self.act = ["tanh"], set(), (1, 2), torch.sin
+        self.scaling = {"tanh": [0.5], "cos": [2.0]}
+        self.options, self.seen = SimpleNamespace(gain=torch.ones(8)), deque(maxlen=3)
+        self.mine = self.theirs = {}
+
+    def forward(self, x):
+        self.seen.append(x.detach().mean())
+        self.mine["x"] = super().forward(x) + sum(self.seen) / 10 + self.shift[0]
+        names = [name for name in self.active if name not in self.off]
+        out = sum(getattr(self.theirs["x"], name)() * self.scaling[name][0] for name in names)
+        return self.act(out * self.options.gain)
+
+
+SWITCHES = {
+    "new list": lambda module: setattr(module, "active", ["cos"]),
+    "longer list": lambda module: module.active.append("cos"),
+    "set": lambda module: module.off.add("tanh"),
+    "list in a dict": lambda module: module.scaling["tanh"].insert(0, 3.0),
+    "tuple": lambda module: setattr(module, "shift", (5, 6)),
+    "namespace": lambda module: setattr(module.options, "gain", torch.rand(8)),
+    "function": lambda module: setattr(module, "act", torch.cos),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_the_second_run_sees_containers_as_the_first_did_and_leaves_them_alone(switch, x):
+    def scenario(stack):
+        loss = stack(stack(x)).square().sum()
+        SWITCHES[switch](module := stack[0].f)
+        before = repr(vars(module))
+        loss.backward()
+        assert repr(vars(module)) == before
+        return list(module.seen)
+
+    assert_modes_agree(make_stack(2, Switched), scenario)
+
+
 @pytest.fixture
 def tapes(monkeypatch):
     """The tapes that are alive, with the collector of cycles switched off."""
@@ -268,6 +312,35 @@ def test_results_kept_on_a_module_do_not_chain_up_old_graphs(tapes, x):
     for _ in range(5):
         stack(x)
     assert len(tapes) == 1
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda module, out: module.shared.update(out=out),
+        lambda module, out: module.shared.update(out=(out, 1)),
+        lambda module, out: module.shared.update(out=torch.distributions.Normal(out, 1)),
+        lambda module, out: setattr(module, "last", [{"out": out}]),
+        lambda module, out: setattr(module, "last", (out,)),
+    ],
+)
+def test_results_kept_in_containers_do_not_either(keep, tapes, x):
+    stack = make_stack(2)
+    for block in stack:
+        block.f.shared = {}
+        block.f.register_forward_hook(lambda module, _, out: keep(module, out))
+    for _ in range(5):
+        stack(x)
+    assert len(tapes) == 1
+
+
+def test_a_result_that_sublayers_share_through_a_dict_ties_no_cycle(tapes, x):
+    stack = make_stack(2)
+    stack[0].f.shared = stack[1].g.shared = shared = {}
+    stack[0].f.register_forward_hook(lambda _, __, out: shared.update(a=out, b=(out, out)))
+    stack(x)
+    shared.clear()
+    assert not tapes
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from revformer.errors import ReplayError
+from revformer.reversible.replay.repetition import sample
 from revformer.reversible.streams import Grid
 from revformer.torch_private import after_backward, backward_id, version
 
@@ -90,14 +91,14 @@ class Probe:
         self._samples = [_sample(x) for x in inputs]
         floors = torch.stack([_sample(y).norm() * 1e-2 for y in outputs])
         floors = floors if len(outputs) == len(inputs) else floors.amax()
-        self._sizes = torch.stack([sample.norm() for sample in self._samples]).maximum(floors)
+        self._sizes = torch.stack([taken.norm() for taken in self._samples]).maximum(floors)
         is_half = any(x.is_floating_point() and x.element_size() < 4 for x in (*inputs, *outputs))
         self._is_coarse = is_half or torch.is_autocast_enabled(inputs[0].device.type)
 
     def check(self, name: str, rebuilt: Sequence[Tensor], tolerance: float | None) -> None:
         """Raise when the backward pass ends, so as not to wait for the device now."""
         pairs = zip(rebuilt, self._samples, strict=True)
-        errors = torch.stack([(_sample(x) - sample).norm() for x, sample in pairs])
+        errors = torch.stack([(_sample(x) - taken).norm() for x, taken in pairs])
         error = (errors / self._sizes.clamp(min=1e-30)).amax()
         limit = tolerance if tolerance is not None else 0.1 if self._is_coarse else 0.01
 
@@ -118,8 +119,5 @@ class Probe:
 
 
 def _sample(x: Tensor) -> Tensor:
-    places = torch.arange(min(x.numel(), _PROBE_SIZE), device=x.device)
-    if x.numel() > _PROBE_SIZE:  # a prime step, so as not to fall on one channel or column
-        places = places * 2654435761 % x.numel()
-    part = x.detach().take(places)
+    part = sample(x, _PROBE_SIZE)
     return (torch.view_as_real(part).flatten() if x.is_complex() else part).float()

@@ -12,6 +12,7 @@ from revformer.reversible.invertible.chain import HeldOutput, Probe
 from revformer.reversible.invertible.module import SelfInverting, call_invertibly
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import Step, Tape
+from revformer.reversible.widening import FixedPoint, RangeWatch
 from revformer.torch_private import graph_is_retained, never_compiled
 
 
@@ -30,7 +31,7 @@ class _Coupling(SelfInverting):
         return list(x.chunk(2, self.dim))
 
 
-class AdditiveCoupling(_Coupling):
+class AdditiveCoupling(_Coupling, FixedPoint):
     """`y1 = x1 + f(x2)` and `y2 = x2 + g(y1)` on the two halves of dimension `dim`.
 
     It runs on fixed-point streams, so its gradients equal those with stored activations bit for
@@ -59,7 +60,7 @@ class AdditiveCoupling(_Coupling):
     @never_compiled
     def _run(self, x: Tensor, sign: int, settings: Any, kwargs: dict[str, Any]) -> Tensor:
         grid = Grid.for_dtype(x.dtype, self.fraction_bits, exact=True)
-        tape = _CouplingTape(grid, settings.memory, self.dim, settings.tolerance)
+        tape = _CouplingTape(grid, settings.memory, self.dim, settings.tolerance, self._watch)
         proxies = tape.begin(x, self._halves(x))
         for letter, target, sublayer in [("f", 0, self.f), ("g", 1, self.g)][::sign]:
             name = f"sublayer {letter} of an AdditiveCoupling ({type(sublayer).__name__})"
@@ -147,8 +148,10 @@ def _per_example(s: Tensor) -> Tensor:
 class _CouplingTape(Tape):
     """A tape whose final streams are a link in a chain. Exact neighbours pass integers."""
 
-    def __init__(self, grid: Grid, memory: str, dim: int, tolerance: float | None) -> None:
-        super().__init__(grid, memory)
+    def __init__(
+        self, grid: Grid, memory: str, dim: int, tolerance: float | None, watch: RangeWatch | None
+    ) -> None:
+        super().__init__(grid, memory, watch=watch)
         self._dim, self._tolerance = dim, tolerance
         self.outputs: list[HeldOutput] = []
         self._source: weakref.ref[HeldOutput] | None = None
@@ -166,7 +169,7 @@ class _CouplingTape(Tape):
     def end(self, x: Tensor, proxies: list[Tensor]) -> Tensor:
         output = HeldOutput(torch.cat(self.streams, self._dim), self.grid)
         y = torch.cat(self.finish(proxies), self._dim).to(self._dtype)
-        if not self.is_poisoned:  # its integers mean nothing, so the next call must see the NaN
+        if not self.is_poisoned:  # its integers mean nothing, so the next call must not take them
             output.tag(y)
         if self.memory == "reversible":
             self.outputs, self._probe = [output], Probe([x], [y])

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from revformer.errors import ReplayError
 from revformer.reversible.replay.module_state import ModuleState
+from revformer.torch_private import graph_leaves
 
 # Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
 # leaves the devices of `DataParallel` working side by side.
@@ -83,9 +85,10 @@ class Recording:
             if like and like._autocast == recording._autocast:
                 recording._autocast = like._autocast
 
-    def require_same_weights(self, name: str) -> None:
-        """For float paths, which have no checksum to notice the change."""
-        if self._module.weights_changed():
+    def require_same_weights(self, name: str, output: Any = None) -> None:
+        """Given the `output` of a second run, only the weights that it depends on count."""
+        changed = set(map(id, self._module.changed_weights()))
+        if changed and (output is None or changed.intersection(map(id, graph_leaves(output)))):
             raise ReplayError(
                 f"{name} has a weight that was modified by an inplace operation after the forward "
                 "pass; call backward before the optimizer's step."

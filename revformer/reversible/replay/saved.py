@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.errors import ReplayError
 from revformer.reversible.replay.recipes import Recipes, following
+from revformer.reversible.replay.repetition import Samples
 from revformer.torch_private import after_backward, backward_id, graph_is_retained, version
 
 
@@ -91,20 +92,26 @@ class SavedTensors:
 
     @contextmanager
     def first_run(
-        self, refill: Callable[[], None], recipes: Recipes | None = None
+        self,
+        refill: Callable[[], None],
+        recipes: Recipes | None = None,
+        samples: Samples | None = None,
     ) -> Iterator[None]:
         """Once the caller has cleared the slots, a backward pass that misses one calls `refill`."""
 
         def pack(tensor: Tensor) -> _Slot:
             slot = _Slot(self._name, refill)
             slot.fill(tensor, recipes)  # held while the run lasts, which may take gradients itself
+            if samples:
+                samples.note(tensor)
             self._slots.append(weakref.ref(slot))
             self._layout = hash((self._layout, tensor.shape, tensor.dtype))
             return slot
 
         with _hooks(pack), following(recipes):
             yield
-        self.is_filled, recipes = True, None  # the graph keeps `pack`, and all that it refers to
+        self.is_filled = True
+        recipes = samples = None  # the graph keeps `pack`, and all that it refers to
 
     @contextmanager
     def dropping(self, refill: Callable[[], None]) -> Iterator[None]:
@@ -113,7 +120,9 @@ class SavedTensors:
         self.clear()
 
     @contextmanager
-    def second_run(self, recipes: Recipes | None = None) -> Iterator[None]:
+    def second_run(
+        self, recipes: Recipes | None = None, samples: Samples | None = None
+    ) -> Iterator[None]:
         """Afterwards, `is_filled` says whether this run saved what the first did."""
         self.is_filled = False
         slots, layout = iter(self._slots), 0
@@ -122,6 +131,8 @@ class SavedTensors:
             nonlocal layout
             if (reference := next(slots, None)) and (slot := reference()):
                 slot.fill(tensor, recipes)
+            if samples:
+                samples.note(tensor)
             layout = hash((layout, tensor.shape, tensor.dtype))
             own = _Slot(self._name, None)
             own.fill(tensor, recipes)
