@@ -18,10 +18,10 @@ from revformer.errors import ConfigError, ReplayError
 from revformer.models.caches import Carry
 from revformer.models.token_model import IGNORED, checked_targets, reduce
 from revformer.reversible.auxiliary import count_auxiliary_losses
-from revformer.reversible.diagnostics import graph_leaves
 from revformer.reversible.replay.recording import RandomState, Recording
 from revformer.reversible.snapshots import Snapshots
 from revformer.torch_private import (
+    graph_leaves,
     is_replica,
     is_sharded,
     never_compiled,

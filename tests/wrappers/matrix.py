@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,10 +17,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from revformer import ReversibleBlock, ReversibleSequence
-from tests.support import Mlp, make_stack, set_memory
+from revformer.kernels.stream import cpu as stream_kernel
+from revformer.models.convolution import ShortConvolution
+from revformer.models.layers import LayerNorm
+from revformer.reversible.replay import recipes
+from tests import support
+from tests.support import make_stack, set_memory
 
 CASES = ["plain", "tied", "called twice", "shared context", "frozen input", "half weights"]
 STEPS, RANKS, ACCUMULATE, LR = 3, 2, 2, 0.5
+
+
+class Mlp(support.Mlp):
+    """With our norm and convolution, whose outputs the engine rebuilds from recipes."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.Sequential(LayerNorm(8), ShortConvolution(8, 2, causal=True))
 
 
 class Model(nn.Module):
@@ -29,8 +43,8 @@ class Model(nn.Module):
         self.case = case
         self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
         tied = ReversibleSequence([ReversibleBlock(Mlp(), Mlp(), g_chunks=2)] * 3)
-        self.stack = tied if case == "tied" else make_stack(2)
-        self.encoder = make_stack(2) if case == "shared context" else None
+        self.stack = tied if case == "tied" else make_stack(2, Mlp)
+        self.encoder = make_stack(2, Mlp) if case == "shared context" else None
         self.embedding.requires_grad_(case != "frozen input")
         set_memory(self, memory)
         self.stack.memory_budget = "14kB"  # under "auto", a sublayer or two stay stored
@@ -60,7 +74,12 @@ def sgd(model):
 
 
 def loop(
-    model, wrapped, optimizer, no_sync=lambda step: nullcontext(), backward=torch.Tensor.backward
+    model,
+    wrapped,
+    optimizer,
+    no_sync=lambda step: nullcontext(),
+    backward=torch.Tensor.backward,
+    snapshot=snapshot,
 ):
     history = [snapshot(model)]
     for step in range(STEPS):
@@ -105,6 +124,22 @@ def fsdp(unit, mixed=False):
         return loop(model, model, sgd(model))
 
     return train
+
+
+def fsdp1(model):
+    from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp
+
+    def gathered(model):
+        with Fsdp.summon_full_params(wrapped):
+            return snapshot(model)
+
+    options = {"use_orig_params": True, "device_id": torch.device("cpu")}
+    for stack in filter(None, [model.stack, model.encoder]):
+        # By hand, since its auto_wrap_policy would wrap only the first use of a tied block.
+        units = {block: Fsdp(block, **options) for block in dict.fromkeys(stack)}
+        stack.blocks = nn.ModuleList(units[block] for block in stack)
+    wrapped = Fsdp(model, **options)
+    return loop(model, wrapped, sgd(wrapped), snapshot=gathered)
 
 
 def compile_sublayers(model):
@@ -181,17 +216,23 @@ def zero(stage):
                 "stage": stage,
                 "reduce_bucket_size": 500,
                 "allgather_bucket_size": 500,
+                "stage3_param_persistence_threshold": 0,
             },
             "zero_allow_untested_optimizer": True,
             "bf16": {"enabled": model.case == "half weights"},
         }
         engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)
-        history = [snapshot(model)]
+
+        def gathered():
+            with deepspeed.zero.GatheredParameters(list(model.parameters())):
+                return snapshot(model)
+
+        history = [gathered()]
         for step in range(STEPS):
             for micro in range(ACCUMULATE):
                 engine.backward(loss_of(engine, step, dist.get_rank(), micro))
                 engine.step()
-            history.append(snapshot(model))
+            history.append(gathered())
         return history
 
     return train
@@ -206,12 +247,14 @@ NATIVE = {
     "FSDP2 on sublayers": fsdp(Mlp),
     "FSDP2 mixed precision": fsdp(ReversibleBlock, mixed=True),
 }
-THIRD_PARTY = {
+THIRD_PARTY = {  # and others that are slow to start
     "Lightning Trainer": lightning_trainer,
     "Fabric": fabric,
     "Accelerate": accelerate,
     "DeepSpeed ZeRO 1": zero(1),
     "DeepSpeed ZeRO 2": zero(2),
+    "DeepSpeed ZeRO 3": zero(3),
+    "FSDP1": fsdp1,
     "torch.compile": compiled,
 }
 
@@ -228,15 +271,30 @@ def as_under_torchrun():
         yield
 
 
+def modes(wrapper, case):
+    """Those to compare with "store". The fast suite has time for "checkpoint" in one case."""
+    every = "reversible", "auto", "checkpoint"
+    return every[:2] if wrapper in NATIVE and case != "tied" else every
+
+
+def spy(owner, name, used):
+    function = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args: used.add(name) or function(*args))
+
+
 def run_cells(wrappers):
     """On each rank. Returns {(wrapper, case): {memory mode or "alone": weights}}."""
+    # So that this small model takes the paths of a large one.
+    stream_kernel._SMALLEST = recipes.SMALLEST["cpu"] = 1
     results = {}
     with as_under_torchrun():
         for wrapper in wrappers:
             for case in CASES:
                 cell = results[wrapper, case] = {}
-                for memory in "store", "reversible", *["auto"] * (wrapper in NATIVE):
-                    cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](Model(case, memory))
+                with spy(stream_kernel, "add", used := set()), spy(recipes._Recipe, "get", used):
+                    for memory in "store", *modes(wrapper, case):
+                        cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](Model(case, memory))
+                assert used == {"add", "get"}
                 alone = Model(case, "store")
                 cell["alone"] = one_process(
                     compile_sublayers(alone) if "compile" in wrapper else alone

@@ -4,13 +4,15 @@ import pytest
 
 from revformer.training.distributed.launch import launch
 from tests.support import assert_equal
-from tests.wrappers.matrix import CASES, NATIVE, STEPS, THIRD_PARTY, run_cells
+from tests.wrappers.matrix import CASES, NATIVE, STEPS, THIRD_PARTY, modes, run_cells
 
 # The wrappers of a group share one start of the processes.
 GROUPS = [
     tuple(NATIVE),
     ("Lightning Trainer", "Fabric", "Accelerate"),
     ("DeepSpeed ZeRO 1", "DeepSpeed ZeRO 2"),
+    ("DeepSpeed ZeRO 3",),
+    ("FSDP1",),
     ("torch.compile",),
 ]
 SLOW = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -26,9 +28,8 @@ def results(group):
 def test_reversible_equals_stored_under_the_wrapper_and_follows_one_process(wrapper, case):
     cell = results(next(group for group in GROUPS if wrapper in group))[wrapper, case]
     assert len(cell["reversible"]) == 1 + STEPS
-    assert_equal(cell["reversible"], cell["store"])
-    if wrapper in NATIVE:
-        assert_equal(cell["auto"], cell["store"])
+    for memory in modes(wrapper, case):
+        assert_equal(cell[memory], cell["store"])
 
     update, expected = (weights[1] - weights[0] for weights in (cell["reversible"], cell["alone"]))
     rounding = 0.03 if case == "half weights" or "mixed" in wrapper else 1e-5
