@@ -26,8 +26,7 @@ from revformer.cli.console import run_command, table
 from revformer.data.config import DataConfig
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DivergedError, StreamOverflowError
-from revformer.runs.config import RunConfig
-from revformer.runs.tasks.config import Scoring
+from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.language import NextToken
 from revformer.training.reporting.metrics import read_metrics
 

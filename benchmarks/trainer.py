@@ -21,7 +21,7 @@ from revformer.runs.tasks.language import NextToken
 from revformer.runs.train import run
 from revformer.training.distributed.world import World
 from revformer.training.reporting.metrics import Reporter
-from revformer.training.trainer import Trainer
+from revformer.training.step import Stepper
 
 
 def overhead(folder: Path) -> None:
@@ -39,10 +39,15 @@ def overhead(folder: Path) -> None:
 
         setattr(owner, method, timed)
 
-    clock(Trainer, "_train_step", "step")
+    clock(Stepper, "take", "step")
     clock(NextToken, "train_batch", "data")
     clock(World, "move", "data")
-    for owner, method in (Reporter, "progress"), (Reporter, "log"), (World, "peak_memory"):
+    for owner, method in (
+        (Reporter, "progress"),
+        (Reporter, "log"),
+        (Reporter, "publish"),
+        (World, "peak_memory"),
+    ):
         clock(owner, method, "logging")
     overrides = ["trainer.steps=50", "trainer.eval_tokens=1", f"data.dir={folder}"]
     register([])

@@ -31,6 +31,8 @@ hydra:
   # Hydra would write its files before we know that the directory is this run's.
   output_subdir: null
   callbacks:
+    directories:
+      _target_: revformer.cli.train.Directories
     sweep_report:
       _target_: revformer.cli.train.SweepReport
   help:

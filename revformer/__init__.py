@@ -22,6 +22,7 @@ from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import MaskedLM, PerformerLM, ReformerLM
 from revformer.models.stack import Performer, Reformer
+from revformer.registry import register
 from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
 from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
 from revformer.reversible.diagnostics import unused_parameters, verify
@@ -33,7 +34,8 @@ from revformer.reversible.replay.recording import is_replaying
 if TYPE_CHECKING:
     from revformer.runs.load import load
     from revformer.training.config import TrainerConfig
-    from revformer.training.optim import OptimConfig
+    from revformer.training.dataset_task import DatasetTask
+    from revformer.training.optim.config import OptimConfig
     from revformer.training.reporting.wandb import WandbConfig
     from revformer.training.task import Task
     from revformer.training.trainer import Trainer
@@ -45,6 +47,7 @@ __all__ = [
     "ConfigError",
     "CrossAttention",
     "DataError",
+    "DatasetTask",
     "DivergedError",
     "EncoderDecoder",
     "FavorAttention",
@@ -79,13 +82,15 @@ __all__ = [
     "is_replaying",
     "load",
     "redraw_features",
+    "register",
     "unused_parameters",
     "verify",
 ]
 
 # Those who use only the layers do not pay for importing the trainer.
 _TRAINING = {
-    "OptimConfig": "training.optim",
+    "DatasetTask": "training.dataset_task",
+    "OptimConfig": "training.optim.config",
     "Task": "training.task",
     "Trainer": "training.trainer",
     "TrainerConfig": "training.config",

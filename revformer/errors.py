@@ -56,6 +56,12 @@ def require_at_least(minimum: float, **values: float | None) -> None:
             raise ConfigError(f"{name}={value} is too small; use {minimum} or more.")
 
 
+def require_at_most(maximum: float, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and value > maximum:
+            raise ConfigError(f"{name}={value} is too large; the limit is {maximum:,}.")
+
+
 def require_probability(**values: float) -> None:
     for name, value in values.items():
         if not 0 <= value < 1:

@@ -1,13 +1,27 @@
 import os
+from multiprocessing import forkserver
 
 import pytest
 import torch
+
+from revformer.training.distributed import launch
 
 # wandb would otherwise report errors and probe cloud metadata addresses.
 os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", HF_HUB_OFFLINE="1")
 # Test workers and their ranks run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_sessionstart(session):
+    """Importing torch takes seconds, so ranks and commands are forked from a process that has.
+
+    Those in `background`, and the ranks that a command starts, begin from nothing as users' do.
+    """
+    if not session.config.pluginmanager.has_plugin("dsession"):  # which only hands out the tests
+        launch.START_METHOD = "forkserver"
+        forkserver.set_forkserver_preload(["torch._dynamo", "revformer.cli.train", "pytest"])
+        forkserver.ensure_running()
 
 
 def pytest_runtest_setup(item):

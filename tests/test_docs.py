@@ -1,7 +1,7 @@
 import re
 
 import revformer
-from revformer.cli.overrides import KEYS
+from revformer.runs.config import RULES
 from tests.tiny_runs import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 def test_every_setting_and_public_name_is_documented():
     settings = (ROOT / "docs" / "configuration.md").read_text()
     assert [
-        k for k in KEYS if f"`{k}`" not in settings and f"`{k.partition('.')[2]}`" not in settings
+        k for k in RULES if f"`{k}`" not in settings and f"`{k.partition('.')[2]}`" not in settings
     ] == []
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in revformer.__all__ if name not in manual] == []

@@ -1,9 +1,12 @@
 """Start tiny runs, in this process or through the real command line, and read what they leave."""
 
+import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,13 +39,18 @@ def tiny(folder, *overrides):
 
 
 def compose(*overrides, with_hydra=False):
-    register([])
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+    with _hydra():
         return hydra.compose("config", list(overrides), return_hydra_config=with_hydra)
 
 
 def configure(*overrides):
-    return to_run_config(compose(*overrides), list(overrides))
+    with _hydra():
+        return to_run_config(hydra.compose("config", list(overrides)), list(overrides))
+
+
+def _hydra():
+    register([])
+    return hydra.initialize_config_dir(str(CONF), version_base="1.3")
 
 
 def train(directory, *overrides):
@@ -52,17 +60,34 @@ def train(directory, *overrides):
     return directory
 
 
-def command(module, *arguments, cwd, status=0, **options):
-    done = subprocess.run(
-        [sys.executable, "-m", module, *map(str, arguments)],
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=240,
-        **options,
-    )
+def command(module, *arguments, cwd, status=0, env=None, preexec_fn=None):
+    """As `python -m`, in a process of its own, but without the seconds of importing torch."""
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [Path(scratch, name) for name in ("out", "err")]
+        how = [*map(str, arguments)], cwd, dict(env or os.environ), files, preexec_fn
+        process = multiprocessing.get_context("forkserver").Process(
+            target=_as_main, args=(module, *how)
+        )
+        process.start()
+        try:
+            process.join(240)
+        finally:
+            process.kill()
+        done = subprocess.CompletedProcess(arguments, process.exitcode, *map(Path.read_text, files))
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def _as_main(module, arguments, cwd, env, files, preexec_fn):
+    for number, file in enumerate(files, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv, sys.path[0] = [module, *arguments], str(cwd)
+    if preexec_fn:
+        preexec_fn()
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 @contextmanager

@@ -24,12 +24,17 @@ class Packing:
 
 
 def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
-    """Check a user's mask against [batch, length]. Integers are taken as 0 and 1."""
+    """Check a user's mask against [batch, length]. Integers must be 0 or 1."""
     if mask is None:
         return None
     if mask.shape != shape or mask.is_floating_point():
         raise InputError(
             f"mask is {mask.dtype} of shape {tuple(mask.shape)}; pass booleans of shape "
             f"{tuple(shape)}, True at real tokens."
+        )
+    if mask.dtype != torch.bool and not mask.is_meta and (others := mask[mask >> 1 != 0]).numel():
+        raise InputError(
+            f"mask holds the value {int(others[0])}; pass True or 1 at real tokens, and False or 0 "
+            "at padding. An additive mask becomes one with `mask == 0`."
         )
     return mask.bool()

@@ -1,5 +1,7 @@
 """Short errors, exit statuses and tables."""
 
+import argparse
+import errno
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -8,6 +10,8 @@ from typing import Any
 from revformer.errors import RevformerError
 from revformer.training.distributed.launch import exit_now, show_warnings
 from revformer.training.distributed.world import is_launched
+
+_BAD_PLACE = errno.ENAMETOOLONG, errno.EROFS, errno.EACCES, errno.ELOOP, errno.ENOSPC
 
 
 def run_command(command: Callable[[], Any]) -> None:
@@ -27,10 +31,28 @@ def run_command(command: Callable[[], Any]) -> None:
         status = 130
     except BrokenPipeError:
         exit_now(141)
+    except OSError as error:
+        if error.errno not in _BAD_PLACE or error.filename is None:
+            raise
+        name = str(error.filename)
+        shown = name if len(name) <= 200 else f"{name[:200]}..."
+        print(f"error: {shown} cannot be used ({error.strerror}); give another.", file=sys.stderr)
+        status = 1
     if is_launched():
         exit_now(status)
     if status:
         sys.exit(status)
+
+
+def add_import_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that registers your own parts; may be repeated",
+    )
 
 
 def is_first_rank() -> bool:

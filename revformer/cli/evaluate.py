@@ -7,9 +7,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from revformer.cli.console import cell, is_first_rank, run_command, table
+from revformer.cli.console import add_import_flag, cell, is_first_rank, run_command, table
 from revformer.errors import RevformerError
-from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.evaluate import EvaluationOptions, Scores, evaluate
 from revformer.runs.sweep import runs_in
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ def main() -> None:
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], help="as in training by default")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--nproc", type=int, default=1, metavar="N", help="local processes")
+    add_import_flag(parser)
     add("--json", action="store_true", help="print one JSON object")
     flags = vars(parser.parse_args())
     path, as_json = flags.pop("path").expanduser(), flags.pop("json")
@@ -46,22 +47,23 @@ def _report(path: Path, options: EvaluationOptions, as_json: bool) -> None:
         record: dict[str, Any] = {"runs": list(map(_strict, results))}
     else:
         result = evaluate(path, options)
-        text = "\n".join(f"{key:<12}{cell(value)}" for key, value in result.items())
+        text = "\n".join(f"{key:<11} {cell(value)}" for key, value in result.items())
         record = _strict(result)
     if is_first_rank():
         print(json.dumps(record) if as_json else text)
 
 
-def _evaluate_runs(sweep: Path, runs: dict[Path, str], options: EvaluationOptions) -> list[dict]:
+def _evaluate_runs(sweep: Path, runs: dict[Path, str], options: EvaluationOptions) -> list[Scores]:
     results = []
     for run, label in runs.items():
         try:
-            results.append(evaluate(run, options) | {"run": label})
+            results.append(scores := evaluate(run, options))
+            scores["run"] = label
         except RevformerError as error:
             logger.warning("%s", error)
     if not results:
         raise RevformerError(f"No run in {sweep} could be evaluated; see the warnings above.")
-    return sorted(results, key=lambda result: result.get("bpb", result["loss"]))
+    return sorted(results, key=lambda result: result.get(result.objective, math.inf))
 
 
 def _strict(result: dict[str, Any]) -> dict[str, Any]:

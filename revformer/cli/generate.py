@@ -4,18 +4,21 @@ import argparse
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from revformer.cli.console import run_command
+from revformer.cli.console import add_import_flag, run_command
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.decoding import Sampling
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import LanguageModel
 from revformer.runs.load import load
+from revformer.runs.registry import import_modules
 from revformer.training.distributed.world import pick_device, tuned_process
 from revformer.training.reporting.metrics import printable
 
@@ -33,11 +36,13 @@ def main() -> None:
     add("--stop-token", type=int, metavar="ID", help="stop when this token is drawn")
     add("--seed", type=int, metavar="N", help="makes the text repeatable")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add_import_flag(parser)
     flags = parser.parse_args()
     run_command(lambda: _run(flags))
 
 
 def _run(flags: argparse.Namespace) -> None:
+    import_modules(flags.imports)
     with tuned_process(device := pick_device(flags.device)):
         _generate(flags, device)
 
@@ -49,13 +54,17 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     if isinstance(model, EncoderDecoder):
         _translate(model, flags, sampling)
         return
+    if not isinstance(model, LanguageModel) and hasattr(model, "generate"):
+        _ask_own_model(model, flags, device)
+        return
     if (
         not isinstance(model, LanguageModel)
         or not model.config.causal
         or model.vocab_size < model.tokenizer.base_size
     ):
         raise ConfigError(
-            f"The model in {flags.path} does not generate text; use a language model."
+            f"The model in {flags.path} does not generate text; use a language model, or give "
+            "your own class a method `generate`."
         )
     tokenizer = model.tokenizer
     prompt = tokenizer.encode(flags.prompt) or [tokenizer.separator]
@@ -66,6 +75,27 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
     sys.stdout.write(printable(flags.prompt))
     _print(tokenizer, prompt, steps, flags.stop_token)
+
+
+def _ask_own_model(model: Any, flags: argparse.Namespace, device: torch.device) -> None:
+    """A user's class is called as `ReformerLM.generate` is, with the flags that are given."""
+    options = {"top_k": flags.top_k, "top_p": flags.top_p, "stop_token": flags.stop_token}
+    options = {name: value for name, value in options.items() if value is not None}
+    prompt = model.tokenizer.encode(flags.prompt) or [model.tokenizer.separator]
+    count = 256 if flags.max_new_tokens is None else flags.max_new_tokens
+    arguments = torch.tensor([prompt], device=device), count, flags.temperature
+    try:
+        signature(model.generate).bind(*arguments, **options)
+    except TypeError as error:
+        raise ConfigError(
+            f"{type(model).__name__}.generate must take (prompt, max_new_tokens, temperature), "
+            f"and the flags that you give as keywords: {error}."
+        ) from None
+    torch.manual_seed(torch.seed() if flags.seed is None else flags.seed % 2**64)
+    with torch.no_grad():
+        tokens = model.generate(*arguments, **options)[0, len(prompt) :]
+    sys.stdout.write(printable(flags.prompt))
+    _print(model.tokenizer, prompt, tokens, flags.stop_token)
 
 
 def _translate(model: EncoderDecoder, flags: argparse.Namespace, sampling: Sampling) -> None:

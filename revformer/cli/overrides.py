@@ -2,23 +2,18 @@
 
 import os
 import re
-from dataclasses import asdict
 from difflib import get_close_matches
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from revformer.errors import ConfigError
-from revformer.runs.config import RunConfig
-from revformer.training.checkpoints.directory import flatten
+from revformer.runs.config import RULES
+from revformer.settings import Rules
 
-KEYS = list(flatten(asdict(RunConfig())))
+GROUPS = "model", "data", "optim", "task"  # those that conf/config.yaml chooses from
 
 _OVERRIDE = re.compile(r"([+~]*)([\w./@]+)=(.*)", re.DOTALL)
-_TEXT_KEYS = re.compile(
-    r"resume|init_from|hydra\.(run|sweep)\.dir|data\.(\w*path|dir|tokenizer|url)|\w+\.\w+_field"
-    r"|wandb\.(name|group|project)"
-)
 
 
 def prepare_arguments(arguments: list[str], built_in: Path) -> list[str]:
@@ -34,9 +29,16 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def setting_of(key: str) -> str | None:
+    """The setting that `key` is or, as one of its options, belongs to."""
+    inside = ".".join(key.split(".")[:2])
+    is_nested = inside in RULES and isinstance(RULES[inside].default, dict)
+    return inside if key in RULES or is_nested else None
+
+
 def unknown_key(key: str) -> ConfigError:
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    close = same_name or get_close_matches(key, [*KEYS, "+experiment"], n=1)
+    same_name = [known for known in RULES if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = same_name or get_close_matches(key, [*RULES, "+experiment"], n=1)
     hint = f"did you mean {close[0]}?" if close else "--help lists them all."
     return ConfigError(f"{key} is not a setting; {hint}")
 
@@ -47,21 +49,35 @@ def _prepare(argument: str, is_sweep: bool) -> str:
     if not (match := _OVERRIDE.fullmatch(argument)):
         return argument
     prefix, key, value = match.groups()
-    is_known = key in KEYS or key.startswith("hydra") or any(k.startswith(f"{key}.") for k in KEYS)
+    name = setting_of(key)
+    is_known = name or key.startswith("hydra") or any(k.startswith(f"{key}.") for k in RULES)
     if not is_known and key not in ("experiment", "sweep") and ("." in key or not prefix):
         raise unknown_key(key)
-    if key == "model.pattern" and re.fullmatch(r"\w+(,\w+)*", value):
+    if name and name != key and prefix != "~":  # an option is set, whether it exists or not
+        return f"++{key}={value}"
+    if key == "imports" and not re.search(r"['\"]|\$\{|\],\[", value):
+        modules = (part.strip() for part in value.removeprefix("[").removesuffix("]").split(","))
+        return f"{prefix}{key}=[{','.join(map(_quoted, filter(None, modules)))}]"
+    if key == "model.pattern" and re.fullmatch(r"[\w-]+(,[\w-]+)*", value):
         kinds = value.replace(",", "],[") if is_sweep else value
         return f"{prefix}{key}=[{kinds}]"
     if key.startswith("hydra"):  # shells leave a "~" after a dotted key alone
         value = os.path.expanduser(value)
-    if not _TEXT_KEYS.fullmatch(key) or value in ("", "null") or re.search(r"^['\"]|\$\{", value):
+    rules = RULES.get(key, Rules(is_path=key in ("hydra.run.dir", "hydra.sweep.dir")))
+    if (
+        not (rules.is_text or rules.is_path)
+        or value in ("", "null")
+        or re.search(r"^['\"]|\$\{", value)
+    ):
         return argument
     # Hydra's grammar refuses "=", brackets and accents outside of quotes.
-    is_list = is_sweep and not key.startswith("hydra") and not Path(value).exists()
+    is_list = is_sweep and not key.startswith("hydra") and not os.path.exists(value)
     parts = value.split(",") if is_list else [value]
-    quoted = (p if p == "null" else QuotedString(p, Quote.single).with_quotes() for p in parts)
-    return f"{prefix}{key}={','.join(quoted)}"
+    return f"{prefix}{key}={','.join(map(_quoted, parts))}"
+
+
+def _quoted(text: str) -> str:
+    return text if text == "null" else QuotedString(text, Quote.single).with_quotes()
 
 
 def _check_config_dir(folder: Path, built_in: Path) -> None:

@@ -7,7 +7,7 @@ import re
 import secrets
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,9 @@ _PACKAGE = Path(__file__).parent.parent
 CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
 
 
+_tidying = ExitStack()
+
+
 def main() -> None:
     run_command(_run_hydra)
 
@@ -46,11 +49,8 @@ def _run_hydra() -> None:
     register(sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(job)()
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise ConfigError(
-            f"{error.filename} cannot be written ({error.strerror}); choose another hydra.run.dir."
-        ) from None
+        with _tidying:
+            hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         cause = str(error.__cause__ or "").partition("\n")[0]
         message = (
@@ -89,9 +89,43 @@ def job(composed: DictConfig) -> float:
     except RevformerError as error:  # past Hydra, which would first print all the overrides
         raise SystemExit(f"error: {error}") from None
     finally:
-        # Hydra has made one for each rank of torchrun, and for a run that could not start.
-        with suppress(OSError):
-            directory.rmdir()
+        if context.mode == RunMode.MULTIRUN:
+            _remove_if_empty(directory)
+
+
+class Directories(Callback):
+    """Makes the directory that Hydra is about to make, and at the end removes what stayed empty.
+
+    Hydra makes one for a dry run, for each rank of torchrun, and for a run that cannot start.
+    """
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._make(Path(config.hydra.run.dir), "hydra.run.dir")
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        sweep = Path(config.hydra.sweep.dir).absolute()
+        if self._make(sweep, "hydra.sweep.dir") and config.dry_run:
+            _tidying.callback((sweep / "multirun.yaml").unlink, missing_ok=True)
+
+    def _make(self, directory: Path, key: str) -> bool:
+        """Returns whether it is new."""
+        directory = directory.absolute()
+        new = [path for path in (directory, *directory.parents) if not os.path.exists(path)]
+        for path in reversed(new):
+            _tidying.callback(_remove_if_empty, path)
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SystemExit(
+                f"error: {str(directory)[:200]} cannot be written ({error.strerror}); choose "
+                f"another {key}."
+            ) from None
+        return bool(new)
+
+
+def _remove_if_empty(directory: Path) -> None:
+    with suppress(OSError):
+        directory.rmdir()
 
 
 class SweepReport(Callback):
@@ -109,7 +143,8 @@ class SweepReport(Callback):
             [rank if job.score is not None else None, job.score, job.state, job.directory, label]
             for rank, (job, label) in enumerate(zip(jobs, job_labels(jobs), strict=True), 1)
         ]
-        metric = f"val/{jobs[0].objective or 'loss'}"
+        objective = jobs[0].objective or "loss"
+        metric = objective if "/" in objective else f"val/{objective}"
         print(table(["rank", metric, "state", "directory", "overrides"], rows), flush=True)
         if jobs[0].score is None:
             raise SystemExit(f"error: No job in {sweep} has finished; see the errors above.")
@@ -119,7 +154,7 @@ def _run_directory(fresh: str, resume: str | None) -> str:
     if resume is None:
         return fresh
     path = Path(resume).expanduser().absolute()
-    if not path.is_dir():
+    if not os.path.isdir(path):
         return fresh
     folder = path.parent if is_checkpoint(path) else path
     if folder.name == "checkpoints":

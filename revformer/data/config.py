@@ -1,28 +1,32 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from revformer.errors import ConfigError, require_at_least, require_choice
+from revformer.errors import ConfigError
+from revformer.settings import Rules, Section, setting
+
+_PLACE = Rules(is_path=True, resume="free")  # data may move, since the fingerprint guards it
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     """docs/configuration.md explains each field."""
 
+    _prefix = "data."
+
     name: str = "stdlib"
-    path: str | None = None
-    val_path: str | None = None
-    split: list[float] = field(default_factory=lambda: [90.0, 5.0, 5.0])
-    format: str = "auto"
+    path: str | None = setting(None, _PLACE)
+    val_path: str | None = setting(None, _PLACE)
+    split: list[float] = setting([90.0, 5.0, 5.0])
+    format: str = setting("auto", Rules(choices=("auto", "text", "jsonl", "bytes")))
     encoding: str | None = None
-    text_field: str = "text"
-    tokenizer: str | None = None
-    seq_len: int = 1024
-    url: str | None = None
-    checksum: str | None = None
-    dir: str = "data"
+    text_field: str = setting("text", Rules(is_text=True))
+    tokenizer: str | None = setting(None, _PLACE)
+    seq_len: int = setting(1024, Rules(least=1, most=2**30))
+    url: str | None = setting(None, Rules(is_text=True, resume="free"))
+    checksum: str | None = setting(None, Rules(resume="free"))
+    dir: str = setting("data", _PLACE)
 
     def __post_init__(self) -> None:
-        require_at_least(1, **{"data.seq_len": self.seq_len})
-        require_choice(("auto", "text", "jsonl", "bytes"), **{"data.format": self.format})
+        super().__post_init__()
         if len(self.split) not in (2, 3) or min(self.split) < 0 or min(self.split[:2]) <= 0:
             raise ConfigError(
                 f"data.split={self.split} is not valid; give the shares of training, validation "

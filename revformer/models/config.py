@@ -1,85 +1,84 @@
 """Every setting of a model. The constructors and the `model.*` keys share these names."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
 from revformer.errors import (
     ConfigError,
     InputTypeError,
-    require_at_least,
-    require_choice,
-    require_probability,
+    require_at_most,
 )
 from revformer.kernels.favor.spec import FEATURE_MAPS
 from revformer.kernels.hashing.spec import bucket_factors
+from revformer.registry import find_part
 from revformer.reversible.blocks import STACK_MEMORY_MODES
 from revformer.reversible.budget import parse_budget
-from revformer.reversible.streams import check_fraction_bits
+from revformer.settings import Rules, Section, setting
 
-ATTENTION_KINDS = ("lsh", "favor", "local", "full")
 DEFAULT_MAX_LEN = 4096
+
+# Limits that lie far above any real model, and refuse a slip of the finger at once.
+_WIDTH = Rules(least=1, most=2**20)
+_LENGTH = Rules(least=1, most=2**30)
+_PROBABILITY = Rules(is_probability=True)
+_PIECES = Rules(least=1, most=2**30, resume="free")
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(Section):
     """docs/configuration.md explains each field. None stands for a value derived from others."""
 
-    vocab_size: int | None = None
-    dim: int = 512
-    depth: int = 6
-    heads: int = 8
-    head_dim: int | None = None
-    max_len: int | None = None
-    causal: bool = True
-    pattern: list[str] = field(default_factory=lambda: ["lsh"])
+    _prefix = "model."
+
+    vocab_size: int | None = setting(None, Rules(least=1, most=2**30, of_task=True))
+    dim: int = setting(512, _WIDTH)
+    depth: int = setting(6, Rules(least=1, most=10_000))
+    heads: int = setting(8, _WIDTH)
+    head_dim: int | None = setting(None, Rules(least=1, most=2**16))
+    max_len: int | None = setting(None, _LENGTH)
+    causal: bool = setting(True, Rules(of_task=True))
+    pattern: list[str] = setting(["lsh"])
     tie_layers: bool = False
 
-    positions: str = "rotary"
+    positions: str = setting("rotary", Rules(choices=("rotary", "axial", "learned", "none")))
     axial_shape: list[int] | None = None
-    embedding_std: float = 1.0
-    conv_taps: int = 3
-    ff_dim: int | None = None
-    activation: str = "swiglu"
-    dropout: float = 0.0
-    attn_dropout: float = 0.0
-    layer_dropout: float = 0.0
+    embedding_std: float = setting(1.0, Rules(least=0))
+    conv_taps: int = setting(3, Rules(least=0, most=2**16))
+    ff_dim: int | None = setting(None, Rules(least=1, most=2**22))
+    activation: str = setting("swiglu", Rules(choices=("gelu", "swiglu", "relu2")))
+    dropout: float = setting(0.0, _PROBABILITY)
+    attn_dropout: float = setting(0.0, _PROBABILITY)
+    layer_dropout: float = setting(0.0, _PROBABILITY)
 
-    n_hashes: int = 4
-    bucket_size: int = 64
-    n_buckets: int | None = None
-    n_features: int = 256
-    feature_map: str = "softmax"
-    redraw_every: int = 1000
-    window: int = 128
-    local_heads: int = 0
+    n_hashes: int = setting(4, Rules(least=1, most=256))
+    bucket_size: int = setting(64, _LENGTH)
+    n_buckets: int | None = setting(None, Rules(least=1, most=2**24))
+    n_features: int = setting(256, _WIDTH)
+    feature_map: str = setting("softmax", Rules(choices=FEATURE_MAPS))
+    redraw_every: int = setting(1000, Rules(least=0))
+    window: int = setting(128, Rules(least=1))
+    local_heads: int = setting(0, Rules(least=0))
 
-    memory: str = "reversible"
-    memory_budget: str | None = None
-    slice_len: int | None = None
-    ff_chunks: int | None = None
-    loss_chunks: int | None = None
-    fraction_bits: int = 18
-    exact: bool = True
+    memory: str = setting("reversible", Rules(choices=STACK_MEMORY_MODES, resume="free"))
+    memory_budget: str | None = setting(None, Rules(resume="free"))
+    slice_len: int | None = setting(None, Rules(least=1, resume="free", of_task=True))
+    ff_chunks: int | None = setting(None, _PIECES)
+    loss_chunks: int | None = setting(None, _PIECES)
+    fraction_bits: int = setting(18, Rules(least=0, most=30, resume="free"))
+    exact: bool = setting(True, Rules(resume="by request"))
+
+    feed_forward: str = setting("mlp", Rules(is_recent=True))
+    options: dict[str, Any] = setting({}, Rules(is_recent=True))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.pattern = [self.pattern] if isinstance(self.pattern, str) else list(self.pattern)
-        sizes = (
-            "vocab_size dim depth heads head_dim max_len ff_dim n_hashes bucket_size n_buckets "
-            "n_features window slice_len ff_chunks loss_chunks"
-        )
-        require_at_least(1, **self._named(sizes))
-        require_at_least(0, **self._named("embedding_std conv_taps redraw_every local_heads"))
-        require_probability(**self._named("dropout attn_dropout layer_dropout"))
-        require_choice(("rotary", "axial", "learned", "none"), **self._named("positions"))
-        require_choice(("gelu", "swiglu", "relu2"), **self._named("activation"))
-        require_choice(FEATURE_MAPS, **self._named("feature_map"))
-        require_choice(STACK_MEMORY_MODES, **self._named("memory"))
-        parse_budget(self.memory_budget, "model.memory_budget")
         for kind in self.pattern or ["[]"]:
-            require_choice(ATTENTION_KINDS, **{"model.pattern": kind})
-        check_fraction_bits(self.fraction_bits)
+            find_part("attention", kind, "model.pattern")
+        find_part("feed_forward", self.feed_forward, "model.feed_forward")
+        parse_budget(self.memory_budget, "model.memory_budget")
         bucket_factors(self.n_buckets or 1)
         check_heads(self.dim, self.heads, self.head_dim, self.positions == "rotary", "model.")
         if self.local_heads >= self.heads:
@@ -94,6 +93,7 @@ class ModelConfig:
                     f"model.axial_shape={shape} does not cover model.max_len={self.max_len}; give "
                     "two sizes whose product is at least that, or null to derive them."
                 )
+            require_at_most(2**31, **{"The product of model.axial_shape": math.prod(shape)})
         if self.slice_len:
             self._check_sliceable()
 
@@ -107,20 +107,16 @@ class ModelConfig:
         return cls(**options)
 
     def _check_sliceable(self) -> None:
-        if not (self.causal and set(self.pattern) <= {"favor", "local"}):
+        """The stack checks that its layers can be sliced."""
+        if not self.causal:
             raise ConfigError(
-                f"model.slice_len={self.slice_len} needs a causal model whose pattern has only "
-                f"favor and local, such as model=performer; this one has pattern={self.pattern} "
-                f"and causal={self.causal}."
+                f"model.slice_len={self.slice_len} needs a causal model; set it to null."
             )
         if self.layer_dropout:
             raise ConfigError(
                 "model.layer_dropout would skip other blocks in each slice; set it to 0, or "
                 "model.slice_len to null."
             )
-
-    def _named(self, names: str) -> dict[str, Any]:
-        return {f"model.{name}": getattr(self, name) for name in names.split()}
 
 
 def check_heads(dim: int, heads: int, head_dim: int | None, rotary: bool, prefix: str = "") -> int:

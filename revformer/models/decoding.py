@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -49,12 +50,13 @@ def decode(
     mask: Tensor | None,
     max_new_tokens: int,
     sampling: Sampling,
+    has_cache: bool,
 ) -> Iterator[Tensor]:
-    """Yield new tokens. `hidden` keeps a cache: it takes the prompt, then each token, once."""
+    """Yield new tokens. With a cache, `hidden` takes each token once; without, all every time."""
     require_at_least(0, max_new_tokens=max_new_tokens)
     generator = None
     if sampling.seed is not None:
-        generator = torch.Generator(prompt.device).manual_seed(sampling.seed)
+        generator = torch.Generator(prompt.device).manual_seed(sampling.seed % 2**64)
     rows = torch.arange(len(prompt), device=prompt.device)
     stopped = torch.zeros_like(rows, dtype=torch.bool)
     tokens = prompt
@@ -68,7 +70,11 @@ def decode(
         yield drawn
         if sampling.stop_token is not None and stopped.all():
             return
-        tokens, mask = drawn[:, None], None
+        if has_cache:
+            tokens, mask = drawn[:, None], None
+        else:
+            tokens = torch.cat([tokens, drawn[:, None]], 1)
+            mask = None if mask is None else F.pad(mask, (0, 1), value=True)
 
 
 @contextmanager

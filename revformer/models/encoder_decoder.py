@@ -21,11 +21,19 @@ class EncoderDecoder(TokenModel):
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
-        if budget := parse_budget(config.memory_budget):  # both stacks await the backward pass
-            config = replace(config, memory_budget=f"{budget // 2 or 1}B")
         super().__init__(replace(config, causal=False))
         self.decoder = Stack(replace(config, causal=True), cross_attention=True)
         self.head = Linear(config.dim, self.vocab_size)
+        self.memory_budget = config.memory_budget
+
+    def _read(self, name: str) -> Any:
+        return self._whole_budget if name == "memory_budget" else super()._read(name)
+
+    def _adjust(self, name: str, value: Any) -> None:
+        if name == "memory_budget":  # both stacks await the backward pass, so each gets half
+            budget, self._whole_budget = parse_budget(value, "model.memory_budget"), value
+            value = budget and f"{budget // 2 or 1}B"
+        super()._adjust(name, value)
 
     def forward(
         self,
@@ -70,7 +78,7 @@ class EncoderDecoder(TokenModel):
         max_new_tokens: int,
         sampling: Sampling,
     ) -> Iterator[Tensor]:
-        caches = self.decoder.new_caches(max_new_tokens)
+        caches = self.decoder.new_caches(max_new_tokens) if self.decoder._can_cache() else None
         context: dict[str, Any] = {}
 
         def hidden(tokens: Tensor, _: Tensor | None) -> Tensor:
@@ -79,7 +87,7 @@ class EncoderDecoder(TokenModel):
             return self.decoder(self.embed(tokens), None, caches, **context)
 
         start = source.new_full((len(source), 1), start_token, dtype=torch.long)
-        return decode(self, hidden, self.head, start, None, max_new_tokens, sampling)
+        return decode(self, hidden, self.head, start, None, max_new_tokens, sampling, bool(caches))
 
     def _encode(self, source: Tensor, mask: Tensor | None) -> dict[str, Any]:
         mask = as_mask(mask, source.shape)

@@ -78,12 +78,13 @@ class LanguageModel(TokenModel):
         """Yield the next token of every row, [batch], as soon as it is drawn."""
         if not self.config.causal:
             raise InputError("A model with causal=False cannot generate; train with causal=True.")
-        caches = self.stack.new_caches(prompt.shape[1] + max(max_new_tokens - 1, 0))
+        longest = prompt.shape[1] + max(max_new_tokens - 1, 0)
+        caches = self.stack.new_caches(longest) if self.stack._can_cache() else None
 
         def hidden(tokens: Tensor, mask: Tensor | None) -> Tensor:
             return self.stack(self.embed(tokens, mask), mask, caches)
 
-        return decode(self, hidden, self.head, prompt, mask, max_new_tokens, sampling)
+        return decode(self, hidden, self.head, prompt, mask, max_new_tokens, sampling, bool(caches))
 
 
 class ReformerLM(LanguageModel):

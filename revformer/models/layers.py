@@ -96,27 +96,6 @@ class LayerNorm(nn.LayerNorm):
         return rebuildable(F.layer_norm, input, *settings)
 
 
-class FeedForward(nn.Module):
-    def __init__(self, dim: int, hidden: int | None = None, activation: str = "gelu") -> None:
-        super().__init__()
-        gated = activation == "swiglu"
-        # The gate has a third matrix, so two thirds of the width give the same size.
-        hidden = hidden or (-(-dim // 3) * 8 if gated else 4 * dim)
-        self.activation = activation
-        self.up = Linear(dim, hidden * (2 if gated else 1), bias=False)
-        self.down = Linear(hidden, dim, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.up(x)
-        if self.activation == "swiglu":
-            gate, value = x.chunk(2, -1)
-            return self.down(F.silu(gate) * value)
-        if self.activation == "relu2":
-            x = x.relu()
-            return self.down(x * x)
-        return self.down(F.gelu(x))
-
-
 class Sublayer(nn.Module):
     """`dropout(layer(norm(x)))`: one half of a block."""
 

@@ -41,6 +41,7 @@ def sliced_loss(
 ) -> Tensor:
     if tokens.dim() != 2:
         model.embed(tokens)  # raises
+    model.stack._check_sliceable()
     targets = checked_targets(targets, tokens.shape, mask, reduction)
     if mask is not None:  # at the end, where causality hides it
         packing = Packing(mask)

@@ -1,7 +1,7 @@
 """What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from revformer.errors import InputError, TokenRangeError, require_choice
+from revformer.models.adjustable import Adjustable
+from revformer.models.block import automatic_chunks
 from revformer.models.config import ModelConfig
-from revformer.models.stack import Stack, automatic_chunks
+from revformer.models.stack import Stack
 from revformer.reversible.replay.module_state import ModuleState
 from revformer.torch_private import backward_id, never_compiled
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 IGNORED = -100
 
 
-class TokenModel(nn.Module):
+class TokenModel(Adjustable):
     tokenizer: "Tokenizer"  # attached by `revformer.load`
 
     def __init__(self, config: ModelConfig) -> None:
@@ -31,15 +33,13 @@ class TokenModel(nn.Module):
         nn.init.normal_(self.embedding.weight, std=config.embedding_std)
         self.stack = Stack(config)
 
-    @property
-    def memory(self) -> str:
-        return self.stack.memory
+    def _read(self, name: str) -> Any:
+        return getattr(self.stack, name)
 
-    @memory.setter
-    def memory(self, memory: str) -> None:
+    def _adjust(self, name: str, value: Any) -> None:
         for stack in self.children():
             if isinstance(stack, Stack):
-                stack.memory = memory
+                setattr(stack, name, value)
 
     def embed(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         if tokens.dim() != 2 or tokens.numel() == 0 or tokens.is_floating_point():

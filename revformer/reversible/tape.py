@@ -22,6 +22,7 @@ from revformer.errors import (
     StreamOverflowError,
     require_choice,
 )
+from revformer.reversible.auxiliary import on_share
 from revformer.reversible.budget import Ledger
 from revformer.reversible.replay.arguments import Arguments, Backups
 from revformer.reversible.replay.recipes import Recipes
@@ -137,7 +138,8 @@ class Tape:
             )
         size = math.ceil(source.shape[-2] / chunks)
         for i, piece in enumerate(source.split(size, -2)):
-            target = self._apply(step, slice(i * size, (i + 1) * size), target, piece, kwargs)
+            with on_share(piece.shape[-2] / source.shape[-2]):
+                target = self._apply(step, slice(i * size, (i + 1) * size), target, piece, kwargs)
         return target
 
     def values(self, proxies: Sequence[Tensor]) -> list[Tensor]:

@@ -1,21 +1,54 @@
 """All the settings of a run: what conf/ composes, and what a checkpoint stores."""
 
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from revformer.data.config import DataConfig
-from revformer.errors import CheckpointError, ConfigError
+from revformer.errors import CheckpointError, ConfigError, require_at_least
 from revformer.models.config import ModelConfig
-from revformer.runs.tasks.config import TaskConfig
+from revformer.settings import Rules, Section, flatten, rules_of, setting
 from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.config import TrainerConfig
-from revformer.training.optim import OptimConfig
+from revformer.training.optim.config import OptimConfig
 from revformer.training.reporting.wandb import WandbConfig
 
 
 @dataclass
-class RunConfig:
+class TaskConfig(Section):
+    """docs/configuration.md explains each field."""
+
+    _prefix = "task."
+
+    name: str = "lm"
+    mask_rate: float = 0.15
+    source_field: str = setting("source", Rules(is_text=True))
+    target_field: str = setting("target", Rules(is_text=True))
+    label_field: str = setting("label", Rules(is_text=True))
+    labels: list[str] | None = None
+    options: dict[str, Any] = setting({}, Rules(is_recent=True))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.mask_rate <= 1:
+            raise ConfigError(f"task.mask_rate={self.mask_rate} is out of range; use 0.15, say.")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What a task validates on."""
+
+    split: str = "val"
+    limit: int | None = None  # of tokens
+    stride: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, tokens=self.limit, stride=self.stride)
+
+
+@dataclass
+class RunConfig(Section):
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
@@ -23,39 +56,62 @@ class RunConfig:
     optim: OptimConfig = field(default_factory=OptimConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     seed: int = 0
-    resume: str | None = None
-    init_from: str | None = None
+    resume: str | None = setting(None, Rules(is_text=True, resume="free"))
+    init_from: str | None = setting(None, Rules(is_text=True, resume="by request"))
     dry_run: bool = False
+    imports: list[str] = setting([], Rules(resume="free", is_recent=True))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.model.slice_len and self.trainer.strategy == "fsdp":
             raise ConfigError(
                 "model.slice_len needs whole weights on each rank; use trainer.strategy=ddp."
             )
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "RunConfig":
+    def from_keys(cls, values: dict[str, Any]) -> "RunConfig":
+        """From dotted keys. Those that are absent take their defaults."""
+
+        def within(section: str) -> dict[str, Any]:
+            parts = ((key.rpartition("."), value) for key, value in values.items())
+            return {name: value for (prefix, _, name), value in parts if prefix == section}
+
         sections: dict[str, Any] = {f.name: f.type for f in fields(cls) if is_dataclass(f.type)}
-        return cls(**{k: sections[k](**v) if k in sections else v for k, v in values.items()})
+        return cls(**{name: kind(**within(name)) for name, kind in sections.items()}, **within(""))
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunConfig":
-        if "model" not in checkpoint.config:
-            raise CheckpointError(
-                f"{checkpoint.path} holds a model that was built in Python; build it again, and "
-                "call revformer.load(path, model=model)."
-            )
-        try:
-            return cls.from_dict(checkpoint.config)
-        except TypeError as error:
-            raise CheckpointError(
-                f"{checkpoint.path} has a setting that this revformer does not know ({error}); "
-                "upgrade it."
-            ) from None
+        """To use the model: without the optimizer, whose part may not be loaded."""
+        unneeded = "optim.name", "imports"
+        return cls.from_keys({k: v for k, v in saved_keys(checkpoint).items() if k not in unneeded})
+
+    def as_keys(self) -> dict[str, Any]:
+        return flatten(asdict(self), RULES)
 
     def with_absolute_paths(self) -> "RunConfig":
         """So that a checkpoint finds its data from any working directory."""
-        names = "path", "val_path", "tokenizer", "dir"
-        given = {name: path for name in names if (path := getattr(self.data, name))}
-        paths: dict[str, Any] = {n: str(Path(p).expanduser().absolute()) for n, p in given.items()}
-        return replace(self, data=replace(self.data, **paths))
+        paths = {
+            key: str(Path(value).expanduser().absolute())
+            for key, value in self.as_keys().items()
+            if RULES[key].is_path and value
+        }
+        return RunConfig.from_keys(self.as_keys() | paths)
+
+
+RULES = rules_of(RunConfig)
+
+
+def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The settings of a run that was built from a config, with defaults for newer keys."""
+    if "model" not in checkpoint.config or checkpoint.identity.get("source") == "Python":
+        raise CheckpointError(
+            f"{checkpoint.path} holds a model that was built in Python; build it again, and "
+            "call revformer.load(path, model=model)."
+        )
+    values = flatten(checkpoint.config, RULES)
+    for key in sorted(values.keys() - RULES.keys()):
+        raise CheckpointError(
+            f"{checkpoint.path} has the setting {key}, which this revformer does not know; "
+            "upgrade it."
+        )
+    return {key: deepcopy(rules.default) for key, rules in RULES.items()} | values

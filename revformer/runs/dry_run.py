@@ -9,24 +9,27 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from revformer.data.tokenizer import read_tokenizer
 from revformer.errors import ConfigError
-from revformer.models.classifier import SequenceClassifier
-from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.config import ModelConfig
 from revformer.models.slicing import SNAPSHOTS
+from revformer.models.stack import Stack
+from revformer.registry import find_part
 from revformer.reversible.budget import default_budget, free_memory, parse_budget
 from revformer.runs.config import RunConfig
-from revformer.runs.registry import TASKS
-from revformer.torch_private import TorchDispatchMode, storages_in
+from revformer.runs.registry import construct_model, task_class
+from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
 from revformer.training.distributed.world import World, pick_device, tuned_process
-from revformer.training.optim import build_optimizers
+from revformer.training.optim.optimizers import Optimizers
 
 LARGEST_PROBE = {"cpu": 1 << 22, "cuda": 1 << 26}  # elements of a stream
 
@@ -62,19 +65,25 @@ class Estimate:
 
 def estimate(config: RunConfig) -> Estimate:
     """Reads no data and writes nothing."""
+    if not hasattr(task_class(config), "random_loss"):
+        raise ConfigError(
+            f"The task {config.task.name} has no dry run; give it a static method "
+            "random_loss(model, config, batch_size, length), or try trainer.steps=1."
+        )
     config, trainer = _completed(config), config.trainer
     world = World(0, 1, pick_device(trainer.device))
     precision, free = world.resolve_precision(trainer.precision), free_memory(world.device)
     threads = trainer.threads or max(1, torch.get_num_threads() // trainer.nproc)
-    parameters, state = _count_state(config, precision)
+    probe = _Probe(config, world, precision)
+    parameters, state = probe.count_state(config.model)
     # The probes are as wide as the model, so its shallowest version must fit with room to spare.
     shallow = replace(config.model, depth=min(config.model.depth, 3 * len(config.model.pattern)))
-    if free is not None and 1.2 * _count_state(replace(config, model=shallow), precision)[1] > free:
+    if free is not None and 1.2 * probe.count_state(shallow)[1] > free:
         raise ConfigError(
-            f"This model DOES NOT FIT: {parameters:,} parameters take {_size(state)} with their "
-            f"gradients and optimizer, and {_size(free)} are free. Lower model.dim or vocab_size."
+            f"This model DOES NOT FIT: {parameters:,} parameters take about {_size(state)} with "
+            f"their gradients and optimizer, and {_size(free)} are free. Lower model.dim, "
+            "model.depth or model.vocab_size."
         )
-    probe = _Probe(config, world, precision)
     with tuned_process(world.device, threads, trainer.deterministic):
         if config.model.memory != "auto":
             activations, a_pass, update = probe.whole(config.model.memory)
@@ -87,6 +96,7 @@ def estimate(config: RunConfig) -> Estimate:
                 else np.clip((budget - 2 * rewound[0]) / stored[0], 0, 1)
             )
             activations, a_pass, update = rewound + share * (stored - rewound)
+    state = probe.count_state(config.model)[1]  # now with the optimizers' state as measured
     ranks = int(os.environ.get("WORLD_SIZE", trainer.nproc))
     passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
     return Estimate(
@@ -100,19 +110,39 @@ def estimate(config: RunConfig) -> Estimate:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Probe:
-    """Each method returns [bytes of activations, seconds of a pass, seconds of an update]."""
+    """A measurement is [bytes of activations, seconds of a pass, seconds of an update]."""
 
     config: RunConfig
     world: World
     precision: str
+    copies: list[float] = field(default_factory=list)  # of its weights that each optimizer keeps
+    is_linear: bool = True  # whether the time is, in the length
+
+    def count_state(self, settings: ModelConfig) -> tuple[int, int]:
+        """The parameters, and the bytes of them, their gradients and the optimizers' state."""
+        with torch.device("meta"):
+            model = construct_model(replace(self.config, model=settings))
+        for stack in (module for module in model.modules() if isinstance(module, Stack)):
+            if stack.positions:
+                stack.positions.check_length(self.config.data.seq_len)
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        copies = chain(self.copies, repeat(2))  # until they are measured, as many as AdamW's
+        for optimizer, count in zip(self._optimizers(model), copies, strict=False):
+            size += (1 + count) * _weight_bytes(optimizer)
+        return sum(parameter.numel() for parameter in model.parameters()), round(size)
+
+    def _optimizers(self, model: nn.Module) -> Optimizers:
+        kind = find_part("optimizer", self.config.optim.name, "optim.name")
+        with self.world.autocast(self.precision):
+            return Optimizers(model, lambda model: kind(model, self.config.optim))
 
     def whole(self, memory: str) -> np.ndarray:
         model, trainer, length = self.config.model, self.config.trainer, self.config.data.seq_len
         batch = min(trainer.micro_batch_size, trainer.batch_size)
         if model.slice_len and (n_slices := length / model.slice_len) > 2:
-            # Its slices go forward once more when the snapshots run out: a sixth run after five.
+            # Far beyond the snapshots, each slice runs forward once more, which adds a fifth.
             slower = n_slices / 2 * (1.2 if n_slices > 2 * SNAPSHOTS else 1)
             return self._at_depth(memory, 1, 2 * model.slice_len) * [batch, batch * slower, 1]
         most = max(2, LARGEST_PROBE[self.world.device.type] // model.dim)
@@ -125,7 +155,7 @@ class _Probe:
         # At small sizes the loss may hide the stack, which needs about ten streams.
         slope = max((large[0] - small[0]) / (many - few), 10 * 4 * model.dim)
         per_token = large[1] / many
-        if rows == 1 and ("full" in model.pattern or self.config.task.name == "seq2seq"):
+        if rows == 1 and not self.is_linear:
             per_token += max(0, per_token - small[1] / few) * (length - short) / (many - few)
         tokens = batch * length
         return np.array([large[0] + slope * (tokens - many), per_token * tokens, large[2]])
@@ -142,23 +172,24 @@ class _Probe:
         settings = replace(self.config.model, memory=memory, depth=depth)
         if length < self.config.data.seq_len:  # with buckets as full as they will be
             settings = replace(settings, max_len=length, n_buckets=None, axial_shape=None)
-        model, device = _build(replace(self.config, model=settings)), self.world.device
-        optimizers = build_optimizers(model.to(device), self.config.optim, self.precision)
-        tokens = torch.randint(settings.vocab_size or 1, (batch, length), device=device)
+        config, device = replace(self.config, model=settings), self.world.device
+        model = construct_model(config).to(device)
+        optimizers, random_loss = self._optimizers(model), task_class(config).random_loss
+        stacks = [module for module in model.modules() if isinstance(module, Stack)]
+        self.is_linear = len(stacks) == 1 and stacks[0]._all_attention("is_linear")
 
-        def a_pass(tokens: Tensor = tokens) -> None:
-            inputs = [tokens] * (2 if isinstance(model, EncoderDecoder) else 1)
-            targets = tokens[:, 0] * 0 if isinstance(model, SequenceClassifier) else tokens
+        def a_pass(batch: int = batch, length: int = length) -> None:
             with self.world.autocast(self.precision):
-                loss = model(*inputs, targets=targets)
+                loss = random_loss(model, config, batch, length)
             loss.backward()
 
         def update() -> None:
             for optimizer in optimizers:
                 optimizer.step()
 
-        a_pass(tokens[:1, :512])  # builds the kernels, and allocates the gradients
+        a_pass(min(batch, 2), min(length, 512))  # builds the kernels, and allocates the gradients
         update()
+        self.copies = [_state_bytes(o) / _weight_bytes(o) for o in optimizers]
         with _LiveTensors() as live:
             seconds = _seconds(a_pass, device)
         if seconds < 2 or device.type == "cuda":  # or the counting would show
@@ -192,25 +223,17 @@ def _completed(config: RunConfig) -> RunConfig:
     model = config.model
     vocab_size = model.vocab_size or read_tokenizer(config.data.tokenizer).base_size
     model = replace(model, vocab_size=vocab_size, max_len=model.max_len or config.data.seq_len)
-    task = replace(config.task, labels=config.task.labels or ["0", "1"])
-    return replace(config, model=model, task=task)
+    return replace(config, model=model)
 
 
-def _build(config: RunConfig) -> nn.Module:
-    return TASKS[config.task.name].build_model(config)
+def _weight_bytes(optimizer: Optimizer) -> int:
+    return sum(p.nbytes for group in optimizer.param_groups for p in group["params"]) or 1
 
 
-def _count_state(config: RunConfig, precision: str) -> tuple[int, int]:
-    """The parameters, and the bytes of them, their gradients and the optimizer's averages."""
-    with torch.device("meta"):
-        model: Any = _build(config)
-    if model.stack.positions:
-        model.stack.positions.check_length(config.data.seq_len)
-    size = 0
-    for optimizer in build_optimizers(model, config.optim, precision):
-        copies = 4 if isinstance(optimizer, torch.optim.AdamW) else 3
-        size += sum(copies * p.nbytes for group in optimizer.param_groups for p in group["params"])
-    return sum(parameter.numel() for parameter in model.parameters()), size
+def _state_bytes(optimizer: Optimizer) -> int:
+    """Without counters, whose number does not grow with the width."""
+    state = tree_leaves([*optimizer.state.values()])
+    return sum(x.nbytes for x in state if isinstance(x, Tensor) and x.dim())
 
 
 def _seconds(work: Callable[[], None], device: torch.device) -> float:

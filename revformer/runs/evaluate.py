@@ -1,5 +1,6 @@
 """Score a checkpoint, on its own data or on other data."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from revformer.errors import ConfigError, DataError, require_at_least
-from revformer.runs.config import RunConfig
+from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.load import restore_model, saved_tokenizer
-from revformer.runs.registry import TASKS
-from revformer.runs.tasks.base import ConfiguredTask
-from revformer.runs.tasks.config import Scoring
+from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.world import World, is_launched, tuned_process
 from revformer.training.validation import validate
@@ -35,69 +35,86 @@ class EvaluationOptions:
     precision: str | None = None
     device: str = "auto"
     nproc: int = 1
+    imports: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
+        TrainerConfig(nproc=self.nproc)  # checks its limit
 
 
-def evaluate(path: Path, options: EvaluationOptions) -> dict[str, Any]:
+class Scores(dict[str, Any]):
+    """A task's metrics, and what they were taken on."""
+
+    objective: str
+
+
+def evaluate(path: Path, options: EvaluationOptions) -> Scores:
     checkpoint = find_checkpoint(path, options.best)
-    task = _open_task(checkpoint, options)
-    score = partial(_score, checkpoint, task, options)
+    import_modules(options.imports)
+    opened, split = _open_task(checkpoint, options)
+    if not opened.task.val_size():
+        raise DataError(f"The task of {checkpoint.path} has no examples to score; give it some.")
+    score = partial(_score, checkpoint, opened, options)
     launching = options.nproc > 1 and not is_launched()
     metrics = launch(score, options.nproc, options.device) if launching else score()
-    where = {
-        "split": task.scoring.split,
-        "step": checkpoint.step,
-        "checkpoint": str(checkpoint.path),
-    }
-    return metrics | where
+    scores = Scores(metrics, split=split, step=checkpoint.step, checkpoint=str(checkpoint.path))
+    scores.objective = opened.task.objective
+    return scores
 
 
-def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> ConfiguredTask:
+def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[OpenTask, str]:
     config = RunConfig.from_checkpoint(checkpoint)
-    data = replace(config.data, **_given(options, "seq_len", "text_field", "encoding"))
+    reading = _given(
+        seq_len=options.seq_len, text_field=options.text_field, encoding=options.encoding
+    )
+    data = replace(config.data, **reading)
     if not Path(data.dir).is_dir():  # the checkpoint has come from another machine
         data = replace(data, dir="data")
-    if options.n_hashes is not None and "lsh" not in config.model.pattern:
-        raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
-    model = replace(config.model, **_given(options, "n_hashes"))
+    model = replace(config.model, **_given(n_hashes=options.n_hashes))
+    can_choose = takes_scoring(config)
+    if not can_choose and (options.split not in (None, "val") or options.tokens or options.stride):
+        raise ConfigError(
+            f"The task {config.task.name} scores only its validation examples; leave out --split, "
+            "--tokens and --stride, or give its constructor an argument `scoring`."
+        )
 
-    def open_split(split: str, **changes: Any) -> ConfiguredTask:
+    def open_split(split: str, **changes: Any) -> tuple[OpenTask, str]:
         changed = replace(config, model=model, data=replace(data, **changes)).with_absolute_paths()
-        scoring = Scoring(split, options.tokens, options.stride)
-        return TASKS[config.task.name](changed, saved_tokenizer(checkpoint), scoring)
+        scoring = Scoring(split if can_choose else "val", options.tokens, options.stride)
+        return construct_task(changed, saved_tokenizer(checkpoint), scoring), scoring.split
 
     if options.data is None:
         try:
-            task = open_split(options.split or "val")
+            found = open_split(options.split or "val")
         except DataError as error:
             raise DataError(f"{error} (If the corpus has moved, name it with --data.)") from None
-        if task.fingerprint != checkpoint.fingerprint:
+        if found[0].task.fingerprint != checkpoint.fingerprint:
             raise DataError(
                 f"The corpus has changed since {checkpoint.path} was saved; to score it as it is "
                 "now, name it with --data."
             )
-        return task
+        return found
     # The training corpus at a new place is read and split as in training.
     with suppress(DataError):
         moved = open_split(options.split or "val", path=options.data)
-        if moved.fingerprint == checkpoint.fingerprint:
+        if moved[0].task.fingerprint == checkpoint.fingerprint:
             return moved
     form = "bytes" if data.format == "bytes" else "auto"
     other = {"val_path": None, "encoding": options.encoding, "format": form}
     return open_split(options.split or "all", path=options.data, **other)
 
 
-def _score(checkpoint: Checkpoint, task: ConfiguredTask, options: EvaluationOptions) -> dict:
-    trainer, world = task.config.trainer, World.join(options.device)
-    model = restore_model(checkpoint, task.config).to(world.device)
+def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions) -> dict:
+    import_modules(options.imports)  # on a rank, they are not loaded yet
+    trainer, world = opened.config.trainer, World.join(options.device)
+    model = restore_model(checkpoint, opened.config).to(world.device)
+    if options.n_hashes and not any(hasattr(module, "n_hashes") for module in model.modules()):
+        raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
     precision = world.resolve_precision(options.precision or trainer.precision)
+    batch_size = options.batch_size or trainer.micro_batch_size
     with tuned_process(world.device, deterministic=trainer.deterministic):
-        return validate(
-            model, task, world, options.batch_size or trainer.micro_batch_size, precision
-        )
+        return validate(model, opened.task, world, batch_size, precision)
 
 
-def _given(options: EvaluationOptions, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,6 +1,7 @@
 """From a checkpoint alone to a model."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import nn
 
 from revformer.data.tokenizer import FileTokenizer, Tokenizer
 from revformer.runs.config import RunConfig
-from revformer.runs.registry import TASKS
-from revformer.training.checkpoints.format import MODEL, TOKENIZER, Checkpoint, find_checkpoint
-from revformer.training.checkpoints.tensors import load_model
+from revformer.runs.registry import construct_model
+from revformer.training.checkpoints.format import TOKENIZER, Checkpoint, find_checkpoint
+from revformer.training.checkpoints.tensors import load_weights
 
 
 def load(
@@ -31,20 +32,33 @@ def load(
     checkpoint = find_checkpoint(Path(path).expanduser(), best)
     if model is None:
         return restore_model(checkpoint, RunConfig.from_checkpoint(checkpoint)).to(device)
-    load_model(model, checkpoint.tensors(MODEL), str(checkpoint.path))
-    return model.to(device).eval()
+    return _restore(model, checkpoint).to(device)
 
 
 def restore_model(checkpoint: Checkpoint, config: RunConfig) -> Any:
+    if checkpoint.fraction_bits is not None:  # so that the model's own config tells the truth
+        bits = min(checkpoint.fraction_bits, config.model.fraction_bits)
+        config = replace(config, model=replace(config.model, fraction_bits=bits))
     with torch.random.fork_rng([]):
-        model: Any = TASKS[config.task.name].build_model(config)
-    load_model(model, checkpoint.tensors(MODEL), str(checkpoint.path))
-    model.tokenizer = tokenizer = saved_tokenizer(checkpoint)
-    tokenizer.n_special = max(0, (config.model.vocab_size or 0) - tokenizer.base_size)
-    return model.eval()
+        return _restore(construct_model(config), checkpoint)
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if TOKENIZER not in checkpoint.files:
         return Tokenizer()
     return FileTokenizer((checkpoint.path / TOKENIZER).read_text("utf-8"))
+
+
+def attach_tokenizer(model: Any, tokenizer: Tokenizer) -> None:
+    """Unless the model has something of another kind under that name."""
+    if isinstance(getattr(model, "tokenizer", None), Tokenizer | None):
+        model.tokenizer = tokenizer
+
+
+def _restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+    load_weights(model, checkpoint)
+    tokenizer = saved_tokenizer(checkpoint)
+    if isinstance(vocab_size := getattr(model, "vocab_size", None), int):
+        tokenizer.n_special = max(0, vocab_size - tokenizer.base_size)
+    attach_tokenizer(model, tokenizer)
+    return model.eval()

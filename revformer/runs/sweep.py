@@ -17,9 +17,9 @@ import torch
 from filelock import FileLock, Timeout
 
 from revformer.errors import CheckpointError, DivergedError, RevformerError, StreamOverflowError
-from revformer.runs.config import RunConfig
-from revformer.runs.train import open_task, run_task
-from revformer.training.checkpoints.directory import write_atomically
+from revformer.runs.config import RULES, RunConfig
+from revformer.runs.train import objective_of, open_task, run_task
+from revformer.training.checkpoints.files import write_atomically
 from revformer.training.checkpoints.format import list_checkpoints
 
 logger = logging.getLogger(__name__)
@@ -58,11 +58,9 @@ def run_job(
     is_taken = earlier is not None and earlier.state == "finished"
     try:
         config = configure()
-        task = open_task(config)
-        digest = hashlib.sha256(
-            json.dumps([asdict(config), task.fingerprint]).encode()
-        ).hexdigest()[:16]
-        job = replace(job, digest=digest, objective=task.objective)
+        opened = open_task(config)
+        digest = _digest(config, opened.task.fingerprint)
+        job = replace(job, digest=digest, objective=objective_of(opened))
         if earlier and earlier.digest == digest and earlier.score is not None:
             print(f"{directory}: finished before, skipping", flush=True)
             return earlier.score
@@ -72,8 +70,8 @@ def run_job(
         wandb = replace(config.wandb, group=config.wandb.group or sweep.name, name=name)
         with _own_devices(config, sweep) as device:
             trainer = replace(config.trainer, device=device)
-            task.config = replace(task.config, wandb=wandb, trainer=trainer)
-            score = run_task(task, directory, isolated=True)
+            placed = replace(opened.config, wandb=wandb, trainer=trainer)
+            score = run_task(opened._replace(config=placed), directory, isolated=True)
         replace(job, state="finished", score=score).write()
     except Exception as error:
         message = str(error) if isinstance(error, RevformerError) else traceback.format_exc()
@@ -86,6 +84,16 @@ def run_job(
     return score
 
 
+def _digest(config: RunConfig, fingerprint: str) -> str:
+    """Keys that a release adds leave the digests of earlier jobs as they were."""
+    values = asdict(config)
+    for key, value in config.as_keys().items():
+        if RULES[key].is_recent and value == RULES[key].default:
+            section, _, name = key.rpartition(".")
+            del values.get(section, values)[name]
+    return hashlib.sha256(json.dumps([values, fingerprint]).encode()).hexdigest()[:16]
+
+
 def list_jobs(sweep: Path) -> list[Job]:
     """Best first, and those without a score last."""
     jobs = filter(None, (Job.read(path.parent) for path in sweep.rglob("job.json")))
@@ -95,7 +103,8 @@ def list_jobs(sweep: Path) -> list[Job]:
 def job_labels(jobs: list[Job]) -> list[str]:
     """The overrides in which each job differs from another."""
     shared = set.intersection(*(set(job.overrides) for job in jobs)) if jobs else set()
-    return [" ".join(o for o in job.overrides if o not in shared) for job in jobs]
+    own = ([o for o in job.overrides if o not in shared] for job in jobs)
+    return [" ".join(o[1:] if o.startswith("++") else o for o in overrides) for overrides in own]
 
 
 def runs_in(path: Path) -> dict[Path, str]:

@@ -1,24 +1,28 @@
 """One training run, from its `RunConfig` to its final metric."""
 
-from dataclasses import asdict
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from revformer.data.sampling import mix
 from revformer.data.tokenizer import read_tokenizer
-from revformer.errors import ConfigError
-from revformer.runs.config import RunConfig
-from revformer.runs.load import saved_tokenizer
-from revformer.runs.registry import TASKS
+from revformer.errors import CheckpointError, ConfigError
+from revformer.runs.config import RunConfig, Scoring, saved_keys
+from revformer.runs.load import attach_tokenizer, saved_tokenizer
+from revformer.runs.registry import OpenTask, construct_model, construct_task, import_modules
 from revformer.runs.tasks.base import ConfiguredTask
-from revformer.runs.tasks.config import Scoring
-from revformer.training.checkpoints.format import MODEL, find_checkpoint
+from revformer.training.checkpoints.format import MODEL, Checkpoint, find_checkpoint
 from revformer.training.checkpoints.tensors import load_model, model_tensors
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.world import is_launched
+from revformer.training.reporting.metrics import read_metrics
 from revformer.training.trainer import Trainer
 
 
@@ -27,15 +31,20 @@ def run(config: RunConfig, directory: Path) -> float:
     return run_task(open_task(config), directory)
 
 
-def run_task(task: ConfiguredTask, directory: Path, isolated: bool = False) -> float:
+def run_task(opened: OpenTask, directory: Path, isolated: bool = False) -> float:
     """`isolated` takes a fresh process even for one rank."""
-    trainer = task.config.trainer
+    trainer = opened.config.trainer
     if (trainer.nproc > 1 or isolated) and not is_launched():
-        return launch(partial(_train, task, directory), trainer.nproc, trainer.device)
-    return _train(task, directory)
+        return launch(partial(_train, opened, directory), trainer.nproc, trainer.device)
+    return _train(opened, directory)
 
 
-def open_task(config: RunConfig) -> ConfiguredTask:
+def objective_of(opened: OpenTask) -> str:
+    """The name of what `run` returns. A task without validation has only its training loss."""
+    return opened.task.objective if opened.task.val_size() else "train/loss"
+
+
+def open_task(config: RunConfig) -> OpenTask:
     if config.resume and config.init_from:
         raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
     config = config.with_absolute_paths()
@@ -49,53 +58,96 @@ def open_task(config: RunConfig) -> ConfiguredTask:
             )
     else:
         tokenizer = read_tokenizer(config.data.tokenizer)
-    task = TASKS[config.task.name](config, tokenizer, Scoring(limit=config.trainer.eval_tokens))
-    task.check_trainable()
-    return task
+    opened = construct_task(config, tokenizer, Scoring(limit=config.trainer.eval_tokens))
+    if isinstance(opened.task, ConfiguredTask):
+        opened.task.check_trainable()
+    return opened
 
 
-def build_model(task: ConfiguredTask) -> Any:
-    config = task.config
+def build_model(opened: OpenTask) -> Any:
+    config = opened.config
     torch.manual_seed(mix(config.seed))
-    model: Any = task.build_model(config)
-    model.tokenizer = task.tokenizer
+    model = construct_model(config)
+    attach_tokenizer(model, opened.tokenizer)
     if config.init_from:
         checkpoint = find_checkpoint(Path(config.init_from).expanduser())
-        tensors = checkpoint.tensors(MODEL)
-        source = RunConfig.from_checkpoint(checkpoint).task
-        if (source.name, source.labels) != (config.task.name, config.task.labels):
-            body = {n: t for n, t in tensors.items() if n.startswith(("embedding.", "stack."))}
-            fresh = model_tensors(model)
-            if (known := body["embedding.weight"]).shape[1:] == fresh["embedding.weight"].shape[1:]:
-                rows = [known, fresh["embedding.weight"].detach()[len(known) :]]
-                body["embedding.weight"] = torch.cat(rows)[: len(fresh["embedding.weight"])]
-            tensors = fresh | body  # new special tokens and the output layer start afresh
+        saved, tensors = saved_keys(checkpoint), checkpoint.tensors(MODEL)
+        if (saved["task.name"], saved["task.labels"]) != (config.task.name, config.task.labels):
+            tensors = _for_another_task(model, tensors, checkpoint)
         load_model(model, tensors, str(checkpoint.path))
     return model
 
 
-def _train(task: ConfiguredTask, directory: Path) -> float:
-    config = task.config
-    resume = Path(config.resume).expanduser() if config.resume else None
-    try:
-        trainer = Trainer(
-            build_model(task),
-            task,
-            directory,
-            config.trainer,
-            config.optim,
-            seed=config.seed,
-            wandb=config.wandb,
-            settings=asdict(config),
+def _for_another_task(
+    model: nn.Module, tensors: dict[str, Tensor], checkpoint: Checkpoint
+) -> dict[str, Tensor]:
+    """Take the submodules that both models have. `head` and new special tokens start afresh."""
+    fresh = {name: tensor.detach() for name, tensor in model_tensors(model).items()}
+    wanted = {name.partition(".")[0] for name in fresh} - {"head"}
+    body = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in wanted}
+    if not body:
+        raise CheckpointError(
+            f"{checkpoint.path} has nothing that this model could take; give the submodules that "
+            "they share the same names."
         )
-        return trainer.fit(resume)[task.objective]
-    except (RuntimeError, MemoryError) as error:
-        if not isinstance(
-            error, torch.OutOfMemoryError | MemoryError
-        ) and "allocate memory" not in str(error):
-            raise
+    known, table = body.get("embedding.weight"), fresh.get("embedding.weight")
+    if known is not None and table is not None and known.shape[1:] == table.shape[1:]:
+        body["embedding.weight"] = torch.cat([known, table[len(known) :]])[: len(table)]
+    return fresh | body
+
+
+def _train(opened: OpenTask, directory: Path) -> float:
+    task, config, _ = opened
+    import_modules(config.imports)  # on a rank, they are not loaded yet
+    with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
+        model = build_model(opened)
+    options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}
+    trainer = Trainer(model, task, directory, config.trainer, config.optim, **options)
+    with _explaining_memory("Training ran out of memory", _training_sizes(config, model)):
+        metrics = trainer.fit(Path(config.resume).expanduser() if config.resume else None)
+    if not task.val_size():
+        losses = [row["train/loss"] for row in read_metrics(directory) if "train/loss" in row]
+        return losses[-1] if losses else math.nan
+    if task.objective not in metrics:
         raise ConfigError(
-            f"There is not enough memory for model.dim={config.model.dim}, data.seq_len="
-            f"{config.data.seq_len} and trainer.micro_batch_size="
-            f"{config.trainer.micro_batch_size}; lower one of them."
-        ) from error
+            f"The objective of the task {config.task.name} is {task.objective!r}, but its metrics "
+            f"are {', '.join(metrics)}; set `objective` to one of them. The run has been saved."
+        )
+    return metrics[task.objective]
+
+
+@contextmanager
+def _explaining_memory(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        is_known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not (is_known or re.search("allocate memory|size calculation overflowed", str(error))):
+            raise
+        request = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(error))
+        asked = f" at a request for {request[1]}" if request else ""
+        raise ConfigError(f"{what}{asked}. {advice}") from error
+
+
+def _model_sizes(config: RunConfig) -> str:
+    model = config.model
+    sizes = {
+        "dim": model.dim,
+        "depth": model.depth,
+        "vocab_size": model.vocab_size,
+        "ff_dim": model.ff_dim,
+        "head_dim": model.head_dim,
+        "max_len": model.max_len if model.positions == "learned" else None,
+    }
+    return f"Lower one of {', '.join(f'model.{k}={size}' for k, size in sizes.items() if size)}."
+
+
+def _training_sizes(config: RunConfig, model: nn.Module) -> str:
+    weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    mode = config.model.memory
+    deep = "" if mode == "reversible" else f", and with depth under model.memory={mode}"
+    return (
+        f"The weights take {weights:,.0f} MiB, and up to four times that with gradients and the "
+        f"optimizer. The rest grows with data.seq_len={config.data.seq_len} and "
+        f"trainer.micro_batch_size={config.trainer.micro_batch_size}{deep}. Try dry_run=true."
+    )

@@ -1,39 +1,38 @@
 from dataclasses import dataclass
 
-from revformer.errors import require_at_least, require_choice
+from revformer.errors import require_choice
+from revformer.settings import Rules, Section, setting
 
 
 @dataclass
-class TrainerConfig:
+class TrainerConfig(Section):
     """docs/configuration.md explains each field."""
 
-    steps: int = 1000
-    batch_size: int = 4
-    micro_batch_size: int = 2
-    eval_every: int = 200
-    eval_tokens: int | None = 50_000
-    save_every: int = 200
-    keep_last: int = 3
-    log_every: int = 10
+    _prefix = "trainer."
+    _resume = "free"
+
+    steps: int = setting(1000, Rules(least=1))
+    batch_size: int = setting(4, Rules(least=1, most=2**24, resume="fixed"))
+    micro_batch_size: int = setting(2, Rules(least=1, resume="by request"))
+    eval_every: int = setting(200, Rules(least=0))
+    eval_tokens: int | None = setting(50_000, Rules(least=1))
+    save_every: int = setting(200, Rules(least=0))
+    keep_last: int = setting(3, Rules(least=1))
+    log_every: int = setting(10, Rules(least=1))
 
     device: str = "auto"
-    precision: str = "auto"
-    nproc: int = 1
-    threads: int | None = None
-    strategy: str = "ddp"
+    precision: str = setting(
+        "auto", Rules(choices=("auto", "fp32", "bf16", "fp16"), resume="by request")
+    )
+    nproc: int = setting(1, Rules(least=1, most=512))
+    threads: int | None = setting(None, Rules(least=1, most=4096))
+    strategy: str = setting("ddp", Rules(choices=("ddp", "fsdp")))
     find_unused_parameters: bool = False
     deterministic: bool = False
     compile: bool = False
 
     def __post_init__(self) -> None:
-        def named(names: str) -> dict:
-            return {f"trainer.{name}": getattr(self, name) for name in names.split()}
-
-        sizes = "steps batch_size micro_batch_size eval_tokens keep_last log_every nproc threads"
-        require_at_least(1, **named(sizes))
-        require_at_least(0, **named("eval_every save_every"))
-        require_choice(("auto", "fp32", "bf16", "fp16"), **named("precision"))
-        require_choice(("ddp", "fsdp"), **named("strategy"))
+        super().__post_init__()
         kind, _, index = self.device.partition(":")
         device = kind if kind == "cuda" and index.isdigit() else self.device
         require_choice(("auto", "cpu", "cuda"), **{"trainer.device": device})

@@ -1,11 +1,14 @@
 """What the trainer needs to know of a problem."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from revformer.errors import UnsupportedError
+from revformer.errors import InputTypeError, UnsupportedError
 
 
 class Task(ABC):
@@ -41,7 +44,7 @@ class Task(ABC):
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
         """Totals for one validation batch, which are added up over all batches and ranks."""
-        loss, count = self.loss(model, batch)
+        loss, count = loss_and_count(self, model, batch)
         return {"loss": loss, "count": count}
 
     def metrics(self, totals: dict[str, float]) -> dict[str, float]:
@@ -50,3 +53,18 @@ class Task(ABC):
     def sample(self, model: nn.Module) -> str | None:
         """Something for people to look at, such as generated text."""
         return None
+
+    def _planned(self, seed: int, upcoming: Iterator[range]) -> AbstractContextManager[Any]:
+        """Lasts for all training on a rank. `upcoming` is what `train_batch` will be asked for."""
+        return nullcontext()
+
+
+def loss_and_count(task: Task, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
+    result: Any = task.loss(model, batch)
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and torch.as_tensor(result[0]).numel() == 1):
+        raise InputTypeError(
+            f"The loss of {type(task).__name__} must be a pair: the sum over the batch as one "
+            "number, and the count of its terms, as in `errors.sum(), errors.numel()`."
+        )
+    return result[0], result[1]

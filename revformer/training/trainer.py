@@ -1,9 +1,8 @@
-"""The training loop. The batch and the random numbers of a step depend on the seed and the step
-alone, so neither the number of ranks nor validation nor a restart changes what is computed."""
+"""The training loop: where a run starts, and what happens between its steps."""
 
+import logging
 import math
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,12 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from revformer.data.sampling import mix
-from revformer.errors import DivergedError
-from revformer.models.attention.favor import redraw_features
+from revformer.errors import InputTypeError
 from revformer.models.decoding import evaluating
-from revformer.torch_private import is_sharded, uncompiled_name
-from revformer.training.checkpoints import tensors as state
+from revformer.registry import find_part
+from revformer.settings import Section, rules_of, unread_options
+from revformer.torch_private import uncompiled_name
 from revformer.training.checkpoints.directory import RunDirectory
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -27,17 +25,29 @@ from revformer.training.checkpoints.format import (
     Checkpoint,
     checkpoint_path,
     find_checkpoint,
+    list_checkpoints,
 )
+from revformer.training.checkpoints.identity import (
+    identify,
+    require_same_data,
+    require_same_parts,
+    require_same_settings,
+)
+from revformer.training.checkpoints.optimizer_state import load_optimizers, optimizer_state
+from revformer.training.checkpoints.tensors import gather, load_weights, model_tensors
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
-from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.signals import Interrupted, StopSignals
 from revformer.training.distributed.world import World, is_launched, tuned_process
-from revformer.training.optim import OptimConfig, build_optimizers
+from revformer.training.optim.config import OptimConfig
+from revformer.training.optim.optimizers import MakeOptimizers
 from revformer.training.reporting.metrics import Reporter
 from revformer.training.reporting.wandb import WandbConfig, WandbLogger
+from revformer.training.step import Stepper, diverged
 from revformer.training.task import Task
 from revformer.training.validation import validate
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -46,6 +56,8 @@ class Trainer:
     Args:
         directory: Receives metrics.jsonl and checkpoints/. If it already holds checkpoints of
             this same run, training continues from the newest.
+        optimizers: Makes one torch optimizer, or a list, from the model on its device. It replaces
+            `optim.name`. Each group's own rate is the peak of the schedule in `optim`.
         settings: Further JSON values that define the run. They are saved and compared with it.
     """
 
@@ -57,34 +69,49 @@ class Trainer:
         config: TrainerConfig | None = None,
         optim: OptimConfig | None = None,
         *,
+        optimizers: MakeOptimizers | None = None,
         seed: int = 0,
         wandb: WandbConfig | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: Mapping[str, Any] | Section | None = None,
     ) -> None:
         self.model, self.task, self.directory, self.seed = model, task, Path(directory), seed
         self.config, self.optim = config or TrainerConfig(), optim or OptimConfig()
-        self._wandb, self._settings = wandb or WandbConfig(), dict(settings or {})
+        if optimizers is not None and not callable(optimizers):
+            raise InputTypeError(
+                "optimizers must be a function of the model, since ranks and devices have "
+                "parameters of their own: lambda model: torch.optim.SGD(model.parameters(), 0.1)."
+            )
+        self._make_optimizers, self._wandb = optimizers, wandb or WandbConfig()
+        # A whole config defines the model and the task too. Otherwise they speak for themselves.
+        self._run_config = settings if isinstance(settings, Section) else None
+        self._settings = asdict(settings) if isinstance(settings, Section) else dict(settings or {})
 
     def fit(self, resume: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """Train up to `config.steps`, and return the last validation's metrics.
 
         On SIGTERM or Ctrl-C this saves a checkpoint and raises `SystemExit`.
         """
-        if self.config.nproc > 1 and not is_launched():
-            metrics = launch(partial(self.fit, resume), self.config.nproc, self.config.device)
-            final = find_checkpoint(self.directory)
-            state.load_model(self.model, final.tensors(MODEL), str(final.path))
-            return metrics
+        named = None if resume is None else Path(resume)
+        fit = partial(self._fit, named, find_part("optimizer", self.optim.name, "optim.name"))
+        if self.config.nproc == 1 or is_launched():
+            return fit()
+        metrics = launch(fit, self.config.nproc, self.config.device)
+        last = named if named and not list_checkpoints(self.directory) else self.directory
+        load_weights(self.model, find_checkpoint(last))
+        return metrics
 
-        self._run, self._reporter = RunDirectory(self.directory), None
-        self._world, finished = World.join(self.config.device), False
+    def _fit(self, resume: Path | None, optimizer_kind: Any) -> dict[str, float]:
+        self._run, self._world = RunDirectory(self.directory), World.join(self.config.device)
+        self._reporter: Reporter | None = None
+        finished = False
         with (
             tuned_process(self._world.device, self.config.threads, self.config.deterministic),
             StopSignals() as signals,
         ):
             try:
-                self._set_up(None if resume is None else Path(resume))
-                self._loop(signals)
+                self._set_up(resume, optimizer_kind)
+                with self.task._planned(self.seed, self._stepper.upcoming(self._step)):
+                    self._loop(signals)
                 finished = True
             finally:
                 if self._reporter:
@@ -92,199 +119,173 @@ class Trainer:
                 self._run.unlock()
         return self._metrics
 
-    def _set_up(self, resume: Path | None) -> None:
-        world = self._world
-        self._precision = world.resolve_precision(self.config.precision)
+    def _set_up(self, resume: Path | None, optimizer_kind: Any) -> None:
+        """Nothing in the directory changes before it is known to be this run's."""
+        world, is_named = self._world, resume is not None
+        self._identity = self._identify()
+        self._validation = {
+            "eval_tokens": self.config.eval_tokens,
+            "examples": self.task.val_size(),
+            "objective": self.task.objective,
+        }
 
-        def claim() -> tuple[Checkpoint | None, float | None, str]:
+        def claim() -> Checkpoint | None:
             self._run.lock()
-            start = self._run.starting_point(self._describe(), self.task.fingerprint, resume)
-            self._run.clear_after(start.step if start else 0)
-            return start, self._run.best_score(), self._run.run_id(start)
+            if start := self._run.starting_point(resume):
+                sections = filter(None, [self._run_config, self.config, self.optim, self._wandb])
+                rules = {k: r for s in sections for k, r in rules_of(type(s)).items()}
+                require_same_settings(start, self._describe(), rules, is_named)
+                require_same_data(start, self.task.fingerprint)
+                require_same_parts(start, self._identity, is_named)
+            return start
 
-        start, self._best, self._run_id = world.on_first_rank(claim)
+        start = world.on_first_rank(claim)
         self._step, self._metrics = (start.step, start.metrics) if start else (0, {})
+        self._saved = start if start and self._run.owns(start) else None  # of the current step
         if self.optim.decay_steps is None:  # saved with the run, so that more steps make no jump
             end = start.config["optim"]["decay_steps"] if start else self.config.steps
             self.optim = replace(self.optim, decay_steps=end)
 
         if start:
-            state.load_model(self.model, start.tensors(MODEL), str(start.path))
-        self._parallel = ParallelModel(self.model.train(), world, self.config)
-        self._optimizers = build_optimizers(self.model, self.optim, self._precision)
-        self._scaler = torch.amp.GradScaler(world.device.type, enabled=self._precision == "fp16")
+            load_weights(self.model, start)
+        make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
+        parts = self.model, self.task, world, self.config, self.optim
+        self._stepper = stepper = Stepper(*parts, make, self.seed)
+        # The settings do not tell apart two runs whose own optimizers have other rates.
+        rates = [str(group.get("lr")) for group in stepper.optimizers.as_built]
+        self._rates = {"optimizers.lr": ", ".join(rates) if self._make_optimizers else "optim.lr"}
         if start:
-            state.load_optimizers(self.model, self._optimizers, start.tensors(OPTIMIZER))
+            require_same_parts(start, {} if is_named else self._rates, is_named)
+            load_optimizers(self.model, stepper.optimizers, start)
+            stepper.fraction_bits = start.fraction_bits
             if start.scaler:
-                self._scaler.load_state_dict(start.scaler)
-        if self._parallel.needs_every_parameter and world.size > 2:
-            self._settle_buckets()
+                stepper.scaler.load_state_dict(start.scaler)
 
-        if world.rank == 0:
-            done = self._step >= self.config.steps
-            options = WandbConfig() if done else self._wandb
-            wandb = WandbLogger(options, self.directory, self._run_id, self._describe())
+        def open_directory() -> tuple[float | None, str]:
+            self._run.clear_after(self._step)
+            options = WandbConfig() if self._step >= self.config.steps else self._wandb
+            run_id = self._run.run_id(start)
+            wandb = WandbLogger(options, self.directory, run_id, self._describe())
             self._reporter = Reporter(self.directory, self._step, self.config.steps, wandb)
+            return self._run.best_score(self._validation), run_id
+
+        self._best, self._run_id = world.on_first_rank(open_directory)
         size = sum(parameter.numel() for parameter in self.model.parameters())
         self._say(
             f"{self.directory}: {size:,} parameters, {world.size} x {world.device.type}, "
-            f"{self._precision}" + (f", continuing from step {self._step}" if start else "")
+            f"{stepper.precision}" + (f", continuing from step {self._step}" if start else "")
         )
 
     def _loop(self, signals: StopSignals) -> None:
-        config = self.config
+        config, first = self.config, self._step + 1
+        if self._step and not self._metrics and self._is_validated():
+            self._validate()  # the run ended between its save and its validation
         if self._step >= config.steps:
-            self._metrics = self._metrics or self._validate()
             self._say(f"The run has finished at step {self._step}; raise trainer.steps to go on.")
+            return
+        self._stepper.settle_buckets(self._step)
         while self._step < config.steps:
-            row, stop = self._train_step(signals)
+            row, stop = self._stepper.take(self._step, signals)
+            self._step, self._metrics, self._saved = self._step + 1, {}, None
+            is_last, events = self._step == config.steps, _events(row)
+            if self._reporter and (
+                events or self._is_validated() or self._is_due(config.log_every)
+            ):
+                self._reporter.log(row)
+            # The save comes first, so that no trouble with anything else can cost it.
+            if is_last or stop or self._is_due(config.save_every):
+                self._save()
+            for event in events:
+                self._say(f"step {self._step}: {event}")
             if self._reporter:
                 self._reporter.progress(row)
+                if self._step == first:
+                    self._warn_of_unread_options()
+            if self._is_validated():
+                self._validate()
+            if self._saved:
+                self._world.on_first_rank(partial(self._run.prune, config.keep_last))
 
-            is_last = self._step == config.steps
-            validating = is_last or self._is_due(config.eval_every)
-            self._metrics = self._validate() if validating else {}
-            score = self._metrics.get(self.task.objective)
-            if score is not None and not math.isfinite(score):
-                raise self._diverged(f"validation {self.task.objective} is {score}")
-            sampling = is_last or (validating and self._wandb.mode != "disabled")
-            sample = self._sample() if sampling else None
-            row |= {f"val/{name}": value for name, value in self._metrics.items()}
-            is_logged = validating or self._is_due(config.log_every) or row.get("train/skipped")
-            if self._reporter and is_logged:
-                self._reporter.log(row, sample)
-
-            improved = score is not None and (self._best is None or score < self._best)
-            self._best = score if improved else self._best
-            if is_last or stop or improved or self._is_due(config.save_every):
-                self._save(score)
+            is_shown = is_last or (self._is_validated() and self._wandb.mode != "disabled")
+            sample = self._sample() if is_shown else None
+            if self._reporter:
+                self._reporter.publish(sample)
             if is_last and sample:
                 self._say(f"--- sample ---\n{sample}\n--------------")
             if stop:
                 self._say(f"Saved step {self._step}; continue with resume={self.directory}")
                 raise Interrupted(128 + stop)
 
-    def _train_step(self, signals: StopSignals) -> tuple[dict[str, float], int]:
-        """Return the row to log, and the number of a signal that any rank has received."""
-        began, world = time.perf_counter(), self._world
-        redraw_features(self.model, self._step)
-        size = self.config.batch_size
-        loss_sum, count = self._accumulate(range(self._step * size, (self._step + 1) * size))
-        received = signals.received
-        loss_sum, count, n_stopping, signal_sum = world.sum(
-            [loss_sum, count, received > 0, received]
-        )
-        loss = loss_sum / max(count, 1)
-
-        # The true count is known only now, so the backward passes divided by a nominal one.
-        for optimizer in self._optimizers:
-            self._scaler.unscale_(optimizer)
-        grads = [p.grad for p in self.model.parameters() if p.grad is not None]
-        factor = world.size * size * self.task.targets_per_example / max(count, 1)
-        norm: Any = nn.utils.get_total_norm(grads)
-        norm = float(norm.full_tensor() if is_sharded(norm) else norm) * factor
-        lr = self.optim.learning_rate(self._step)
-        self._step += 1
-
-        is_finite = math.isfinite(loss) and math.isfinite(norm)
-        if is_finite:
-            factor *= min(1.0, self.optim.clip / (norm + 1e-6)) if self.optim.clip else 1.0
-            for grad in grads if factor != 1 else ():
-                grad.mul_(factor)
-            for optimizer in self._optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = lr
-                optimizer.step()
-        elif not (math.isfinite(loss) and self._scaler.get_scale() > 1):
-            raise self._diverged(f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}")
-        self.model.zero_grad()
-
-        row = {"step": self._step, "train/loss": loss, "train/lr": lr, "train/grad_norm": norm}
-        if self._scaler.is_enabled():
-            row |= {
-                "train/loss_scale": self._scaler.get_scale(),
-                "train/skipped": int(not is_finite),
-            }
-            self._scaler.update()
-            if not is_finite:
-                self._say(f"step {self._step}: skipped, because the fp16 gradients overflowed")
-        row["train/tokens_per_second"] = count / (time.perf_counter() - began)
-        row["train/peak_memory_mib"] = world.peak_memory() / 2**20
-        return row, round(signal_sum / max(n_stopping, 1))
-
-    def _accumulate(self, examples: range) -> tuple[Any, Any]:
-        """Run this rank's share of the examples forward and backward; return its loss and count."""
-        world, parallel = self._world, self._parallel
-        shares = list(world.deal(examples, self.config.micro_batch_size, parallel.is_sharded))
-        nominal_count = self.config.batch_size * self.task.targets_per_example
-        loss_sum = count_sum = torch.zeros((), dtype=torch.float64, device=world.device)
-        for position, (number, indices, is_real) in enumerate(shares, 1):
-            torch.manual_seed(mix(self.seed, self._step, number))
-            batch = world.move(self.task.train_batch(indices))
-            is_last = position == len(shares)
-            with parallel.accumulating(is_last):
-                with world.autocast(self._precision):
-                    loss, count = self.task.loss(parallel.module, batch)
-                if is_last:
-                    parallel.check_all_used(loss)
-                self._scaler.scale(loss * (is_real / nominal_count)).backward()
-            if is_real:
-                loss_sum, count_sum = loss_sum + loss.detach(), count_sum + count
-        return loss_sum, count_sum
-
-    def _settle_buckets(self) -> None:
-        """DDP rearranges its buckets after one pass, and with them the order in which three or
-        more ranks add up. A throwaway pass keeps the first step after a restart like any other."""
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
-        self._accumulate(range(1))
-        self.model.zero_grad()
-        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
-            buffer.copy_(before)
-
-    def _validate(self) -> dict[str, float]:
-        size, even = self.config.micro_batch_size, self._parallel.is_sharded
-        return validate(self.model, self.task, self._world, size, self._precision, even)
+    def _validate(self) -> None:
+        """Score this step, and give the scores to its row and its checkpoint."""
+        stepper, world = self._stepper, self._world
+        how = self.config.micro_batch_size, stepper.precision, stepper.parallel.is_sharded
+        self._metrics = metrics = validate(self.model, self.task, world, *how)
+        score = metrics.get(self.task.objective)
+        if score is not None and not math.isfinite(score):
+            if self._saved:  # so that `resume` takes the last good one
+                world.on_first_rank(partial(self._run.clear_after, self._step - 1))
+            raise diverged(self._step, f"validation {self.task.objective} is {score}")
+        if self._reporter and metrics:
+            self._reporter.log({"step": self._step} | {f"val/{k}": v for k, v in metrics.items()})
+            self._reporter.sync()
+        is_best = score is not None and (self._best is None or score < self._best)
+        self._best = score if is_best else self._best
+        scores = {"metrics": metrics, "score": score, "validation": self._validation}
+        if (saved := self._saved) and metrics:
+            world.on_first_rank(partial(saved.add_scores, **scores))
+        elif is_best:
+            self._save(**scores)
 
     def _sample(self) -> str | None:
-        if self._world.rank > 0 and not self._parallel.is_sharded:
+        if self._world.rank > 0 and not self._stepper.parallel.is_sharded:
             return None
-        torch.manual_seed(self.seed)
         try:
+            torch.manual_seed(self.seed % 2**64)
             with evaluating(self.model):
                 return self.task.sample(self.model)
-        except Exception as error:  # the checkpoint that follows is worth more
+        except Exception as error:  # the run is worth more
             self._say(f"step {self._step}: no sample, because of {error!r}")
             return None
 
-    def _save(self, score: float | None) -> None:
-        keep = self._world.rank == 0
+    def _save(self, **scores: Any) -> None:
+        stepper, keep = self._stepper, self._world.rank == 0
+        optimizer_tensors, optimizer = optimizer_state(self.model, stepper.optimizers)
         tensors = {
-            MODEL: state.gather(state.model_tensors(self.model), keep),
-            OPTIMIZER: state.gather(state.optimizer_tensors(self.model, self._optimizers), keep),
+            MODEL: gather(model_tensors(self.model), keep),
+            OPTIMIZER: gather(optimizer_tensors, keep),
         }
 
-        def write() -> None:
+        def write() -> Checkpoint:
             names = (uncompiled_name(name) for name, _ in self.model.named_parameters())
             if not all(tensors[MODEL][name].isfinite().all() for name in names):
-                raise self._diverged("the weights are not finite")
+                raise diverged(self._step, "the weights are not finite")
             assert self._reporter is not None
             self._reporter.sync()
             tokenizer = getattr(getattr(self.model, "tokenizer", None), "definition", None)
-            Checkpoint.write(
+            # Attributes that training changes, such as counters, do not identify a run.
+            identity = dict(sorted(self._identity.items() & self._identify().items()))
+            return Checkpoint.write(
                 checkpoint_path(self.directory, self._step),
                 tensors,
                 {TOKENIZER: tokenizer} if tokenizer else {},
                 step=self._step,
                 config=self._describe(),
                 fingerprint=self.task.fingerprint,
-                metrics=self._metrics,
-                score=score,
-                scaler=self._scaler.state_dict(),
+                identity=identity | self._rates,
+                scaler=stepper.scaler.state_dict(),
+                optimizer=optimizer,
+                fraction_bits=stepper.fraction_bits,
                 run_id=self._run_id,
+                **{"metrics": {}, "score": None} | scores,
             )
-            self._run.prune(self.config.keep_last)
 
-        self._world.on_first_rank(write)
+        self._saved = self._world.on_first_rank(write)
+
+    def _identify(self) -> dict[str, str]:
+        if self._run_config:
+            return {"source": "a config"}
+        return {"source": "Python"} | identify(self.model, self.task)
 
     def _describe(self) -> dict[str, Any]:
         return self._settings | {
@@ -294,15 +295,27 @@ class Trainer:
             "seed": self.seed,
         }
 
+    def _warn_of_unread_options(self) -> None:
+        if unread := ", ".join(unread_options(self._run_config or self.optim)):
+            logger.warning("No part has read %s so far; is that spelt right?", unread)
+
     def _is_due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0
+
+    def _is_validated(self) -> bool:
+        return self._step >= self.config.steps or self._is_due(self.config.eval_every)
 
     def _say(self, message: str) -> None:
         if self._reporter:
             self._reporter.say(message)
 
-    def _diverged(self, symptom: str) -> DivergedError:
-        return DivergedError(
-            f"Training diverged at step {self._step}: {symptom}. Earlier checkpoints are intact; "
-            "lower optim.lr or raise optim.warmup_steps."
+
+def _events(row: dict[str, float]) -> list[str]:
+    """What was unusual about a step. Such a step is always logged."""
+    events = ["skipped, because the fp16 gradients overflowed"] if row.get("train/skipped") else []
+    if (bits := row.get("train/fraction_bits")) is not None:
+        events.append(
+            f"a stream overflowed, so the step was taken again with fraction_bits={bits}, which "
+            f"widens the range to ±{2 ** (31 - bits):,}"
         )
+    return events

@@ -1,12 +1,18 @@
 """Score a task's validation examples, each exactly once, on any number of ranks."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from revformer.models.decoding import evaluating
+from revformer.reversible.widening import (
+    keeping_range,
+    watching_range,
+)
 from revformer.training.distributed.world import World
+from revformer.training.overflow import widen_on_all_ranks
 from revformer.training.task import Task
 
 
@@ -16,13 +22,21 @@ def validate(
     """`even` gives all ranks the same number of forward passes, as a sharded model needs."""
     if not task.val_size():
         return {}
-    measured = []
-    with evaluating(model), world.autocast(precision):
+
+    def measure() -> Iterator[dict[str, float]]:
         for number, indices, is_real in world.deal(range(task.val_size()), batch_size, even):
             torch.manual_seed(number)
             totals = task.measure(model, world.move(task.val_batch(indices)))
             if is_real:
-                measured.append({key: float(value) for key, value in totals.items()})
+                yield {key: float(value) for key, value in totals.items()}
+
+    # A wider range lasts only for this validation, which must not change the training.
+    with evaluating(model), world.autocast(precision), keeping_range(model):
+        while True:
+            with watching_range(model) as watch:
+                measured = list(measure())
+            if widen_on_all_ranks(model, world, watch) is None:
+                break
     batches = [totals for part in world.gather(measured) for totals in part]
     return task.metrics({key: _sum([batch[key] for batch in batches]) for key in batches[0]})
 

@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
+import resource
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -134,7 +137,11 @@ def test_a_mistake_gives_a_short_error_and_no_run_directory(override, message, t
         ("model.vocab_size=100", "less than the 256 tokens"),
         ("model.causal=false", "needs model.causal=true"),
         ("data.split=[1,0,0]", "data.split"),
-        ("model.dim=1000000000000", "not enough memory for model.dim"),
+        ("model.dim=100000000000000000000", "model.dim=1.* is too large; the limit is 1,048,576"),
+        ("model.max_len=1000000000000", "model.max_len=1.* is too large"),
+        ("model.depth=100000", "the limit is 10,000"),
+        ("model.n_hashes=10000", "the limit is 256"),
+        ("trainer.batch_size=1000000000", "the limit is 16,777,216"),
         ("optim.lr=-1", "optim.lr=-1"),
         ("init_from=absent", "absent does not exist"),
     ],
@@ -143,6 +150,32 @@ def test_impossible_settings_are_refused_before_training(override, message, tmp_
     with pytest.raises(RevformerError, match=message):
         train(tmp_path / "run", override)
     assert not (tmp_path / "run").exists()
+
+
+def test_running_out_of_memory_names_the_settings_that_could_be_the_cause(tmp_path):
+    def refusal(*overrides):
+        cap = partial(resource.setrlimit, resource.RLIMIT_DATA, (2**31, 2**31))
+        arguments = tiny(tmp_path, *overrides)
+        return command("revformer.train", *arguments, cwd=tmp_path, status=1, preexec_fn=cap).stderr
+
+    model = refusal("model.vocab_size=1000000000")
+    assert re.match(r"error: The model does not fit.*model.vocab_size=1000000000", model)
+    batch = refusal("task=duplication", "data.seq_len=100000000")
+    assert re.match(r"error: Training ran out of memory.*data.seq_len=100000000", batch)
+
+
+@pytest.mark.parametrize("directory", ["corpus.txt/run", "x" * 300], ids=["in a file", "too long"])
+@pytest.mark.parametrize("flags", ["hydra.run.dir={}", "-m hydra.sweep.dir={}"])
+def test_a_directory_that_cannot_be_made_gives_a_short_error(flags, directory, tmp_path):
+    arguments = [*flags.format(directory).split(), *tiny(tmp_path)]
+    error = command("revformer.train", *arguments, cwd=tmp_path, status=1).stderr
+    assert re.fullmatch(r"error: .* cannot be written .*choose another hydra\.\w+\.dir\.\n", error)
+
+
+def test_any_seed_trains_saves_and_samples(tmp_path, capsys):
+    run = train(tmp_path / "run", f"seed={2**64}", "trainer.steps=1")
+    assert evaluate(run, EvaluationOptions())["bpb"] == column(run, "val/bpb")[-1]
+    assert "--- sample ---" in capsys.readouterr().out
 
 
 def test_users_add_experiments_and_are_told_of_a_clash(tmp_path):
@@ -164,10 +197,14 @@ def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_p
     overrides = [f"+experiment={name}", f"data.dir={tmp_path}"]
     with torch.device("meta"):
         build_model(open_task(configure(*overrides)))
-    small = [*TINY, "trainer.steps=2", "trainer.eval_tokens=200", "model.local_heads=0"]
+    small = [*TINY, "optim.lr=0.02", "trainer.eval_tokens=200", "model.local_heads=0"]
     score = revformer.runs.train.run(configure(*overrides, *small), tmp_path / "run")
     result = evaluate(tmp_path / "run", EvaluationOptions(tokens=200))
-    assert result.get("bpb", result["loss"]) == score < 10
+    assert result.get("bpb", result["loss"]) == score
+    untrained = revformer.runs.train.run(
+        configure(*overrides, *small, "optim.lr=0"), tmp_path / "untrained"
+    )
+    assert score < 0.99 * untrained
 
 
 def test_a_moved_corpus_is_still_validated_on_its_held_out_file(tmp_path):

@@ -64,7 +64,7 @@ def test_a_stored_run_evaluates_to_its_scores(name, copy):
 )
 def test_a_stored_token_store_is_found_and_holds_what_a_fresh_one_does(name, fields, label, copy):
     overrides = [*record.SHARED, *record.RUNS[name].split()]
-    fresh = open_task(configure(*overrides, "data.dir=fresh"))
+    fresh = open_task(configure(*overrides, "data.dir=fresh")).task
     metas = {p.parent: json.loads(p.read_text()) for p in copy.glob("stores/*/meta.json")}
     (stored,) = (p for p in metas if metas[p]["fingerprint"] == fresh.corpus.store.fingerprint)
 
@@ -76,7 +76,7 @@ def test_a_stored_token_store_is_found_and_holds_what_a_fresh_one_does(name, fie
     (root := copy / "data" / ".prepared").mkdir(parents=True)
     stored = stored.rename(root / hashlib.sha256(key.encode()).hexdigest()[:24])
 
-    task = open_task(configure(*overrides))
+    task = open_task(configure(*overrides)).task
     assert list(root.iterdir()) == [stored]
     for batch in "train_batch", "val_batch":
         torch.testing.assert_close(*(getattr(t, batch)(range(1)) for t in (task, fresh)))

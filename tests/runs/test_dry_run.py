@@ -42,15 +42,16 @@ def test_every_task_has_a_dry_run(task):
 
 @pytest.mark.slow
 def test_a_dry_run_needs_no_data_writes_nothing_and_says_what_does_not_fit(tmp_path):
-    arguments = "data=enwik8", *TINY, "data.seq_len=32,1000000000000", "model.dim=256"
+    arguments = "data=enwik8", *TINY, "data.seq_len=32,1000000000", "model.dim=256"
     shown = command("revformer.train", "-m", *arguments, "--dry-run", cwd=tmp_path).stdout
     assert shown.index("fits in") < shown.index("DOES NOT FIT")
-    assert [p.name for p in tmp_path.rglob("*") if p.is_file()] in ([], ["multirun.yaml"])
+    command("revformer.train", *TINY, "--dry-run", cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_dry_run_refuses_what_the_run_would_refuse_or_could_not_hold():
     with pytest.raises(ConfigError, match="DOES NOT FIT"):
-        dry_run.estimate(configure(*TINY, "model.vocab_size=100000000000"))
+        dry_run.estimate(configure(*TINY, "model.vocab_size=1000000000", "model.dim=1024"))
     short = "model.positions=learned", "model.max_len=16", "model.slice_len=4"
     with pytest.raises(ConfigError, match="more than the 16 positions"):
         dry_run.estimate(configure(*TINY, "model=performer", *short))

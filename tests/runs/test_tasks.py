@@ -91,7 +91,7 @@ def test_a_masked_model_starts_from_a_language_model_with_fewer_tokens(tmp_path)
 
 
 def test_masking_hides_its_share_and_scores_only_that(tmp_path):
-    task = open_task(configure(*tiny(tmp_path, "task=mlm", "data.seq_len=1000")))
+    task = open_task(configure(*tiny(tmp_path, "task=mlm", "data.seq_len=1000"))).task
     batch, original = task.train_batch(range(20)), task.training_rows(range(20))[:, 1:]
     chosen = batch["targets"] != -100
     assert chosen.sum(1).tolist() == [150] * 20
@@ -100,7 +100,9 @@ def test_masking_hides_its_share_and_scores_only_that(tmp_path):
 
 
 def test_duplication_scores_exactly_the_second_word():
-    batch = open_task(configure("+experiment=duplication", "data.seq_len=8")).train_batch(range(1))
+    batch = open_task(configure("+experiment=duplication", "data.seq_len=8")).task.train_batch(
+        range(1)
+    )
     (tokens,), (targets,) = batch["tokens"].tolist(), batch["targets"].tolist()
     assert tokens[0] == tokens[4] == 0 not in tokens[1:4]
     assert targets == [-100] * 4 + tokens[1:4]

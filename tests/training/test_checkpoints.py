@@ -3,6 +3,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -114,10 +115,7 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(
 
 def test_a_full_disk_leaves_the_earlier_checkpoints_and_a_clear_error(tmp_path):
     run = train(tmp_path / "run")
-
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
+    small_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000))
     arguments = f"resume={run}", "trainer.steps=8"
     done = command("revformer.train", *arguments, cwd=tmp_path, status=1, preexec_fn=small_disk)
     assert "step-00000008 cannot be written" in done.stderr

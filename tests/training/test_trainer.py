@@ -12,7 +12,7 @@ from revformer import OptimConfig, Task, Trainer, TrainerConfig
 from revformer.errors import CheckpointError, ConfigError, DivergedError
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed.launch import RankError
-from revformer.training.muon import Float32Muon
+from revformer.training.optim.muon import Float32Muon
 from tests.support import Mlp, assert_equal, make_stack
 from tests.tiny_runs import column, weights
 

@@ -1,5 +1,6 @@
 """What all kinds of self-attention share."""
 
+from inspect import signature
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError, UnsupportedError, require_at_least, require_probability
 from revformer.models.caches import Carry, LayerCache, RecentKeys
-from revformer.models.config import check_heads
+from revformer.models.config import ModelConfig, check_heads
 from revformer.models.convolution import ShortConvolution
 from revformer.models.layers import Linear
 from revformer.models.positions import rotate
@@ -22,9 +23,34 @@ class SelfAttention(nn.Module):
         head_dim: `dim // heads` by default.
         rotary: Whether queries and keys carry rotary positions.
         conv_taps: The width of a depthwise convolution before the projections; 0 for none.
+
+    A kind defines `attend`. It has a cache if it also defines `remember` or `attend_next`, and
+    trains in slices if it defines `attend_slice`. A subclass that redefines `attend` inherits
+    neither, since they would compute its parent's attention; `can_cache = True` or
+    `can_slice = True` in its body says that they still apply.
     """
 
     projections = 3  # queries, keys and values
+    can_cache = can_slice = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+
+        def is_vouched_for(flag: str, methods: set[str], changes: set[str]) -> bool:
+            """Going up from this class, whether the ability comes before a change to it."""
+            for names in map(vars, cls.__mro__):
+                if flag in names:
+                    return names[flag]
+                if names.keys() & (methods | changes):
+                    return bool(names.keys() & methods)
+            return False
+
+        cls.can_cache = is_vouched_for(
+            "can_cache", {"remember", "attend_next"}, {"attend", "forward"}
+        )
+        arguments = signature(cls.forward).parameters.values()
+        takes_carry = any(a.name == "cache" or a.kind is a.VAR_KEYWORD for a in arguments)
+        cls.can_slice = takes_carry and is_vouched_for("can_slice", {"attend_slice"}, {"attend"})
 
     def __init__(
         self,
@@ -68,7 +94,7 @@ class SelfAttention(nn.Module):
         raise UnsupportedError(f"{type(self).__name__} needs all earlier tokens at once.")
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
-        """Build the memory of a prompt, for `attend_next`."""
+        """Build the memory of a prompt, for `attend_next`. This one serves softmax attention."""
         return RecentKeys(heads[1], heads[2], lengths, capacity)
 
     def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
@@ -111,6 +137,19 @@ class SelfAttention(nn.Module):
             if self.rotary and number < self.projections:
                 heads[-1] = rotate(heads[-1], positions)
         return heads
+
+
+def shared_options(config: ModelConfig) -> dict[str, Any]:
+    """The arguments of `SelfAttention`, as a model's settings give them."""
+    return {
+        "dim": config.dim,
+        "heads": config.heads,
+        "head_dim": config.head_dim,
+        "causal": config.causal,
+        "rotary": config.positions == "rotary",
+        "conv_taps": config.conv_taps,
+        "attn_dropout": config.attn_dropout,
+    }
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from revformer.attention.favor import draw_features, favor_attention, favor_scan
 from revformer.errors import require_at_least, require_choice
 from revformer.kernels.favor.spec import FEATURE_MAPS, RunningSums
-from revformer.models.attention.base import SelfAttention
+from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
+from revformer.models.config import ModelConfig
+from revformer.registry import register
 
 
 class FavorAttention(SelfAttention):
     """Performer attention. Its features change only through `redraw_features`."""
 
     features: Tensor
+    is_linear = True
 
     def __init__(
         self,
@@ -101,3 +104,14 @@ def redraw_features(model: nn.Module, step: int) -> None:
     for module in model.modules():
         if isinstance(module, FavorAttention):
             module.redraw(step)
+
+
+@register("attention", "favor")
+def _build(config: ModelConfig, index: int) -> FavorAttention:
+    return FavorAttention(
+        n_features=config.n_features,
+        feature_map=config.feature_map,
+        redraw_every=config.redraw_every,
+        seed=index,
+        **shared_options(config),
+    )

@@ -3,11 +3,20 @@
 from torch import Tensor
 
 from revformer.attention.full import full_attention
-from revformer.models.attention.base import SelfAttention
+from revformer.models.attention.base import SelfAttention, shared_options
+from revformer.models.config import ModelConfig
+from revformer.registry import register
 
 
 class FullAttention(SelfAttention):
     """Softmax attention to every token."""
 
+    can_cache = True
+
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         return full_attention(*heads, causal=self.causal, mask=mask, dropout=dropout)
+
+
+@register("attention", "full")
+def _build(config: ModelConfig, index: int) -> FullAttention:
+    return FullAttention(**shared_options(config))

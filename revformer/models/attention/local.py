@@ -7,12 +7,16 @@ from torch import Tensor, nn
 
 from revformer.attention.local import local_attention
 from revformer.errors import require_at_least
-from revformer.models.attention.base import SelfAttention
+from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
+from revformer.models.config import ModelConfig
+from revformer.registry import register
 
 
 class LocalAttention(SelfAttention):
     """Softmax attention to the tokens less than `window` away."""
+
+    is_linear = True
 
     def __init__(self, dim: int, heads: int = 8, *, window: int = 128, **options: Any) -> None:
         super().__init__(dim, heads, **options)
@@ -41,15 +45,23 @@ class LocalAttention(SelfAttention):
 class WithLocalHeads(nn.Module):
     """The sum of a global layer and a local one, which is one layer with heads of both kinds."""
 
-    def __init__(self, far: SelfAttention, near: LocalAttention) -> None:
+    def __init__(self, far: nn.Module, near: nn.Module) -> None:
         super().__init__()
         self.far, self.near = far, near
+        for ability in "can_cache", "can_slice", "is_linear":
+            setattr(self, ability, getattr(far, ability, False))
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
     ) -> Tensor:
+        if cache is None:
+            return self.far(x, mask=mask) + self.near(x, mask)
         if isinstance(cache, Carry):  # the two kinds leave their tensors under different names
-            return self.far(x, mask, cache) + self.near(x, mask, cache)
-        if cache is not None and cache.beside is None:
-            cache.beside = LayerCache(cache.capacity)
-        return self.far(x, mask, cache) + self.near(x, mask, cache and cache.beside)
+            return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache)
+        cache.beside = cache.beside or LayerCache(cache.capacity)
+        return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache.beside)
+
+
+@register("attention", "local")
+def _build(config: ModelConfig, index: int) -> LocalAttention:
+    return LocalAttention(window=config.window, **shared_options(config))

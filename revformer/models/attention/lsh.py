@@ -11,9 +11,10 @@ from revformer.errors import require_at_least
 from revformer.kernels.band.spec import unit_keys
 from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import bucket_factors
-from revformer.models.attention.base import SelfAttention
+from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import LayerCache, RecentKeys
-from revformer.models.config import DEFAULT_MAX_LEN
+from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
+from revformer.registry import register
 from revformer.torch_private import never_compiled
 
 
@@ -24,6 +25,7 @@ class LSHAttention(SelfAttention):
     """
 
     projections = 2  # shared queries and keys, and values
+    is_linear = True
 
     def __init__(
         self,
@@ -117,3 +119,15 @@ class KeysByBucket:
         self._rings.scatter_(3, slots, lengths[:, None, None, None].expand_as(slots))
         self._counts.scatter_add_(3, buckets, torch.ones_like(buckets))
         return torch.where(alone, v, out)
+
+
+@register("attention", "lsh")
+def _build(config: ModelConfig, index: int) -> LSHAttention:
+    return LSHAttention(
+        n_hashes=config.n_hashes,
+        bucket_size=config.bucket_size,
+        n_buckets=config.n_buckets,
+        max_len=config.max_len or DEFAULT_MAX_LEN,
+        seed=index,
+        **shared_options(config),
+    )

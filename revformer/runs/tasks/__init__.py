@@ -1,1 +1,1 @@
-"""The built-in tasks, one for each choice of `task`."""
+"""The built-in tasks. Every file here is imported, and registers its own."""

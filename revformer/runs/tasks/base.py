@@ -1,4 +1,4 @@
-"""What a task that is built from a `RunConfig` adds to `Task`."""
+"""What the built-in tasks, which all work on tokens, add to `Task`."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.token_model import IGNORED, cross_entropy
-from revformer.runs.config import RunConfig
-from revformer.runs.tasks.config import Scoring
+from revformer.runs.config import RunConfig, Scoring
 from revformer.training.task import Task
 
 
@@ -25,6 +24,12 @@ class ConfiguredTask(Task):
     @staticmethod
     @abstractmethod
     def build_model(config: RunConfig) -> nn.Module: ...
+
+    @staticmethod
+    def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
+        """For a dry run."""
+        tokens = random_tokens(model, config, batch_size, length)
+        return model(tokens, targets=tokens)
 
     def check_trainable(self) -> None:
         """Raise if there is too little data to train on."""
@@ -60,6 +65,11 @@ class ConfiguredTask(Task):
                 f"A length of {self.config.data.seq_len} is beyond the model.max_len="
                 f"{model.max_len} of these {model.positions} positions; use a shorter one."
             )
+
+
+def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
+    device = next(model.parameters()).device
+    return torch.randint(config.model.vocab_size or 1, (batch_size, length), device=device)
 
 
 def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]:

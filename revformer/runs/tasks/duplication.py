@@ -12,13 +12,14 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
-from revformer.runs.config import RunConfig
+from revformer.registry import register
+from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import ConfiguredTask, token_accuracy
-from revformer.runs.tasks.config import Scoring
 
 _DEFAULT_TOKENS = 131_072
 
 
+@register("task", "duplication")
 class Duplication(ConfiguredTask):
     """Sequences `0w0w` of `data.seq_len` symbols. Only the second w is scored."""
 

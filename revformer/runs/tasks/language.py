@@ -13,11 +13,12 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
-from revformer.runs.config import RunConfig
+from revformer.registry import register
+from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import ConfiguredTask
-from revformer.runs.tasks.config import Scoring
 
 
+@register("task", "lm")
 class NextToken(ConfiguredTask):
     objective = "bpb"
 

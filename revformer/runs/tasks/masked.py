@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from revformer.data.sampling import mix
 from revformer.errors import ConfigError
 from revformer.models.token_model import IGNORED
+from revformer.registry import register
 from revformer.runs.tasks.base import ConfiguredTask, padded, token_accuracy
 from revformer.runs.tasks.language import NextToken
 
 
+@register("task", "mlm")
 class MaskedTokens(NextToken):
     """Of the chosen tokens, 80% become the mask token and 10% a random one; 10% stay."""
 

@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,9 @@ from revformer.errors import ConfigError, DataError
 from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.token_model import IGNORED
-from revformer.runs.config import RunConfig
-from revformer.runs.tasks.base import ConfiguredTask, padded, token_accuracy
-from revformer.runs.tasks.config import Scoring
+from revformer.registry import register
+from revformer.runs.config import RunConfig, Scoring
+from revformer.runs.tasks.base import ConfiguredTask, padded, random_tokens, token_accuracy
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class _RecordTask(ConfiguredTask):
         return model(**batch, reduction="sum"), (batch["targets"] != IGNORED).sum()
 
 
+@register("task", "classification")
 class Classification(_RecordTask):
     """A text and its label. Texts are cut to `data.seq_len` tokens."""
 
@@ -83,7 +84,13 @@ class Classification(_RecordTask):
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
-        return SequenceClassifier(config.task.labels or [], **asdict(config.model))
+        # Without labels, as in a dry run, there are two classes.
+        return SequenceClassifier(config.task.labels or ["0", "1"], **vars(config.model))
+
+    @staticmethod
+    def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
+        tokens = random_tokens(model, config, batch_size, length)
+        return model(tokens, targets=tokens[:, 0] * 0)
 
     def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
         records, store = list(records), split.store
@@ -104,6 +111,7 @@ class Classification(_RecordTask):
         return metrics
 
 
+@register("task", "seq2seq")
 class SequenceToSequence(_RecordTask):
     """A source and its target. A separator ends the source, and starts and ends the target."""
 
@@ -120,7 +128,12 @@ class SequenceToSequence(_RecordTask):
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
-        return EncoderDecoder(**asdict(config.model))
+        return EncoderDecoder(**vars(config.model))
+
+    @staticmethod
+    def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
+        tokens = random_tokens(model, config, batch_size, length)
+        return model(tokens, tokens, targets=tokens)
 
     def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
         end = [self.tokenizer.separator]

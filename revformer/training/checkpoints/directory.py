@@ -1,38 +1,27 @@
 """A run's directory: who may write to it, where it continues from, and which checkpoints stay."""
 
-import itertools
-import json
 import logging
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from revformer.errors import CheckpointError
+from revformer.training.checkpoints.files import set_aside, writing
 from revformer.training.checkpoints.format import (
     Checkpoint,
     find_checkpoint,
     list_checkpoints,
     ranked_checkpoints,
     step_of,
-    sync,
 )
 
 logger = logging.getLogger(__name__)
 
-# These say how or where a run goes on, not which run it is. The fingerprint guards the data.
-_FREE = (
-    "trainer.* wandb.* resume model.memory* model.*_chunks model.slice_len model.fraction_bits "
-    "data.path data.val_path data.dir data.url data.checksum data.tokenizer"
-)
-_FIXED = ["trainer.batch_size", "optim.name"]
-# Whoever names the run to resume may change these. Otherwise they tell two runs apart.
-_BY_REQUEST = ["optim.*", "trainer.precision", "trainer.micro_batch_size", "init_from"]
+METRICS = "metrics.jsonl"
 
 
 class RunDirectory:
@@ -60,9 +49,7 @@ class RunDirectory:
         if self._lock is not None:
             self._lock.release()
 
-    def starting_point(
-        self, config: dict[str, Any], fingerprint: str, resume: Path | None
-    ) -> Checkpoint | None:
+    def starting_point(self, resume: Path | None) -> Checkpoint | None:
         """The checkpoint to continue from: the one named, or else this directory's newest."""
         own = list_checkpoints(self.path)
         if resume is None and not own:
@@ -74,20 +61,6 @@ class RunDirectory:
                 raise CheckpointError(
                     f"{self.path} holds the checkpoints of another run; choose another directory."
                 )
-        if changes := list(_changes(checkpoint.config, config, explicit=resume is not None)):
-            advice = (
-                "use init_from to start a new run from its weights"
-                if resume
-                else (f"choose another directory, or continue that run with resume={self.path}")
-            )
-            raise CheckpointError(
-                f"{checkpoint.path} belongs to a run with {', '.join(changes)}; {advice}."
-            )
-        if checkpoint.fingerprint != fingerprint:
-            raise CheckpointError(
-                f"The data has changed since {checkpoint.path} was saved. Restore it, or use "
-                "init_from in another directory to start a new run from these weights."
-            )
         return checkpoint
 
     def owns(self, checkpoint: Checkpoint) -> bool:
@@ -100,66 +73,32 @@ class RunDirectory:
         return secrets.token_hex(6)
 
     def clear_after(self, step: int) -> None:
-        """Make room for the steps to come. Later checkpoints are set aside, never deleted."""
-        for leftover in (self.path / "checkpoints").glob(".partial-*"):
-            shutil.rmtree(leftover)
-        for path in list_checkpoints(self.path):
-            if step_of(path) > step:
-                names = (path.with_name(f"{path.name}.unused-{n}") for n in itertools.count(1))
-                aside = path.rename(next(name for name in names if not name.exists()))
-                with suppress(FileNotFoundError):  # its rows are about to be dropped
-                    shutil.copy(self.path / "metrics.jsonl", aside / "metrics-so-far.jsonl")
-                logger.warning("Continuing from step %d; moved %s to %s.", step, path, aside.name)
+        """Make room for the steps to come. What is in the way is set aside, never deleted."""
+        metrics = self.path / METRICS
+        with writing(self.path):
+            for leftover in (self.path / "checkpoints").glob(".partial-*"):
+                shutil.rmtree(leftover)
+            if not list_checkpoints(self.path) and metrics.exists() and metrics.stat().st_size:
+                logger.warning("Moved an earlier run's %s to %s.", metrics, set_aside(metrics).name)
+            for path in list_checkpoints(self.path):
+                if step_of(path) > step:
+                    aside = set_aside(path)
+                    with suppress(FileNotFoundError):  # its rows are about to be dropped
+                        shutil.copy(metrics, aside / "metrics-so-far.jsonl")
+                    logger.warning(
+                        "Moved %s, which is past step %d, to %s.", path, step, aside.name
+                    )
 
-    def best_score(self) -> float | None:
-        return next((checkpoint.score for checkpoint in ranked_checkpoints(self.path)), None)
+    def best_score(self, validation: dict[str, Any]) -> float | None:
+        scores = (c.score for c in ranked_checkpoints(self.path) if c.is_scored_like(validation))
+        return next(scores, None)
 
     def prune(self, keep_last: int) -> None:
-        best = [checkpoint.path for checkpoint in ranked_checkpoints(self.path)[:1]]
-        for path in list_checkpoints(self.path)[:-keep_last]:
-            if path not in best:  # renamed first, so that a kill leaves no half of it in sight
+        """Keeps the best too: one for each set of examples that checkpoints were scored on."""
+        best: list[Checkpoint] = []
+        for checkpoint in ranked_checkpoints(self.path):
+            if not any(checkpoint.is_scored_like(other.validation) for other in best):
+                best.append(checkpoint)
+        for path in set(list_checkpoints(self.path)[:-keep_last]) - {c.path for c in best}:
+            with writing(path):  # renamed first, so that a kill leaves no half of it in sight
                 shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(
-            f"{path} cannot be written ({error.strerror}); free some space, then continue with "
-            f"resume={path.parent}."
-        ) from None
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        partial.write_text(text, "utf-8")
-        sync(partial)
-        partial.replace(path)
-
-
-def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in config.items():
-        name = prefix + key
-        flat.update(flatten(value, f"{name}.") if isinstance(value, dict) else {name: value})
-    return flat
-
-
-def _changes(saved: dict[str, Any], config: dict[str, Any], explicit: bool) -> Iterator[str]:
-    def matches(key: str, patterns: list[str]) -> bool:
-        return any(fnmatch(key, pattern) for pattern in patterns)
-
-    before, now = flatten(saved), flatten(json.loads(json.dumps(config)))
-    for key in before:
-        if key not in now or before[key] == now[key]:
-            continue
-        if (key, now[key]) == ("optim.decay_steps", None) or (
-            key == "init_from" and saved.get("resume")
-        ):
-            continue
-        is_free = explicit if matches(key, _BY_REQUEST) else matches(key, _FREE.split())
-        if key in _FIXED or not is_free:
-            yield f"{key}={before[key]} (not {now[key]})"

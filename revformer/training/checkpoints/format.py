@@ -3,12 +3,11 @@
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from revformer.errors import CheckpointError
+from revformer.training.checkpoints.files import sync, write_atomically
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
 TOKENIZER = "tokenizer.json"
 
@@ -40,20 +40,28 @@ class Checkpoint:
     scaler: dict[str, Any]
     run_id: str
     files: dict[str, str]  # the SHA-256 of each
+    # Format 1 has none of these.
+    identity: dict[str, str] = field(default_factory=dict)  # of a model and task from Python
+    validation: dict[str, Any] = field(default_factory=dict)  # what decides the scored examples
+    optimizer: dict[str, Any] = field(default_factory=dict)  # its state, apart from tensors
+    fraction_bits: int | None = None  # if training has widened the streams
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         try:
             manifest = json.loads((path / MANIFEST).read_text("utf-8"))
             version = manifest.pop("format")
-            if version == FORMAT:
+            if version in (1, FORMAT):
                 if manifest.pop("sha256") != _digest_of(manifest):
                     raise ValueError("its checksum is wrong")
+                if version == 1:
+                    tokens = manifest["config"]["trainer"]["eval_tokens"]
+                    manifest["validation"] = {"eval_tokens": tokens}
                 return cls(path, **manifest)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise _damaged(path, f"{MANIFEST} cannot be read ({error})") from None
         raise CheckpointError(
-            f"{path} has format {version}, and this revformer reads format {FORMAT}; upgrade it."
+            f"{path} has format {version}, and this revformer reads up to {FORMAT}; upgrade it."
         )
 
     @classmethod
@@ -73,9 +81,7 @@ class Checkpoint:
             for name, contents in tensors.items():
                 save_file(contents, partial / name)
             manifest["files"] = {name: _file_digest(partial / name) for name in (*tensors, *texts)}
-            manifest = json.loads(json.dumps(manifest))
-            whole = {"format": FORMAT, **manifest, "sha256": _digest_of(manifest)}
-            (partial / MANIFEST).write_text(json.dumps(whole, indent=2), "utf-8")
+            (partial / MANIFEST).write_text(_manifest_text(manifest), "utf-8")
             for name in tensors:  # safetensors makes them private to the user
                 shutil.copymode(partial / MANIFEST, partial / name)
             for written in *partial.iterdir(), partial:
@@ -89,6 +95,15 @@ class Checkpoint:
                 f"some space, then continue with resume={path.parent.parent}."
             ) from None
         return cls(path, **manifest)
+
+    def add_scores(self, **scores: Any) -> None:
+        """A step is saved before it is validated, so that no trouble there can cost it."""
+        manifest = {name: value for name, value in vars(self).items() if name != "path"}
+        write_atomically(self.path / MANIFEST, _manifest_text(manifest | scores))
+
+    def is_scored_like(self, validation: Mapping[str, Any]) -> bool:
+        shared = self.validation.keys() & validation.keys()
+        return all(self.validation[key] == validation[key] for key in shared)
 
     def verify(self, with_optimizer: bool) -> "Checkpoint":
         for name, digest in self.files.items():
@@ -119,7 +134,7 @@ def step_of(path: Path) -> int:
 
 
 def ranked_checkpoints(run: Path) -> list[Checkpoint]:
-    """The validated ones, best first."""
+    """The validated ones, best first. Not all need have been scored on the same examples."""
     scored = []
     for path in list_checkpoints(run):
         with suppress(DamagedCheckpointError):
@@ -141,22 +156,19 @@ def find_checkpoint(path: Path, best: bool = False, with_optimizer: bool = False
     if not candidates:
         state = "holds no checkpoint" if path.exists() else "does not exist"
         raise CheckpointError(f"{path} {state}; give a run directory or one of its checkpoints.")
-    if best and not (candidates := [checkpoint.path for checkpoint in ranked_checkpoints(run)]):
-        raise CheckpointError(f"No checkpoint in {path} has been validated, so none is the best.")
+    if best:
+        if not (ranked := ranked_checkpoints(run)):
+            raise CheckpointError(
+                f"No checkpoint in {path} has been validated, so none is the best."
+            )
+        newest = max(ranked, key=lambda checkpoint: checkpoint.step)
+        candidates = [c.path for c in ranked if c.is_scored_like(newest.validation)]
     for candidate in candidates[:-1]:
         try:
             return Checkpoint.read(candidate).verify(with_optimizer)
         except DamagedCheckpointError as error:
             logger.warning("%s Trying the one before it.", error)
     return Checkpoint.read(candidates[-1]).verify(with_optimizer)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _damaged(path: Path, reason: str) -> DamagedCheckpointError:
@@ -169,6 +181,11 @@ def _file_digest(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def _manifest_text(manifest: dict[str, Any]) -> str:
+    manifest = json.loads(json.dumps(manifest))
+    return json.dumps({"format": FORMAT, **manifest, "sha256": _digest_of(manifest)}, indent=2)
 
 
 def _digest_of(manifest: dict[str, Any]) -> str:

@@ -1,29 +1,21 @@
-"""A model and its optimizers as plain tensors under parameter names, whatever wraps them."""
+"""A model as plain tensors under parameter names, whatever wraps it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from revformer.errors import CheckpointError
+from revformer.reversible.widening import widen
 from revformer.torch_private import is_sharded, uncompiled_name
+from revformer.training.checkpoints.format import MODEL, Checkpoint
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers. One that is tied stands once, under its first name."""
     unique = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
     return {uncompiled_name(name): tensor for name, tensor in reversed(unique.values())}
-
-
-def optimizer_tensors(model: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
-    return {
-        f"{name}/{key}": value
-        for name, parameter in model_tensors(model).items()
-        for optimizer in optimizers
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
 
 
 def gather(tensors: Mapping[str, Any], keep: bool) -> dict[str, Tensor]:
@@ -34,6 +26,13 @@ def gather(tensors: Mapping[str, Any], keep: bool) -> dict[str, Tensor]:
         if keep:
             gathered[name] = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return gathered
+
+
+def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """With the range of the streams that these weights need."""
+    load_model(model, checkpoint.tensors(MODEL), str(checkpoint.path))
+    if checkpoint.fraction_bits is not None:
+        widen(model, checkpoint.fraction_bits)
 
 
 def load_model(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
@@ -49,24 +48,6 @@ def load_model(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> 
     names = {id(tensor): name for name, tensor in own.items()}
     state = model.state_dict(keep_vars=True)
     model.load_state_dict({key: tensors[names[id(tensor)]] for key, tensor in state.items()})
-
-
-def load_optimizers(
-    model: nn.Module, optimizers: Iterable[Optimizer], tensors: Mapping[str, Tensor]
-) -> None:
-    by_parameter: dict[str, dict[str, Tensor]] = {}
-    for label, tensor in tensors.items():
-        name, _, key = label.rpartition("/")
-        by_parameter.setdefault(name, {})[key] = tensor
-    names = {id(tensor): name for name, tensor in model_tensors(model).items()}
-    for optimizer in optimizers:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        state = {
-            index: {key: shard_like(parameter, tensor) for key, tensor in saved.items()}
-            for index, parameter in enumerate(parameters)
-            if (saved := by_parameter.get(names[id(parameter)]))
-        }
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def shard_like(parameter: Any, tensor: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
@@ -27,6 +28,8 @@ from revformer.training.distributed.signals import Interrupted, StopSignals
 from revformer.training.distributed.world import backend_for, pick_device
 
 T = TypeVar("T")
+
+START_METHOD = "spawn"
 
 
 class RankError(RevformerError, RuntimeError):
@@ -49,7 +52,7 @@ def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
     pick_device(device, nproc - 1)
     if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method("spawn", force=True)  # children would not know joblib's
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context(START_METHOD)
     shared = "OMP_NUM_THREADS" not in os.environ
     threads = max(1, torch.get_num_threads() // (nproc if shared else 1))
     ranks: dict[Any, Any] = {}
@@ -59,13 +62,7 @@ def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
             process.terminate()
 
     with tempfile.TemporaryDirectory() as scratch, StopSignals(ask_to_stop) as signals:
-        try:  # plain pickle: multiprocessing's own would let the ranks share their tensors
-            Path(scratch, "job").write_bytes(pickle.dumps(function))
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise ConfigError(
-                f"nproc={nproc} sends the model and task to other processes, which failed "
-                f"({error}); define their classes at the top of a module, or use torchrun."
-            ) from None
+        Path(scratch, "job").write_bytes(_pickled(function))
         try:
             for rank in range(nproc):
                 receiver, sender = context.Pipe(duplex=False)
@@ -101,6 +98,19 @@ def exit_now(status: int) -> NoReturn:
 
 def show_warnings() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+
+
+def _pickled(function: Callable[[], Any]) -> bytes:
+    """Not with multiprocessing's own pickler, which would let the ranks share their tensors."""
+    with suppress(pickle.PicklingError, AttributeError, TypeError):
+        return pickle.dumps(function)
+    try:
+        return cloudpickle.dumps(function)  # also takes lambdas, by copying their code
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ConfigError(
+            f"The model and the task are sent to other processes, which failed ({error}); open "
+            "files and connections on first use, or start the ranks with torchrun."
+        ) from None
 
 
 def _collect(ranks: dict[Any, Any]) -> dict[int, _Outcome]:
@@ -140,6 +150,7 @@ def _run_rank(scratch: Path, rank: int, nproc: int, device: str, threads: int, s
     if "lo" in (name for _, name in socket.if_nameindex()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(threads)
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as anywhere else
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a kill would leak
     show_warnings()
     try:

@@ -1,7 +1,7 @@
 """Spread a model over the ranks, by replicating it (DDP) or by sharding it (FSDP2)."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +33,22 @@ class ParallelModel:
             )
         self.needs_every_parameter = self.module is not model and not config.find_unused_parameters
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def accumulating(self, is_last: bool, auxiliary: list[Tensor]) -> Iterator[None]:
         """DDP reduces once a step. FSDP reduces each time, or it would hold whole gradients."""
-        if isinstance(self.module, DistributedDataParallel) and not is_last:
-            return self.module.no_sync()
-        return nullcontext()
+        with ExitStack() as stack:
+            if isinstance(self.module, DistributedDataParallel):
+                if not is_last:
+                    stack.enter_context(self.module.no_sync())
+                elif self.module.find_unused_parameters:
+                    # DDP takes a parameter for unused unless an output depends on it. So the
+                    # auxiliary losses are outputs too, between the model and DDP.
+                    for hook in (
+                        self._model.register_forward_hook(lambda _, __, out: (out, [*auxiliary])),
+                        self.module.register_forward_hook(lambda _, __, out: out[0]),
+                    ):
+                        stack.enter_context(hook)
+            yield
 
     def check_all_used(self, loss: Tensor) -> None:
         """DDP would wait for the missing gradients, and a step later list only their indices."""

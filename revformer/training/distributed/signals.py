@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 # Slurm announces the end of a job's time with one of the user signals.
-_SIGNALS = [
+STOP_SIGNALS = [
     getattr(signal, name)
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
@@ -29,7 +29,9 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            self._previous = {
+                number: signal.signal(number, self._handle) for number in STOP_SIGNALS
+            }
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,23 +10,34 @@ from typing import Any
 
 from tqdm import tqdm
 
-from revformer.training.checkpoints.directory import write_atomically, writing
+from revformer.training.checkpoints.directory import METRICS
+from revformer.training.checkpoints.files import write_atomically, writing
 from revformer.training.reporting.wandb import WandbLogger
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """The rows of metrics.jsonl, without one that a kill has cut short."""
-    path = run / "metrics.jsonl"
-    lines = path.read_bytes().split(b"\n") if path.exists() else []
-    rows = []
-    for line in lines:
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
+    """The rows of metrics.jsonl. Lines of any other form are passed over."""
+    return [row for line in _lines(run / METRICS) if (row := _as_row(line))]
+
+
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines() if path.exists() else []
+
+
+def _as_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and type(row.get("step")) is int else None
+
+
+def _is_kept(line: bytes, start: int) -> bool:
+    """Somebody else's lines stay. A row that a kill has cut short does not."""
+    row = _as_row(line)
+    return row["step"] <= start if row else line[:9] != b'{"step": '[: len(line)]
 
 
 def printable(text: str) -> str:
@@ -40,12 +51,13 @@ class Reporter:
     """Used by rank 0 alone. Rows after `start`, which are about to be repeated, are dropped."""
 
     def __init__(self, run: Path, start: int, steps: int, wandb: WandbLogger) -> None:
-        self._path, self._wandb = run / "metrics.jsonl", wandb
-        rows = [row for row in read_metrics(run) if row["step"] <= start]
-        write_atomically(self._path, "".join(json.dumps(row) + "\n" for row in rows))
-        for row in rows:
-            wandb.log(row)
-        self._file = self._path.open("ab", buffering=0)
+        self._path, self._wandb = run / METRICS, wandb
+        with writing(self._path):
+            lines = [line + b"\n" for line in _lines(self._path) if _is_kept(line, start)]
+            write_atomically(self._path, b"".join(lines))
+            self._file = self._path.open("r+b", buffering=0)
+        self._unsent = [row for line in lines if (row := _as_row(line))]
+        self._last = lines[-1] if lines else b""
         self._bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=None)
         self._start, self._steps = start, steps
         self._began, self._last_line = time.monotonic(), -math.inf
@@ -65,15 +77,30 @@ class Reporter:
             self.say(f"step {step}/{self._steps}: {status}, {tqdm.format_interval(left)} left")
             self._last_line = now
 
-    def log(self, row: dict[str, Any], sample: str | None = None) -> None:
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        line = json.dumps(finite).encode() + b"\n"
-        with writing(self._path):
-            while line:
-                line = line[self._file.write(line) :]
-        self._wandb.log(finite, sample)
+    def log(self, row: dict[str, Any]) -> None:
+        """Write a row or, if its step has the last line already, add to that."""
         if shown := [f"{key} {value:.6g}" for key, value in row.items() if key.startswith("val/")]:
             self.say(f"step {row['step']}: {', '.join(shown)}")
+        row = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        with writing(self._path):
+            end = self._file.seek(0, os.SEEK_END)
+            if (earlier := _as_row(self._last)) and earlier["step"] == row["step"]:
+                row = earlier | row
+                self._file.seek(max(0, end - len(self._last)))
+                if self._file.read() == self._last:  # unless somebody has appended since
+                    self._file.seek(end - len(self._last))
+                del self._unsent[-1:]
+            self._last = line = json.dumps(row).encode() + b"\n"
+            while line:
+                line = line[self._file.write(line) :]
+            self._file.truncate()
+        self._unsent.append(row)
+
+    def publish(self, sample: str | None = None) -> None:
+        """Send wandb the new rows, which are complete by now. The sample goes with the last."""
+        for row in self._unsent:
+            self._wandb.log(row, sample if row is self._unsent[-1] else None)
+        self._unsent = []
 
     def say(self, message: str) -> None:
         try:
@@ -88,6 +115,7 @@ class Reporter:
             os.fsync(self._file.fileno())
 
     def close(self, failed: bool) -> None:
+        self.publish()
         self._bar.close()
         self._file.close()
         self._wandb.finish(failed)

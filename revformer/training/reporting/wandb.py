@@ -5,29 +5,29 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from revformer.errors import require_choice
+from revformer.settings import Rules, Section, setting
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class WandbConfig:
+class WandbConfig(Section):
     """docs/configuration.md explains each field."""
 
-    mode: str = "disabled"
-    project: str = "revformer"
-    entity: str | None = None
-    name: str | None = None
-    group: str | None = None
-    tags: list[str] = field(default_factory=list)
-    system_stats: bool = False
+    _prefix = "wandb."
+    _resume = "free"
 
-    def __post_init__(self) -> None:
-        require_choice(("disabled", "offline", "online"), **{"wandb.mode": self.mode})
+    mode: str = setting("disabled", Rules(choices=("disabled", "offline", "online")))
+    project: str = setting("revformer", Rules(is_text=True))
+    entity: str | None = None
+    name: str | None = setting(None, Rules(is_text=True))
+    group: str | None = setting(None, Rules(is_text=True))
+    tags: list[str] = setting([])
+    system_stats: bool = False
 
 
 class WandbLogger:

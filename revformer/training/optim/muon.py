@@ -1,12 +1,40 @@
-"""Muon for runs in fp32."""
+"""The optimizer `muon`: Muon for the weights of hidden linear layers, and AdamW for the rest."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from revformer.registry import register
+from revformer.reversible.blocks import ReversibleBlock
 from revformer.torch_private import is_sharded
 from revformer.training.checkpoints.tensors import shard_like
+from revformer.training.optim.adamw import adamw
+from revformer.training.optim.config import OptimConfig
+
+
+@register("optimizer", "muon")
+def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
+    trainable, hidden = [p for p in model.parameters() if p.requires_grad], _hidden_matrices(model)
+    matrices = [parameter for parameter in trainable if id(parameter) in hidden]
+    rest = [parameter for parameter in trainable if id(parameter) not in hidden]
+    optimizers: list[torch.optim.Optimizer] = [adamw(rest, config)] if rest else []
+    if matrices:
+        is_mixed = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        muon = torch.optim.Muon if is_mixed else Float32Muon
+        # Updates are scaled to the size of AdamW's, so that one learning rate serves both.
+        scaling = "match_rms_adamw"
+        optimizers.append(muon(matrices, config.lr, config.weight_decay, adjust_lr_fn=scaling))
+    return optimizers
+
+
+def _hidden_matrices(model: nn.Module) -> set[int]:
+    """Those inside reversible blocks or, in a model without any, all but the last layer's."""
+    blocks: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, ReversibleBlock)
+    ]
+    layers = [m for root in blocks or [model] for m in root.modules() if isinstance(m, nn.Linear)]
+    return {id(layer.weight) for layer in (layers if blocks else layers[:-1])}
 
 
 class Float32Muon(torch.optim.Muon):
@@ -14,10 +42,8 @@ class Float32Muon(torch.optim.Muon):
 
     In bf16, a change in the last bit of a gradient changes the update by a percent, so runs on
     different numbers of ranks drift apart within a few steps. bf16 is also slow on many CPUs.
+    Its updates are always scaled as under `adjust_lr_fn="match_rms_adamw"`.
     """
-
-    def __init__(self, weights: list[nn.Parameter], lr: float, weight_decay: float) -> None:
-        super().__init__(weights, lr, weight_decay, adjust_lr_fn="match_rms_adamw")
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -1,0 +1,83 @@
+"""Assemble one reversible block from the parts that a config names."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from revformer.errors import InputTypeError
+from revformer.models.attention.cross import CrossAttention
+from revformer.models.attention.local import WithLocalHeads
+from revformer.models.config import ModelConfig
+from revformer.models.layers import Sublayer
+from revformer.registry import Kind, find_part
+from revformer.reversible.blocks import ReversibleBlock
+from revformer.reversible.budget import parse_budget
+
+
+def build_block(config: ModelConfig, index: int, cross_attention: bool) -> ReversibleBlock:
+    f = Sublayer(config.dim, _attention(config, index), config.dropout)
+    layer = _part("feed_forward", config.feed_forward, config, index)
+    g: nn.Module = Sublayer(config.dim, layer, config.dropout)
+    if cross_attention:
+        sizes = config.dim, config.heads
+        cross = CrossAttention(*sizes, head_dim=config.head_dim, attn_dropout=config.attn_dropout)
+        g = _CrossAndFeedForward(Sublayer(config.dim, cross, config.dropout), g)
+    if not getattr(layer, "position_wise", False):
+        return ReversibleBlock(f, g)
+    # In a decoder, no chunks unless asked for: each would project the whole context again.
+    width = 0 if cross_attention else getattr(layer, "width", 4 * config.dim)
+    return ReversibleBlock(f, g, g_chunks=partial(_feed_forward_chunks, config, width))
+
+
+def _attention(config: ModelConfig, index: int) -> nn.Module:
+    kind = config.pattern[index % len(config.pattern)]
+    if not config.local_heads or kind == "local":
+        return _part("attention", kind, config, index)
+
+    def with_heads(kind: str, heads: int) -> nn.Module:
+        head_dim = config.head_dim or config.dim // config.heads
+        fewer = replace(config, heads=heads, head_dim=head_dim, local_heads=0)
+        return _part("attention", kind, fewer, index)
+
+    near = with_heads("local", config.local_heads)
+    return WithLocalHeads(with_heads(kind, config.heads - config.local_heads), near)
+
+
+def _part(kind: Kind, name: str, config: ModelConfig, index: int) -> nn.Module:
+    part = find_part(kind, name, kind)(config, index)
+    if not isinstance(part, nn.Module):
+        raise InputTypeError(f"The {kind} {name} gave a {type(part).__name__}; make an nn.Module.")
+    return part
+
+
+def _feed_forward_chunks(config: ModelConfig, width: int, x: Tensor) -> int:
+    return config.ff_chunks or automatic_chunks(x, width, config.memory_budget) or 1
+
+
+def automatic_chunks(x: Tensor, width: int, budget: str | None) -> int:
+    """Into how many pieces to cut the positions of `x` for a layer that widens them to `width`.
+
+    The CPU is fastest on pieces that its allocator reuses; a GPU needs larger ones to stay busy.
+    Past a few pieces they grow, since each has its own bookkeeping. About four fp32 tensors of a
+    piece's size exist at once, and those get a quarter of the budget at most.
+    """
+    total, piece = x.numel() // x.shape[-1] * width, 2**21 if x.is_cpu else 2**26
+    piece = min(max(piece, total // 8), 2 * piece)
+    if size := parse_budget(budget):
+        piece = min(piece, max(size // 64, 2**18))
+    return math.ceil(total / piece)
+
+
+class _CrossAndFeedForward(nn.Module):
+    """A block has two sublayers, so in a decoder these two share one."""
+
+    def __init__(self, cross: nn.Module, feed_forward: nn.Module) -> None:
+        super().__init__()
+        self.cross, self.feed_forward = cross, feed_forward
+
+    def forward(self, x: Tensor, **context: Any) -> Tensor:
+        found = self.cross(x, **context)
+        return found + self.feed_forward(x + found)

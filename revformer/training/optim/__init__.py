@@ -1,0 +1,5 @@
+"""Optimizers, a file for each, and the schedule of their rates."""
+
+from revformer.registry import register_folder
+
+register_folder(__name__)

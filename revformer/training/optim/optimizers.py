@@ -1,0 +1,62 @@
+"""Any torch optimizers, as the one that a run steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy, deepcopy
+from inspect import Parameter, signature
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from revformer.errors import ConfigError, InputTypeError
+from revformer.training.optim.config import OptimConfig
+
+MakeOptimizers = Callable[[Any], Optimizer | Sequence[Optimizer]]
+
+
+class Optimizers:
+    """The rate that each group is built with is the peak of that group's schedule."""
+
+    def __init__(self, model: nn.Module, make: MakeOptimizers) -> None:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise ConfigError("The model has no parameter that requires a gradient; unfreeze some.")
+        made: Any = make(model)
+        self._all = list(made) if isinstance(made, list | tuple) else [made]
+        for optimizer in self._all or [None]:
+            _check_optimizer(optimizer)
+        stepped = [id(p) for group in self.groups for p in group["params"]]
+        if len(distinct := set(stepped)) < len(stepped):
+            raise ConfigError("A parameter is in two optimizers or groups; give each to only one.")
+        self.parameters = [p for p in model.parameters() if id(p) in distinct]
+        if len(self.parameters) < len(stepped):
+            raise ConfigError(
+                "An optimizer holds a tensor that is no parameter of the model, so it would be "
+                "neither saved nor shared among ranks. Take them from the model that is passed in."
+            )
+        self.as_built = [deepcopy(g | {"params": None}) for g in self.groups]
+
+    def __iter__(self) -> Iterator[Optimizer]:
+        return iter(self._all)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._all for group in optimizer.param_groups]
+
+    def schedule(self, config: OptimConfig, step: int) -> float:
+        """Set every group's rate for this step, and return the first."""
+        rates, own = [], copy(config)
+        for group, built in zip(self.groups, self.as_built, strict=True):
+            if (peak := built.get("lr")) is not None:  # some optimizers find their own
+                own.lr = float(peak)
+                rates.append(rate := own.learning_rate(step))
+                group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+        return rates[0] if rates else 0.0
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise InputTypeError(f"Expected a torch optimizer or a list of them; got a {name}.")
+    closure = signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is Parameter.empty:
+        raise ConfigError(f"{name} needs a closure, but a step takes one gradient; use another.")

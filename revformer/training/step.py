@@ -1,0 +1,184 @@
+"""One optimizer step. Its batch and its random numbers depend on the seed and its number alone,
+so neither the number of ranks nor validation nor a restart changes what is computed."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from revformer.data.sampling import mix
+from revformer.errors import DivergedError
+from revformer.models.attention.favor import redraw_features
+from revformer.reversible.auxiliary import auxiliary_losses, weighted_sum
+from revformer.reversible.widening import watching_range
+from revformer.torch_private import is_sharded
+from revformer.training.config import TrainerConfig
+from revformer.training.distributed.parallel import ParallelModel
+from revformer.training.distributed.signals import StopSignals
+from revformer.training.distributed.world import World
+from revformer.training.optim.config import OptimConfig
+from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
+from revformer.training.overflow import widen_on_all_ranks
+from revformer.training.task import Task, loss_and_count
+
+
+class _Totals(NamedTuple):
+    """Sums over the micro-batches of a step."""
+
+    loss: Any = 0
+    terms: Any = 0
+    auxiliary: Any = 0  # each micro-batch's, times its count
+    n_auxiliary: Any = 0
+
+
+class Stepper:
+    """Holds what steps need on one rank: the wrapped model, the optimizers and the fp16 scaler."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        world: World,
+        config: TrainerConfig,
+        optim: OptimConfig,
+        make_optimizers: MakeOptimizers,
+        seed: int,
+    ) -> None:
+        self._model, self._task, self._world = model, task, world
+        self._config, self._optim, self._seed = config, optim, seed
+        self.precision = world.resolve_precision(config.precision)
+        self.parallel = ParallelModel(model.train(), world, config)
+        with world.autocast(self.precision):  # which tells an optimizer the run's precision
+            self.optimizers = Optimizers(model, make_optimizers)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
+        self.fraction_bits: int | None = None  # once the range of the streams has been widened
+
+    def upcoming(self, start: int) -> Iterator[range]:
+        """The examples of this rank's micro-batches, from step `start` to the end."""
+        for step in range(start, self._config.steps):
+            yield from (indices for _, indices, _ in self._deal(self._examples(step)))
+
+    def settle_buckets(self, step: int) -> None:
+        """DDP rearranges its buckets after one pass, and with them the order in which three or
+        more ranks add up. A throwaway pass keeps the first step after a restart like any other."""
+        if self.parallel.needs_every_parameter and self._world.size > 2:
+            start_over = self._mark()
+            with watching_range(self._model):
+                self._accumulate(step, range(1))
+            start_over()
+
+    def take(self, step: int, signals: StopSignals) -> tuple[dict[str, float], int]:
+        """Take the step after `step` finished ones.
+
+        Returns the row to log, and the number of a signal that any rank has received.
+        """
+        began = time.perf_counter()
+        row: dict[str, Any] = {}
+        redraw_features(self._model, step)
+        start_over = self._mark()
+        while True:
+            with watching_range(self._model) as watch:
+                own = self._accumulate(step, self._examples(step))
+            flags = watch.peak > 0, (received := signals.received) > 0, received
+            *sums, n_overflowed, n_stopping, signal_sum = self._world.sum([*own, *flags])
+            if not n_overflowed:
+                break
+            self.fraction_bits = widen_on_all_ranks(self._model, self._world, watch)
+            row["train/fraction_bits"] = self.fraction_bits
+            start_over()
+        totals = _Totals(*sums)
+        row = self._update(step, totals) | row
+        row["train/tokens_per_second"] = totals.terms / (time.perf_counter() - began)
+        row["train/peak_memory_mib"] = self._world.peak_memory() / 2**20
+        return row, round(signal_sum / max(n_stopping, 1))
+
+    def _examples(self, step: int) -> range:
+        return range(step * self._config.batch_size, (step + 1) * self._config.batch_size)
+
+    def _deal(self, examples: range) -> list[tuple[int, range, bool]]:
+        size = self._config.micro_batch_size
+        return list(self._world.deal(examples, size, self.parallel.is_sharded))
+
+    def _mark(self) -> Callable[[], None]:
+        """Returns a function that undoes the passes from here on: their gradients and buffers."""
+        before = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
+
+        @torch.no_grad()
+        def start_over() -> None:
+            self._model.zero_grad()
+            for name, buffer in self._model.named_buffers():
+                if name in before and buffer.shape == before[name].shape:
+                    buffer.copy_(before[name])
+
+        return start_over
+
+    def _accumulate(self, step: int, examples: range) -> _Totals:
+        """Run this rank's share of the examples forward and backward."""
+        world, parallel, shares = self._world, self.parallel, self._deal(examples)
+        nominal_count = self._config.batch_size * self._task.targets_per_example
+        totals = _Totals(*[torch.zeros((), dtype=torch.float64, device=world.device)] * 4)
+        for position, (number, indices, is_real) in enumerate(shares, 1):
+            torch.manual_seed(mix(self._seed, step, number))
+            batch = world.move(self._task.train_batch(indices))
+            is_last = position == len(shares)
+            with auxiliary_losses() as extra, parallel.accumulating(is_last, extra):
+                with world.autocast(self.precision):
+                    loss, count = loss_and_count(self._task, parallel.module, batch)
+                # An auxiliary loss is a mean, so it weighs as much as its micro-batch has terms.
+                auxiliary: Any = weighted_sum(extra) * count if extra else 0
+                objective = loss + auxiliary if extra else loss
+                if is_last:
+                    parallel.check_all_used(objective)
+                self.scaler.scale(objective * (is_real / nominal_count)).backward()
+            if is_real:
+                with torch.no_grad():
+                    pairs = zip(
+                        totals, (loss.reshape(()), count, auxiliary, len(extra)), strict=True
+                    )
+                    totals = _Totals(*(total + term for total, term in pairs))
+        return totals
+
+    def _update(self, step: int, totals: _Totals) -> dict[str, Any]:
+        count, clip = max(totals.terms, 1), self._optim.clip
+        loss, lr = totals.loss / count, self.optimizers.schedule(self._optim, step)
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        grads = [p.grad for p in self.optimizers.parameters if p.grad is not None]
+        # The true count is known only now, so the backward passes divided by a nominal one.
+        nominal_count = self._config.batch_size * self._task.targets_per_example
+        factor = self._world.size * nominal_count / count
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+        norm: Any = nn.utils.get_total_norm(dense)
+        norm = float(norm.full_tensor() if is_sharded(norm) else norm) * factor
+
+        is_finite = math.isfinite(loss) and math.isfinite(norm)
+        if is_finite:
+            factor *= min(1.0, clip / (norm + 1e-6)) if clip else 1.0
+            for grad in grads if factor != 1 else ():
+                grad.mul_(factor)
+            for optimizer in self.optimizers:
+                optimizer.step()
+        elif not (math.isfinite(loss) and self.scaler.get_scale() > 1):
+            raise diverged(step + 1, f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}")
+        self._model.zero_grad()
+
+        row = {"step": step + 1, "train/loss": loss, "train/lr": lr, "train/grad_norm": norm}
+        if totals.n_auxiliary:
+            row["train/auxiliary_loss"] = totals.auxiliary / count
+        if self.scaler.is_enabled():
+            row |= {
+                "train/loss_scale": self.scaler.get_scale(),
+                "train/skipped": int(not is_finite),
+            }
+            self.scaler.update()
+        return row
+
+
+def diverged(step: int, symptom: str) -> DivergedError:
+    return DivergedError(
+        f"Training diverged at step {step}: {symptom}. Earlier checkpoints are intact; "
+        "lower optim.lr or raise optim.warmup_steps."
+    )
