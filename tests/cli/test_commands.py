@@ -160,8 +160,8 @@ def test_running_out_of_memory_names_the_settings_that_could_be_the_cause(tmp_pa
 
     model = refusal("model.vocab_size=1000000000")
     assert re.match(r"error: The model does not fit.*model.vocab_size=1000000000", model)
-    batch = refusal("task=duplication", "data.seq_len=100000000")
-    assert re.match(r"error: Training ran out of memory.*data.seq_len=100000000", batch)
+    batch = refusal("trainer.batch_size=200000", "trainer.micro_batch_size=200000", "model.dim=128")
+    assert re.match(r"error: Training ran out of memory.*micro_batch_size=200000", batch)
 
 
 @pytest.mark.parametrize("directory", ["corpus.txt/run", "x" * 300], ids=["in a file", "too long"])

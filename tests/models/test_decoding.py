@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from revformer import FavorAttention, FullAttention, LocalAttention
 from revformer.errors import ConfigError
 from revformer.models.decoding import Sampling
 from tests.models.test_language_model import every_kind, small, tokens
@@ -82,3 +83,18 @@ def test_generation_passes_the_trained_length_or_says_why_not():
         small("lsh").generate([[1], []])
     with pytest.raises(ValueError, match="causal=False"):
         small("lsh", causal=False).generate([1])
+
+
+@pytest.mark.parametrize("parent", [FullAttention, LocalAttention, FavorAttention])
+def test_a_subclass_that_attends_in_its_own_way_does_not_decode_with_its_parents_cache(parent):
+    class Values(parent):
+        def attend(self, heads, mask, dropout):
+            return 5 * heads[-1].cumsum(2)
+
+    model, prompt = small("full").eval(), tokens(1, 5)
+    for block in model.stack.layers:
+        block.f.layer = Values(16, 2)
+    out = model.generate(prompt, 12, temperature=0)
+    assert out[0, 5:].tolist() == model(out)[0, 4:-1].argmax(-1).tolist()
+    with pytest.raises(ConfigError, match="declares can_slice"):
+        model.slice_len = 4

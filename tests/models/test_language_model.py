@@ -242,6 +242,19 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     assert out.mean() == pytest.approx(1, abs=0.005)
 
 
+def test_a_mask_of_zeros_and_ones_is_one_of_booleans():
+    model, x, mask = small("lsh").eval(), tokens(2, 9), torch.rand(2, 9) < 0.6
+    assert_equal(model(x, mask.long()), model(x, mask))
+
+
+def test_hooks_on_blocks_see_the_real_tokens_at_the_front_of_each_row():
+    model, x, seen = small("local").eval(), tokens(1, 9), []
+    model.stack.layers[0].register_forward_hook(lambda _, __, streams: seen.append(streams[0]))
+    model(x, torch.arange(9)[None] >= 4)
+    model(x[:, 4:])
+    torch.testing.assert_close(seen[0][:, :5], seen[1], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -257,6 +270,8 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
         (lambda: small("lsh")(tokens(1, 5) + 50), "vocab_size=50 allows 0 to 49"),
         (lambda: small("lsh")(tokens(5)), r"\[batch, length\]"),
         (lambda: small("lsh")(tokens(1, 5), torch.ones(1, 4).bool()), r"shape \(1, 5\)"),
+        (lambda: small("lsh")(tokens(1, 2), torch.tensor([[0, -10000]])), "the value -10000"),
+        (lambda: small("lsh")(tokens(1, 3), torch.tensor([[1, 1, 2]])), "the value 2"),
         (lambda: small("lsh")(tokens(1, 5), targets=tokens(1, 4)), "one target for each"),
     ],
 )

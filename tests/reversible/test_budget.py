@@ -39,6 +39,18 @@ def test_a_larger_budget_rewinds_fewer_sublayers():
     assert counts[0] == 12 > counts[1] > counts[2] > counts[3] == counts[4] == 0
 
 
+def test_a_budget_that_is_set_on_a_built_model_counts():
+    model = revformer.PerformerLM(dim=16, depth=4, heads=2, n_features=8, memory="auto")
+    tokens, counts = torch.randint(256, (2, 64)), []
+    for budget in "100kB", "1GB":
+        model.memory_budget = budget
+        counts.append(count_second_runs(model.stack.layers, model.embed(tokens)))
+    assert counts == [8, 0]
+    assert model.config.memory_budget == "1GB"
+    with pytest.raises(ConfigError, match="not a size"):
+        model.memory_budget = "plenty"
+
+
 @pytest.mark.parametrize("pattern", ["lsh", "favor"])
 def test_a_model_stays_within_its_budget_and_uses_much_of_it(pattern):
     tokens, sizes = torch.randint(256, (2, 512)), {"dim": 64, "depth": 8, "n_features": 16}

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from revformer.runs.sweep import claim_slot, list_jobs, run_job
+from tests.runs.test_own_parts import IMPORT, LAYERS
 from tests.tiny_runs import (
     assert_same_run,
     background,
@@ -85,6 +86,17 @@ def test_jobs_run_side_by_side_from_a_shipped_sweep_each_with_its_own_peak_memor
     jobs = list_jobs(tmp_path / "sweep")
     assert {job.state for job in jobs} == {"finished"}
     assert len({job.score for job in jobs}) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", "slurm_local"])
+def test_launched_jobs_find_own_parts_and_inherit_through_init_from(launcher, tmp_path):
+    first = train(tmp_path / "first", *LAYERS)
+    job = IMPORT, f"init_from={first}", "optim.lr=0", "hydra.sweep.dir=sweep"
+    command(
+        "revformer.train", "-m", *tiny(tmp_path, *job, f"hydra/launcher={launcher}"), cwd=tmp_path
+    )
+    assert [job.score for job in list_jobs(tmp_path / "sweep")] == column(first, "val/bpb")
 
 
 @pytest.mark.slow

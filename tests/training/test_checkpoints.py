@@ -156,6 +156,14 @@ def test_init_from_takes_the_weights_the_model_and_the_tokenizer_alone(tmp_path)
         train(tmp_path / "third", f"init_from={first}", "model.dim=32")
 
 
+def test_init_from_keeps_the_model_settings_that_nothing_spells_out_again(tmp_path):
+    first = train(tmp_path / "first", "task=mlm", "model.window=24", "model.n_hashes=3")
+    tuned = configure("+experiment=classification", f"init_from={first}", "model.dropout=0.3").model
+    assert (tuned.dim, tuned.window, tuned.n_hashes, tuned.dropout) == (16, 24, 3, 0.3)
+    other = configure("model=performer", f"init_from={first}").model
+    assert (other.pattern, other.window, other.causal) == (["favor", "local"], 24, True)
+
+
 def test_a_checkpoint_is_plain_data_with_a_version(tmp_path):
     (path,) = list_checkpoints(train(tmp_path / "run"))
     assert {file.suffix for file in path.iterdir()} == {".json", ".safetensors"}

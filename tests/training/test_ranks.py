@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+import revformer
 from revformer.training.checkpoints.format import list_checkpoints
 from tests.tiny_runs import (
     assert_same_run,
@@ -21,6 +22,7 @@ from tests.tiny_runs import (
     wait_for,
     weights,
 )
+from tests.training.regression import fit
 
 TWENTY = ["trainer.steps=20", "trainer.batch_size=10"]  # five micro-batches
 
@@ -47,19 +49,30 @@ def test_tied_layers_under_ddp_match_one_process(find_unused, tmp_path):
     torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
 
 
-def test_ranks_draw_different_data_and_masks(tmp_path, monkeypatch):
-    from revformer.runs.tasks.language import NextToken
+class Noting(revformer.Task):
+    """Each rank writes down its examples and its dropout masks."""
 
-    seen, loss = [], NextToken.loss
+    def __init__(self, folder):
+        self.folder = folder
 
-    def noting(self, model, batch):
-        seen.extend([torch.initial_seed(), str(batch["tokens"].tolist())] * model.training)
-        return loss(self, model, batch)
+    def train_batch(self, indices):
+        return [*indices]
 
-    # One process sees every rank's micro-batches, as the test above shows.
-    monkeypatch.setattr(NextToken, "loss", noting)
-    train(tmp_path / "run")
-    assert len(seen) == len(set(seen)) == 2 * 6 * 3
+    def loss(self, model, batch):
+        out = model(torch.ones(64))
+        with (self.folder / f"rank-{torch.distributed.get_rank()}").open("a") as file:
+            print(json.dumps([batch, (out == 0).tolist()]), file=file)
+        return out.sum(), 1
+
+
+def test_ranks_draw_different_data_and_masks(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Dropout(0.5))
+    fit(model, tmp_path / "run", Noting(tmp_path), nproc=2, batch_size=4)
+    notes = [(tmp_path / f"rank-{rank}").read_text().splitlines() for rank in range(2)]
+    assert [*map(len, notes)] == [4, 4]
+    examples, masks = zip(*map(json.loads, notes[0] + notes[1]), strict=True)
+    assert sorted(n for batch in examples for n in batch) == [*range(16)]
+    assert len(set(map(tuple, masks))) == 8
 
 
 def test_a_run_moves_between_numbers_of_ranks_and_between_ddp_and_fsdp(one_rank, tmp_path):

@@ -1,63 +1,24 @@
 """The trainer from Python, on a task of a user's own, against loops written by hand."""
 
 import copy
-import math
 
 import pytest
 import torch
 from torch import nn
 
 import revformer
-from revformer import OptimConfig, Task, Trainer, TrainerConfig
+from revformer import OptimConfig
 from revformer.errors import CheckpointError, ConfigError, DivergedError
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed.launch import RankError
 from revformer.training.optim.muon import Float32Muon
-from tests.support import Mlp, assert_equal, make_stack
-from tests.tiny_runs import column, weights
+from tests.support import assert_equal, write_tokenizer
+from tests.tiny_runs import column, train, weights
+from tests.training.regression import Regression, fit, make_model
 
 
-class Regression(Task):
-    """Example n has n % 5 real positions, so micro-batches hold different counts, at times none."""
-
-    def __init__(self, gain=1.0, spoilt_from=math.inf):
-        self.gain, self.spoilt_from = gain, spoilt_from
-
-    def train_batch(self, indices):
-        x = torch.stack([torch.arange(32.0).mul(n + 1).sin().view(4, 8) for n in indices])
-        real = torch.arange(4) < torch.tensor([n % 5 for n in indices])[:, None]
-        return x * (math.nan if indices[0] >= self.spoilt_from else 1), real
-
-    def loss(self, model, batch):
-        x, real = batch
-        return (model(x).float() - x.flip(-1))[real].square().sum() * self.gain, real.sum()
-
-    def val_size(self):
-        return 7
-
-    val_batch = train_batch
-
-
-def make_model():
-    return make_stack(2, lambda: Mlp(dropout=0))
-
-
-def fit(model, directory, task=None, optim=None, **options):
-    options = {
-        "steps": 4,
-        "batch_size": 6,
-        "log_every": 1,
-        "precision": "fp32",
-        "device": "cpu",
-    } | options
-    optim = optim or OptimConfig(
-        "adamw", 1e-2, weight_decay=0, clip=0.5, warmup_steps=0, decay_shape="constant"
-    )
-    return Trainer(model, task or Regression(), directory, TrainerConfig(**options), optim).fit()
-
-
-def by_hand(model):
-    task, losses, norms = Regression(), [], []
+def by_hand(model, task=None):
+    task, losses, norms = task or Regression(), [], []
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, (0.9, 0.95), weight_decay=0)
     for step in range(4):
         total, count = task.loss(model, task.train_batch(range(6 * step, 6 * step + 6)))
@@ -153,13 +114,25 @@ def test_the_learning_rate_warms_up_decays_and_stays(shape, middle):
     assert rates == pytest.approx([0.1, 1, middle, end, end])
 
 
-@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_gpu_follows_the_loop_by_hand(precision, tmp_path):
+def test_every_precision_follows_the_loop_by_hand(precision, device, tmp_path):
     model = make_model()
-    losses, _, _ = by_hand(copy.deepcopy(model))
-    fit(model, tmp_path, device="cuda", precision=precision, deterministic=True)
-    assert column(tmp_path)[0] == pytest.approx(losses[0], rel=0.02)
+    task = Regression(gain=2**-6)  # small enough for fp16 to skip no step
+    losses, norms, val_loss = by_hand(copy.deepcopy(model), task)
+    metrics = fit(model, tmp_path, task, device=device, precision=precision, deterministic=True)
+    tolerance = 1e-4 if precision == "fp32" else 0.02
+    assert [*column(tmp_path), metrics["loss"]] == pytest.approx([*losses, val_loss], rel=tolerance)
+    assert column(tmp_path, "train/grad_norm") == pytest.approx(norms, rel=tolerance)
+
+
+@pytest.mark.slow
+def test_compiled_sublayers_follow_the_eager_run(tmp_path):
+    same = "model.dropout=0", "model.attn_dropout=0", "model=performer"
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = train(tmp_path / "compiled", *same, "trainer.compile=true")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+    assert column(compiled) == pytest.approx(column(train(tmp_path / "eager", *same)), rel=1e-4)
 
 
 def test_muon_in_fp32_takes_the_steps_of_torchs_own_to_bf16_rounding():
@@ -184,3 +157,22 @@ def test_a_failing_sample_does_not_cost_the_checkpoint(tmp_path, capsys):
     fit(make_model(), tmp_path, task)
     assert list_checkpoints(tmp_path)
     assert "ZeroDivisionError" in capsys.readouterr().out
+
+
+def test_a_failing_validation_does_not_either_and_is_made_up_for(tmp_path):
+    task, model = Regression(), make_model()
+    task.measure = lambda model, batch: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        fit(copy.deepcopy(model), tmp_path / "run", task)
+    assert fit(make_model(), tmp_path / "run") == fit(model, tmp_path / "whole")
+
+
+def test_loading_into_a_given_model_attaches_the_tokenizer(tmp_path):
+    run = train(tmp_path / "run", f"data.tokenizer={write_tokenizer(tmp_path)}")
+    saved = revformer.load(run)
+    model = revformer.load(run, model=revformer.ReformerLM(**vars(saved.config)))
+    assert (
+        model.tokenizer.encode("the stream")
+        == saved.tokenizer.encode("the stream")
+        != [*b"the stream"]
+    )

@@ -36,8 +36,9 @@ def _as_row(line: bytes) -> dict[str, Any] | None:
 
 def _is_kept(line: bytes, start: int) -> bool:
     """Somebody else's lines stay. A row that a kill has cut short does not."""
-    row = _as_row(line)
-    return row["step"] <= start if row else line[:9] != b'{"step": '[: len(line)]
+    if row := _as_row(line):
+        return row["step"] <= start
+    return line.endswith(b"}") or line[:9] != b'{"step": '[: len(line)]
 
 
 def printable(text: str) -> str:

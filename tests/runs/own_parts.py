@@ -1,0 +1,56 @@
+"""A user's module, with a part of each kind. It uses public names only."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import revformer
+
+
+@revformer.register("attention", "running_mean")
+class RunningMean(nn.Module):
+    def __init__(self, config, index):
+        super().__init__()
+        self.mix, self.gain = nn.Linear(config.dim, config.dim), config.options["gain"]
+
+    def forward(self, x, mask=None):
+        return self.gain * self.mix(x).cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None]
+
+
+@revformer.register("feed_forward", "shifted")
+class Shifted(nn.Module):
+    """Looks at the token before, so it is not position-wise."""
+
+    def __init__(self, config, index):
+        super().__init__()
+        self.mix = nn.Linear(config.dim, config.dim)
+
+    def forward(self, x):
+        return self.mix(x + F.pad(x, (0, 0, 1, -1))).tanh()
+
+
+@revformer.register("optimizer", "sgd")
+def sgd(model, config):
+    return torch.optim.SGD(model.parameters(), config.lr, config.options.get("momentum", 0.9))
+
+
+class Bigram(nn.Embedding):
+    def generate(self, prompt, max_new_tokens, temperature):
+        for _ in range(max_new_tokens):
+            prompt = torch.cat([prompt, self(prompt[:, -1:]).argmax(-1)], 1)
+        return prompt
+
+
+@revformer.register("task", "alphabet")
+class Alphabet(revformer.DatasetTask):
+    def __init__(self, config):
+        pairs = [(letter, letter + 1) for letter in range(ord("a"), ord("g"))]
+        super().__init__(pairs, pairs, cross_entropy)
+
+    @staticmethod
+    def build_model(config):
+        return Bigram(128, 128)
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[0])
