@@ -4,7 +4,7 @@ import revformer
 from revformer.runs.config import RULES
 from tests.tiny_runs import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def test_every_setting_and_public_name_is_documented():

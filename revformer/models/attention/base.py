@@ -21,7 +21,7 @@ class SelfAttention(nn.Module):
 
     Args:
         head_dim: `dim // heads` by default.
-        rotary: Whether queries and keys carry rotary positions.
+        rotary: Whether queries and keys get rotary positions.
         conv_taps: The width of a depthwise convolution before the projections; 0 for none.
 
     A kind defines `attend`. It has a cache if it also defines `remember` or `attend_next`, and
