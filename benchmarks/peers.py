@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from revformer import ReformerLM
+from revformer import ReformerLM, ReversibleBlock, ReversibleSequence
 
 
 def require(*packages: str) -> None:
@@ -83,19 +83,27 @@ def transformers_reformer(dim: int, depth: int, heads: int, length: int) -> Peer
     return Peer(ReformerModelWithLMHead(config), 64, lambda out: out.logits)
 
 
+class _Attention(nn.Module):
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norm = heads, nn.LayerNorm(dim)
+        self.qkv, self.out = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+
 class _Block(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
-        self.qkv = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim, bias=False))
-        self.out = nn.Linear(dim, dim, bias=False)
+        self.attention = _Attention(dim, heads)
         up, down = nn.Linear(dim, 4 * dim, bias=False), nn.Linear(4 * dim, dim, bias=False)
         self.feed_forward = nn.Sequential(nn.LayerNorm(dim), up, nn.GELU(), down)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        x = x + self.attention(x)
         return x + self.feed_forward(x)
 
 
@@ -107,9 +115,19 @@ class _Checkpointed(_Block):
 def fused_attention(dim: int, depth: int, heads: int, length: int, checkpointed: bool) -> Peer:
     """What plain PyTorch offers: a pre-norm Transformer on `scaled_dot_product_attention`."""
     blocks = [(_Checkpointed if checkpointed else _Block)(dim, heads) for _ in range(depth)]
-    return Peer(
-        nn.Sequential(nn.Embedding(256, dim), *blocks, nn.LayerNorm(dim), nn.Linear(dim, 256))
-    )
+    return _language_model(dim, *blocks)
+
+
+def reversible_fused_attention(dim: int, depth: int, heads: int) -> Peer:
+    """The same sublayers on our engine."""
+    blocks = (_Block(dim, heads) for _ in range(depth))
+    stack = ReversibleSequence(ReversibleBlock(b.attention, b.feed_forward) for b in blocks)
+    return _language_model(dim, stack)
+
+
+def _language_model(dim: int, *body: nn.Module) -> Peer:
+    ends = nn.LayerNorm(dim), nn.Linear(dim, 256)
+    return Peer(nn.Sequential(nn.Embedding(256, dim), *body, *ends))
 
 
 class _OneStream(nn.ModuleList):
