@@ -48,6 +48,11 @@ def can_skip_sync(ddp: DistributedDataParallel) -> bool:
     return not ddp.static_graph or getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
 
 
+def end_workers(batches: Any) -> None:
+    """Of the iterator of a `DataLoader`."""
+    batches._shutdown_workers()
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     shared = nn.modules.module
     own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)

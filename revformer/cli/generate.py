@@ -93,9 +93,13 @@ def _ask_own_model(model: Any, flags: argparse.Namespace, device: torch.device) 
         ) from None
     torch.manual_seed(torch.seed() if flags.seed is None else flags.seed % 2**64)
     with torch.no_grad():
-        tokens = model.generate(*arguments, **options)[0, len(prompt) :]
+        row = model.generate(*arguments, **options)[0]
+    if row[: len(prompt)].tolist() != prompt:
+        raise ConfigError(
+            f"{type(model).__name__}.generate must return the prompt followed by the new tokens."
+        )
     sys.stdout.write(printable(flags.prompt))
-    _print(model.tokenizer, prompt, tokens, flags.stop_token)
+    _print(model.tokenizer, prompt, row[len(prompt) :], flags.stop_token)
 
 
 def _translate(model: EncoderDecoder, flags: argparse.Namespace, sampling: Sampling) -> None:

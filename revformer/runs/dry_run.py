@@ -119,12 +119,21 @@ class _Probe:
     precision: str
     copies: list[float] = field(default_factory=list)  # of its weights that each optimizer keeps
     is_linear: bool = True  # whether the time is, in the length
+    has_depth: bool = True  # whether model.depth is known to count its layers
 
     def count_state(self, settings: ModelConfig) -> tuple[int, int]:
         """The parameters, and the bytes of them, their gradients and the optimizers' state."""
-        with torch.device("meta"):
-            model = construct_model(replace(self.config, model=settings))
-        for stack in (module for module in model.modules() if isinstance(module, Stack)):
+        try:
+            with torch.device("meta"):
+                model = construct_model(replace(self.config, model=settings))
+        except RuntimeError as error:
+            raise ConfigError(
+                f"A dry run builds the model without values, which failed ({error}); create the "
+                'tensors that a constructor reads with device="cpu", or try trainer.steps=1.'
+            ) from error
+        stacks = [module for module in model.modules() if isinstance(module, Stack)]
+        self.has_depth = bool(stacks)
+        for stack in stacks:
             if stack.positions:
                 stack.positions.check_length(self.config.data.seq_len)
         size = sum(parameter.nbytes for parameter in model.parameters())
@@ -162,7 +171,7 @@ class _Probe:
 
     def _at_depth(self, memory: str, batch: int, length: int) -> np.ndarray:
         depth, period = self.config.model.depth, len(self.config.model.pattern)
-        if depth <= 3 * period:
+        if depth <= 3 * period or not self.has_depth:
             return self._measure(memory, batch, length, depth)
         one, two = (self._measure(memory, batch, length, n * period) for n in (1, 2))
         growth = np.maximum(two - one, [0, two[1] / 4, 0])  # noise must not make layers free

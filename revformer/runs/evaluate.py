@@ -83,12 +83,18 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
         scoring = Scoring(split if can_choose else "val", options.tokens, options.stride)
         return construct_task(changed, saved_tokenizer(checkpoint), scoring), scoring.split
 
+    def is_known(found: tuple[OpenTask, str], **changes: Any) -> bool:
+        """A user's fingerprint may cover the scored examples, and then only "val" can match."""
+        if found[0].task.fingerprint != checkpoint.fingerprint and found[1] != "val":
+            found = open_split("val", **changes)
+        return found[0].task.fingerprint == checkpoint.fingerprint
+
     if options.data is None:
         try:
             found = open_split(options.split or "val")
         except DataError as error:
             raise DataError(f"{error} (If the corpus has moved, name it with --data.)") from None
-        if found[0].task.fingerprint != checkpoint.fingerprint:
+        if not is_known(found):
             raise DataError(
                 f"The corpus has changed since {checkpoint.path} was saved; to score it as it is "
                 "now, name it with --data."
@@ -97,7 +103,7 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
     # The training corpus at a new place is read and split as in training.
     with suppress(DataError):
         moved = open_split(options.split or "val", path=options.data)
-        if moved[0].task.fingerprint == checkpoint.fingerprint:
+        if is_known(moved, path=options.data):
             return moved
     form = "bytes" if data.format == "bytes" else "auto"
     other = {"val_path": None, "encoding": options.encoding, "format": form}

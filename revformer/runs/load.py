@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from revformer.data.sampling import mix
 from revformer.data.tokenizer import FileTokenizer, Tokenizer
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import construct_model
@@ -39,7 +40,8 @@ def restore_model(checkpoint: Checkpoint, config: RunConfig) -> Any:
     if checkpoint.fraction_bits is not None:  # so that the model's own config tells the truth
         bits = min(checkpoint.fraction_bits, config.model.fraction_bits)
         config = replace(config, model=replace(config.model, fraction_bits=bits))
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]):  # seeded as in training, for tensors that are not saved
+        torch.default_generator.manual_seed(mix(config.seed))
         return _restore(construct_model(config), checkpoint)
 
 

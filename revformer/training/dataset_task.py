@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from revformer.data.sampling import mix, shuffled
 from revformer.errors import DataError, InputTypeError, require_at_least, require_at_most
 from revformer.reversible.replay.repetition import sample
-from revformer.torch_private import tree_leaves
+from revformer.torch_private import end_workers, tree_leaves
 from revformer.training.distributed.signals import STOP_SIGNALS
 from revformer.training.task import Task
 
@@ -58,7 +58,7 @@ class DatasetTask(Task):
         self._val, self._loss = _Batches(val, collate or default_collate, seed=None), loss
         if fingerprint is None:
             fingerprint = f"{self._train.digest()}-{self._val.digest()}"
-        self.fingerprint = fingerprint
+        self.fingerprint = str(fingerprint)
 
     def train_batch(self, indices: range) -> Any:
         return self._loader.get(indices) if self._loader else self._train[indices]
@@ -79,7 +79,9 @@ class DatasetTask(Task):
         try:
             yield
         finally:
-            self._loader = None  # which ends the workers
+            if self._loader:
+                self._loader.close()
+            self._loader = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,10 @@ class _Loader:
             return self._batches[places]
         self._next = next(self._upcoming, None)
         return next(self._loaded)
+
+    def close(self) -> None:
+        """A traceback may keep the loader alive, and its workers ignore the signal at exit."""
+        end_workers(self._loaded)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -23,12 +23,14 @@ from revformer.training.checkpoints.format import (
     OPTIMIZER,
     TOKENIZER,
     Checkpoint,
+    as_json,
     checkpoint_path,
     find_checkpoint,
     list_checkpoints,
 )
 from revformer.training.checkpoints.identity import (
     identify,
+    identify_optimizers,
     require_same_data,
     require_same_parts,
     require_same_settings,
@@ -123,6 +125,8 @@ class Trainer:
         """Nothing in the directory changes before it is known to be this run's."""
         world, is_named = self._world, resume is not None
         self._identity = self._identify()
+        model_tensors(self.model)  # these two refuse what could not be saved
+        self._describe()
         self._validation = {
             "eval_tokens": self.config.eval_tokens,
             "examples": self.task.val_size(),
@@ -151,11 +155,11 @@ class Trainer:
         make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
         parts = self.model, self.task, world, self.config, self.optim
         self._stepper = stepper = Stepper(*parts, make, self.seed)
-        # The settings do not tell apart two runs whose own optimizers have other rates.
-        rates = [str(group.get("lr")) for group in stepper.optimizers.as_built]
-        self._rates = {"optimizers.lr": ", ".join(rates) if self._make_optimizers else "optim.lr"}
+        self._optimizer_identity = {"optimizers": "own" if self._make_optimizers else "optim.name"}
+        if self._make_optimizers:  # the config says nothing of them
+            self._optimizer_identity |= identify_optimizers(stepper.optimizers.as_built)
         if start:
-            require_same_parts(start, {} if is_named else self._rates, is_named)
+            require_same_parts(start, {} if is_named else self._optimizer_identity, is_named)
             load_optimizers(self.model, stepper.optimizers, start)
             stepper.fraction_bits = start.fraction_bits
             if start.scaler:
@@ -272,7 +276,7 @@ class Trainer:
                 step=self._step,
                 config=self._describe(),
                 fingerprint=self.task.fingerprint,
-                identity=identity | self._rates,
+                identity=identity | self._optimizer_identity,
                 scaler=stepper.scaler.state_dict(),
                 optimizer=optimizer,
                 fraction_bits=stepper.fraction_bits,
@@ -288,12 +292,9 @@ class Trainer:
         return {"source": "Python"} | identify(self.model, self.task)
 
     def _describe(self) -> dict[str, Any]:
-        return self._settings | {
-            "trainer": asdict(self.config),
-            "optim": asdict(self.optim),
-            "wandb": asdict(self._wandb),
-            "seed": self.seed,
-        }
+        sections = {"trainer": self.config, "optim": self.optim, "wandb": self._wandb}
+        own = {name: asdict(section) for name, section in sections.items()}
+        return as_json(self._settings | own | {"seed": self.seed})
 
     def _warn_of_unread_options(self) -> None:
         if unread := ", ".join(unread_options(self._run_config or self.optim)):

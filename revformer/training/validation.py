@@ -11,6 +11,7 @@ from revformer.reversible.widening import (
     keeping_range,
     watching_range,
 )
+from revformer.training.checkpoints.format import as_json
 from revformer.training.distributed.world import World
 from revformer.training.overflow import widen_on_all_ranks
 from revformer.training.task import Task
@@ -38,7 +39,8 @@ def validate(
             if widen_on_all_ranks(model, world, watch) is None:
                 break
     batches = [totals for part in world.gather(measured) for totals in part]
-    return task.metrics({key: _sum([batch[key] for batch in batches]) for key in batches[0]})
+    sums = {key: _sum([batch[key] for batch in batches]) for key in batches[0]}
+    return as_json(task.metrics(sums))
 
 
 def _sum(values: list[float]) -> float:

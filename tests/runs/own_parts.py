@@ -1,5 +1,6 @@
 """A user's module, with a part of each kind. It uses public names only."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -24,9 +25,10 @@ class Shifted(nn.Module):
     def __init__(self, config, index):
         super().__init__()
         self.mix = nn.Linear(config.dim, config.dim)
+        self.register_buffer("fixed", torch.randn(config.dim), persistent=False)
 
     def forward(self, x):
-        return self.mix(x + F.pad(x, (0, 0, 1, -1))).tanh()
+        return self.mix(x + self.fixed * F.pad(x, (0, 0, 1, -1))).tanh()
 
 
 @revformer.register("optimizer", "sgd")
@@ -46,10 +48,22 @@ class Alphabet(revformer.DatasetTask):
     def __init__(self, config):
         pairs = [(letter, letter + 1) for letter in range(ord("a"), ord("g"))]
         super().__init__(pairs, pairs, cross_entropy)
+        config.task.options["size"] = np.int64(128)
+
+    def metrics(self, totals):
+        return super().metrics(totals) | {"count": np.float32(totals["count"])}
 
     @staticmethod
     def build_model(config):
-        return Bigram(128, 128)
+        return Bigram(config.task.options["size"], 128)
+
+
+@revformer.register("task", "halves")
+class Halves(Alphabet):
+    def __init__(self, config, scoring):
+        scored = {"val": [(1, 2)], "test": [(3, 4), (5, 6)]}[scoring.split]
+        revformer.DatasetTask.__init__(self, [(1, 2)], scored, cross_entropy)
+        config.task.options["size"] = 8
 
 
 def cross_entropy(model, batch):

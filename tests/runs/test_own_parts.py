@@ -83,6 +83,11 @@ def test_an_own_task_sweeps_and_its_model_of_any_class_loads_and_generates(tmp_p
         evaluate(best.directory, EvaluationOptions(split="test"))
 
 
+def test_an_own_task_that_takes_scoring_is_evaluated_on_another_split(tmp_path):
+    run = train(tmp_path / "run", IMPORT, "task.name=halves")
+    assert evaluate(run, EvaluationOptions(split="test"))["count"] == 2
+
+
 def test_a_dry_run_measures_own_layers_and_tells_an_own_task_what_it_lacks(tmp_path):
     expected = estimate(configure(*tiny(tmp_path, *LAYERS)))
     assert expected.state == 12 * expected.parameters  # weights, gradients and one momentum

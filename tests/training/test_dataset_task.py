@@ -1,7 +1,9 @@
 import copy
+import multiprocessing
 import os
 import random
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -104,3 +106,26 @@ def test_changed_examples_are_noticed(tmp_path):
 def test_mistakes_are_explained(train, loss, message, tmp_path):
     with pytest.raises(RevformerError, match=message):
         fit(make_model(), tmp_path, DatasetTask(train, None, loss))
+
+
+class Broken(Augmented):
+    def __getitem__(self, index):
+        return 1 / 0
+
+
+def test_an_error_in_a_worker_leaves_none_running(tmp_path):
+    before = set(multiprocessing.active_children())
+    with pytest.raises(ZeroDivisionError) as caught:  # which keeps the traceback alive
+        fit(make_model(), tmp_path, DatasetTask(Broken(), None, squared, workers=1, fingerprint=""))
+    assert "worker" in str(caught.value)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def scaled(model, batch, gain):
+    return gain * model(batch["x"]).sum(), 1
+
+
+def test_another_loss_is_another_run(tmp_path):
+    fit(make_model(), tmp_path, DatasetTask(Augmented(), None, partial(scaled, gain=1)))
+    with pytest.raises(CheckpointError, match=r"partial\(scaled, gain=1\)"):
+        fit(make_model(), tmp_path, DatasetTask(Augmented(), None, partial(scaled, gain=2)))

@@ -1,6 +1,7 @@
 """Users' own optimizers, against loops written by hand."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -32,7 +33,10 @@ class Bookkeeping(torch.optim.Optimizer):
             for p in group["params"]:
                 state = self.state[p]
                 state["norms"] = [*state.get("norms", []), float(p.grad.norm()) + 0.1]
-                earlier = state.get("nest", {7: (0,)})[7][0]
+                state["count"] = state.get("count", torch.tensor(2**40)) + 1
+                state["name"] = state.get("name", "") + "x"
+                earlier = state.get("nest", {7: (0,)})[7][0] * (state["count"] % 3)
+                earlier = earlier / len(state["name"])
                 state["nest"] = {7: (p.grad.clone(),)}
                 p -= group["lr"] * (p.grad + earlier) * group["calls"] / sum(state["norms"])
 
@@ -80,9 +84,14 @@ def test_parameters_that_no_optimizer_holds_stay_as_they_are(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "other", [lambda p: torch.optim.SGD(p, 0.2), lambda p: torch.optim.RMSprop(p, 0.1)]
+    "other",
+    [
+        partial(torch.optim.SGD, lr=0.2),
+        partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+        partial(torch.optim.RMSprop, lr=0.1),
+    ],
 )
-def test_another_rate_or_optimizer_is_another_run(other, tmp_path):
+def test_another_setting_or_optimizer_is_another_run(other, tmp_path):
     fit(make_model(), tmp_path, optimizers=lambda model: torch.optim.SGD(model.parameters(), 0.1))
     with pytest.raises(CheckpointError, match="belongs to a run with"):
         fit(make_model(), tmp_path, optimizers=lambda model: other(model.parameters()))

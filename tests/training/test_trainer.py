@@ -176,3 +176,23 @@ def test_loading_into_a_given_model_attaches_the_tokenizer(tmp_path):
         == saved.tokenizer.encode("the stream")
         != [*b"the stream"]
     )
+
+
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return copy.copy(self.extra)
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+def test_extra_state_is_saved_if_a_tensor_and_otherwise_refused_before_training(tmp_path):
+    model = WithExtraState(8, 8)
+    model.extra = torch.arange(3)
+    fit(model, tmp_path / "run")
+    model.extra = torch.zeros(3)
+    assert revformer.load(tmp_path / "run", model=model).extra.tolist() == [0, 1, 2]
+    model.extra = {"a": 1}
+    with pytest.raises(revformer.RevformerError, match="_extra_state is a dict"):
+        fit(model, tmp_path / "other")
+    assert not (tmp_path / "other").exists()

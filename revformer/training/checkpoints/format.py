@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from revformer.errors import CheckpointError
+from revformer.errors import CheckpointError, InputTypeError
 from revformer.training.checkpoints.files import sync, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -119,6 +120,22 @@ class Checkpoint:
         return load_file(self.path / name)
 
 
+def as_json(values: Any) -> Any:
+    """As they come back from a checkpoint: arrays as numbers or lists, and paths as text."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if not hasattr(value, "tolist"):
+            raise InputTypeError(
+                f"A {type(value).__name__} cannot be saved with a run; make settings and metrics "
+                "of numbers, strings, lists and dicts."
+            )
+        return value.tolist()
+
+    return json.loads(json.dumps(values, default=convert))
+
+
 def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
 
@@ -184,7 +201,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _manifest_text(manifest: dict[str, Any]) -> str:
-    manifest = json.loads(json.dumps(manifest))
+    manifest = as_json(manifest)
     return json.dumps({"format": FORMAT, **manifest, "sha256": _digest_of(manifest)}, indent=2)
 
 

@@ -1,11 +1,11 @@
 """Whether a checkpoint belongs to the run that is about to continue from it."""
 
-import json
 import logging
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from inspect import isroutine
 from typing import Any
 
@@ -41,9 +41,19 @@ def identify(model: nn.Module, task: object) -> dict[str, str]:
     for name, module in modules.items():
         public = {k: v for k, v in vars(module).items() if k[0] != "_" and k not in _FREE}
         note(re.sub(r"\.\d+\b", ".*", name), module, public)
-    note("task", task, vars(task))
+    note("task", task, {k: v for k, v in vars(task).items() if k[0] != "_" or callable(v)})
     return {
         key: ", ".join(texts if len(set(texts)) > 1 else texts[:1]) for key, texts in found.items()
+    }
+
+
+def identify_optimizers(groups: list[dict[str, Any]]) -> dict[str, str]:
+    """The plain settings of each group, such as its rate."""
+    return {
+        f"optimizers.{number}.{name}": text
+        for number, group in enumerate(groups)
+        for name, value in group.items()
+        if (text := _plain_text(value)) is not None
     }
 
 
@@ -76,7 +86,7 @@ def require_same_data(checkpoint: Checkpoint, fingerprint: str) -> None:
 def _changed_settings(
     saved: dict[str, Any], settings: dict[str, Any], rules: Mapping[str, Rules], is_named: bool
 ) -> Iterator[str]:
-    before, now = flatten(saved, rules), flatten(json.loads(json.dumps(settings)), rules)
+    before, now = flatten(saved, rules), flatten(settings, rules)
     before = {key: r.default for key, r in rules.items() if r.is_recent} | before
     for key, value in before.items():
         if now.get(key, value) == value or (key, now[key]) == ("optim.decay_steps", None):
@@ -106,6 +116,10 @@ def _plain_text(value: Any) -> str | None:
     """None for what is not plain, and for paths, since files may move."""
     if isroutine(value):
         return value.__name__
+    if isinstance(value, partial):
+        named = [f"{name}={_plain_text(x)}" for name, x in sorted(value.keywords.items())]
+        parts = [str(_plain_text(x)) for x in (value.func, *value.args)]
+        return f"partial({', '.join(parts + named)})"
     items = value if isinstance(value, tuple | list) and 0 < len(value) <= 16 else [value]
     if not all(type(item) in (bool, int, float, str, type(None)) for item in items):
         return None

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from revformer.errors import CheckpointError
+from revformer.torch_private import tree_map
 from revformer.training.checkpoints.format import OPTIMIZER, Checkpoint
 from revformer.training.checkpoints.tensors import model_tensors, shard_like
 from revformer.training.optim.optimizers import Optimizers
@@ -71,6 +72,17 @@ def load_optimizers(model: nn.Module, optimizers: Optimizers, checkpoint: Checkp
         groups = optimizer.state_dict()["param_groups"]
         whole["param_groups"] = [g | _decode(next(written, {"dict": []}), tensors) for g in groups]
         optimizer.load_state_dict(whole)
+        for index, parameter in enumerate(_parameters(optimizer)):
+            for key, value in whole["state"].get(index, {}).items():
+                state = optimizer.state[parameter]
+                state[key] = tree_map(_uncast, state[key], value)
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    """Torch gives state the dtype of its parameter, and takes a string for a sequence."""
+    if not isinstance(saved, Tensor):
+        return saved
+    return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.errors import CheckpointError
+from revformer.errors import CheckpointError, InputTypeError
 from revformer.reversible.widening import widen
 from revformer.torch_private import is_sharded, uncompiled_name
 from revformer.training.checkpoints.format import MODEL, Checkpoint
@@ -14,7 +14,17 @@ from revformer.training.checkpoints.format import MODEL, Checkpoint
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers. One that is tied stands once, under its first name."""
-    unique = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
+    return _distinct(model.state_dict(keep_vars=True))
+
+
+def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
+    for name, value in state.items():
+        if not isinstance(value, Tensor):
+            raise InputTypeError(
+                f"The model's {name} is a {type(value).__name__}, but a checkpoint holds only "
+                "tensors; keep that state in a tensor."
+            )
+    unique = {id(tensor): (name, tensor) for name, tensor in reversed(state.items())}
     return {uncompiled_name(name): tensor for name, tensor in reversed(unique.values())}
 
 
@@ -37,7 +47,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 def load_model(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
     """Load into a model that is not sharded yet."""
-    own = model_tensors(model)
+    own = _distinct(state := model.state_dict(keep_vars=True))
     for name in sorted(own.keys() | tensors.keys()):
         saved, wanted = (tuple(t[name].shape) if name in t else "absent" for t in (tensors, own))
         if saved != wanted:
@@ -46,7 +56,6 @@ def load_model(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> 
                 "Use the model settings that it was trained with."
             )
     names = {id(tensor): name for name, tensor in own.items()}
-    state = model.state_dict(keep_vars=True)
     model.load_state_dict({key: tensors[names[id(tensor)]] for key, tensor in state.items()})
 
 
