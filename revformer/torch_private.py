@@ -6,12 +6,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
+    "FakeTensor",
     "NormWithStatistics",
     "TorchDispatchMode",
     "tree_flatten",
@@ -20,12 +22,15 @@ __all__ = [
     "tree_unflatten",
 ]
 
+_CPU = torch.device("cpu")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 # A module's own parameters and buffers by name: the live dicts, which the engine swaps things into.
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+# The tensor that a view looks into, or None.
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 
 def backward_id() -> int | None:
@@ -77,12 +82,80 @@ def storages_in(nest: object) -> dict[int, torch.UntypedStorage]:
 
 def version(tensor: Tensor) -> int:
     """The count of in-place changes, which inference tensors do not keep."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
-def is_view_of_leaf(tensor: Tensor) -> bool:
-    """Such as the transposed weight that a linear layer saves."""
-    return tensor._base is not None and tensor._base.is_leaf
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()` in another order, at a tenth of the cost."""
+    found: list[Any] = [module]
+    seen = {id(module), id(None)}
+    for parent in found:
+        for child in parent._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def attention_flags() -> tuple[bool, ...]:
+    """Which kernels `scaled_dot_product_attention` may choose, on the CPU too."""
+    return (
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+    )
+
+
+def set_attention_flags(math: bool, flash: bool, efficient: bool, cudnn: bool) -> None:
+    torch.backends.cuda.enable_math_sdp(math)
+    torch.backends.cuda.enable_flash_sdp(flash)
+    torch.backends.cuda.enable_mem_efficient_sdp(efficient)
+    torch.backends.cuda.enable_cudnn_sdp(cudnn)
+
+
+def default_device() -> torch.device:
+    """`torch.get_default_device`, which is slow, only where one may have been set."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
+
+
+def fake_mode() -> object | None:
+    """The active `FakeTensorMode`, under which tensors have no values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_observed() -> bool:
+    """Whether the profiler or a dispatch mode, such as a FLOP counter, is looking at operators."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._autograd._profiler_enabled()
+
+
+def is_traced() -> bool:
+    """Whether `torch.export`, `torch.jit.trace` or a transform of `torch.func` is running.
+
+    These get PyTorch's own operators only, and no decision that depends on a value or a length.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    is_transformed = torch._C._are_functorch_transforms_active()
+    return is_transformed or torch._C._is_tracing() or torch.compiler.is_exporting()
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its second of imports."""
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python wrapper that serves `torch.func`."""
+    return cast(Any, super(torch.autograd.Function, function)).apply
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
 def is_sharded(tensor: object) -> bool:

@@ -9,19 +9,49 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
 logger = logging.getLogger(__name__)
 
 _FLAGS = "-O3 -std=c++17 -shared -fPIC -march=native -fopenmp -fno-math-errno -fno-trapping-math"
+_C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 
 
 def load_library(source: Path, with_torch: bool = False) -> ctypes.CDLL | None:
     """Build `source` for this processor, into the user's cache. None without a compiler."""
-    return None if os.environ.get("REVFORMER_KERNELS") == "0" else _load(source, with_torch)
+    return _load(source, with_torch) if kernels_are_on() else None
+
+
+def kernels_are_on() -> bool:
+    return os.environ.get("REVFORMER_KERNELS") != "0"
+
+
+class CppFunction:
+    """A function in `source`, which is built when it is first needed.
+
+    `signature` has a letter for each argument: p for a pointer, i for int64_t and d for double.
+    """
+
+    def __init__(self, source: Path, name: str, signature: str) -> None:
+        self._source, self._name, self._signature = source, name, signature
+
+    def is_available(self) -> bool:
+        return self._function is not None
+
+    def __call__(self, *arguments: Any) -> int:
+        return self._function(*arguments)
+
+    @cached_property
+    def _function(self) -> Any:
+        if (library := _load(self._source, False)) is None:
+            return None
+        function = getattr(library, self._name)
+        function.argtypes = [_C_TYPES[letter] for letter in self._signature]
+        return function
 
 
 @cache

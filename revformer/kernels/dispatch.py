@@ -6,13 +6,54 @@ import logging
 import os
 import shutil
 from functools import cache
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from revformer.kernels.build import kernels_are_on
+from revformer.torch_private import FakeTensor, constant_when_compiled, is_traced
+
 logger = logging.getLogger(__name__)
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
+_TYPES = Tensor, torch.nn.Parameter, FakeTensor
+
+
+class Backends:
+    """The compiled forms of one operation: the modules `cpu` and `gpu` of its package."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+
+    def take(self, *tensors: Tensor) -> bool:
+        """Whether a kernel can read these: floats of no subclass, on one device that it runs on."""
+        device = tensors[0].device
+        for x in tensors:
+            if type(x) not in _TYPES or x.dtype not in _DTYPES or x.device != device:
+                return False
+        return not is_traced() and _runs_on(self._package, device)
+
+    def on(self, device: torch.device) -> Any:
+        return _backend(self._package, device)
+
+
+@constant_when_compiled
+def _runs_on(package: str, device: torch.device) -> bool:
+    return kernels_are_on() and _backend(package, device) is not None
+
+
+@cache
+def _backend(package: str, device: torch.device) -> ModuleType | None:
+    is_interpreted = device.type == "cpu" and _triton_is_interpreted()
+    if is_interpreted or device.type == "cuda":
+        has_kernel = importlib.util.find_spec(f"{package}.gpu")
+        if has_kernel and (is_interpreted or _has_triton(device)):
+            return importlib.import_module(f"{package}.gpu")
+    if device.type == "cpu" and (cpu := importlib.import_module(f"{package}.cpu")).is_available():
+        return cpu
+    return None
 
 
 def are_ordinary(*tensors: Tensor) -> bool:

@@ -28,3 +28,15 @@ def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
     shape = [1] * x.dim()
     shape[0], shape[dim] = rows.shape
     return rows.reshape(shape)
+
+
+def as_read(x: Tensor) -> Tensor:
+    """In one of the two dtypes that the C++ kernels read."""
+    return x if x.dtype == torch.float32 or x.dtype == torch.bfloat16 else x.float()
+
+
+def sheets_of(x: Tensor) -> tuple[int, int, int, int]:
+    """Of the matrices in the last two dimensions: their count, distance, rows and columns."""
+    *_, rows, columns = x.shape
+    distance = rows * columns if x.is_contiguous() else x.view(-1, rows, columns).stride(0)
+    return x.numel() // (rows * columns), distance, rows, columns

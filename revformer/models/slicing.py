@@ -18,6 +18,7 @@ from revformer.errors import ConfigError, ReplayError
 from revformer.models.caches import Carry
 from revformer.models.token_model import IGNORED, checked_targets, reduce
 from revformer.reversible.auxiliary import count_auxiliary_losses
+from revformer.reversible.guards import check
 from revformer.reversible.replay.recording import RandomState, Recording
 from revformer.reversible.snapshots import Snapshots
 from revformer.torch_private import (
@@ -130,12 +131,16 @@ class _SlicedLoss(torch.autograd.Function):
             totals = [*map(_collect, totals, weights)]
         # Not to the bit: with gradients on, PyTorch may pick kernels that round otherwise.
         tolerance = 2e-3 if ctx.is_coarse else 1e-5
-        if not torch.allclose(repeated, losses, tolerance, tolerance, equal_nan=True):
-            raise ReplayError(
-                "A slice gave another loss in the backward pass, so its gradients are wrong. Draw "
-                "random numbers from torch's default generator, and keep hooks until backward."
-            )
+        is_same = repeated.isclose(losses, tolerance, tolerance, equal_nan=True)
+        check(~is_same, _another_loss, slices.model.stack.layers._watch)
         return None, *totals
+
+
+def _another_loss(_: list[bool]) -> ReplayError:
+    return ReplayError(
+        "A slice gave another loss in the backward pass, so its gradients are wrong. Draw "
+        "random numbers from torch's default generator, and keep hooks until backward."
+    )
 
 
 def _backward(

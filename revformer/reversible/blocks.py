@@ -14,6 +14,7 @@ from revformer.errors import (
     require_probability,
 )
 from revformer.reversible.budget import parse_budget
+from revformer.reversible.guards import check
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
 from revformer.reversible.widening import FixedPoint
@@ -200,7 +201,8 @@ class _Call:
         self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
         stack = ReversibleSequence([]) if stack is None else stack
         grid = Grid.for_dtype(self._dtype, stack.fraction_bits, stack.exact)
-        self.tape = Tape(grid, stack.memory, stack._budget_bytes, stack._watch)
+        self._watch = stack._watch
+        self.tape = Tape(grid, stack.memory, stack._budget_bytes, self._watch)
         # Between blocks, the streams are spelt out as floats only for those who might look.
         self._is_watched = any(
             type(block) is not ReversibleBlock or has_forward_hooks(block) for block in stack
@@ -232,16 +234,19 @@ class _Call:
             if got.dtype != expected.dtype:
                 dtype, cast = got.dtype, expected.detach().to(got.dtype)
                 self._casts.append((self.index, got.detach().isclose(cast, 0, 0, True).all()))
-            elif (got.data_ptr(), got.stride()) != (expected.data_ptr(), expected.stride()):
+            elif got is not expected and not got.is_set_to(expected):
                 raise _changed_by_hook(self.index)
         return dtype
 
     def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
         self.receive(proxies)
-        if self._casts and not proxies[0].is_meta:  # all at once, to wait for the device once
-            indices, flags = zip(*self._casts, strict=True)
-            if False in (are_casts := torch.stack(flags).tolist()):
-                raise _changed_by_hook(indices[are_casts.index(False)])
+        if self._casts:  # all at once, to wait for the device once
+            indices, kept = zip(*self._casts, strict=True)
+            check(
+                ~torch.stack(kept),
+                lambda flags: _changed_by_hook(indices[flags.index(True)]),
+                self._watch,
+            )
         return self.tape.finish(proxies)
 
 

@@ -62,7 +62,7 @@ def verify(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verification:
     recording = Recording(model, {parameter.device for parameter in parameters.values()})
 
     def gradients(memory: str) -> tuple[Tensor, ...]:
-        with recording.restored(), torch.enable_grad():
+        with recording.restored():
             for module in modes:
                 module.memory = memory  # undone on exit, with all other plain attributes
             loss = loss_fn(model)

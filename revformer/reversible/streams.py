@@ -6,13 +6,14 @@ through the rounding between the two.
 
 Each addition leaves a *report* on the device, two int32 for the caller to judge later: the float32
 bits of the largest magnitude in the update or the sum, in steps of the grid, and a checksum of the
-update. Casting inf or too large a value gives a finite, wrong integer, so the magnitude is taken
-before the cast.
+update before rounding. Casting inf or too large a value gives a finite, wrong integer, so the
+magnitude is taken before the cast.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from revformer.errors import ConfigError, InputTypeError
 from revformer.kernels.stream import add_to_stream
+from revformer.torch_private import direct_apply
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,15 @@ class Grid:
     def _dtype(self) -> torch.dtype:
         return (torch.int64 if self._wide else torch.int32) if self.exact else self.float_dtype
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """int64 spends its 32 further bits on precision, so the range is that of int32."""
         return 2.0 ** (self.fraction_bits + 32 * self._wide)
+
+    @cached_property
+    def _step(self) -> Tensor:
+        """As a tensor, which gives a product its dtype."""
+        return torch.full((), 1 / self.scale, dtype=self.float_dtype, device="cpu")
 
     @property
     def limit(self) -> float:
@@ -58,30 +65,31 @@ class Grid:
         return torch.zeros_like(x, dtype=self._dtype)
 
     def add(self, bits: Tensor, x: Tensor, sign: int = 1, direction: int = 1) -> Tensor | None:
-        """`bits += direction * round(sign * x)`. Returns the report, which floats do not have."""
-        x = x.detach()
+        """`bits += direction * round(sign * x)`, for a detached `x`. Floats have no report."""
         if not self.exact or bits.numel() == 0:
             bits.add_(x.to(bits.dtype), alpha=sign * direction)
             return None
         return add_to_stream(bits, x, sign * self.scale, direction)
 
-    def peaks(self, reports: Sequence[Tensor]) -> list[float]:
-        """Waits for the device."""
-        steps = torch.stack(list(reports)).view(torch.float32)[:, 0].tolist()
-        return [peak / self.scale for peak in steps]
+    def peaks(self, reports: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(reports)).view(torch.float32)[:, 0] / self.scale
 
     def round(self, x: Tensor) -> Tensor:
         """The bits of a value whose range has been checked before."""
-        self.add(bits := self.zeros_like(x), x)
+        self.add(bits := self.zeros_like(x), x.detach())
         return bits
 
     def decode(self, bits: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        x = bits.to(self.float_dtype, copy=True)
-        return (x.mul_(1 / self.scale) if self.exact else x).to(dtype or self.float_dtype)
+        if not self.exact:
+            return bits.to(dtype or self.float_dtype, copy=True)
+        # On the CPU, the one operation would hold a second large tensor.
+        is_large = bits.is_cpu and bits.numel() > 2**16
+        x = bits.to(self.float_dtype).mul_(self._step) if is_large else bits * self._step
+        return x if dtype in (None, x.dtype) else x.to(dtype)
 
     def read(self, proxy: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor with the value of `bits`, whose gradient goes to `proxy`."""
-        return _Read.apply(proxy, bits, self, dtype)
+        return _read(proxy, bits, self, dtype)
 
     def blank(self, bits: Tensor) -> Tensor:
         """The shape of a stream, in no memory. NaN, so that a use of its value cannot hide."""
@@ -90,7 +98,7 @@ class Grid:
 
 def proxy_of(x: Tensor, blank: Tensor) -> Tensor:
     """A proxy that holds no value, and whose gradient goes to `x`."""
-    return _Join.apply(x, None, blank, None, 1, None)
+    return _join(x, None, blank, None, 1, None)
 
 
 def join(
@@ -105,7 +113,7 @@ def join(
 
     `hook` runs when the backward pass arrives, before it enters the graph of `update`.
     """
-    return _Join.apply(proxy, update, blank, chunk, sign, hook)
+    return _join(proxy, update, blank, chunk, sign, hook)
 
 
 def check_fraction_bits(fraction_bits: int) -> None:
@@ -142,3 +150,6 @@ class _Join(torch.autograd.Function):
             part = grad if chunk is None else grad[..., chunk, :]
             part = part if sign > 0 else -part
         return grad, part, None, None, None, None
+
+
+_read, _join = direct_apply(_Read), direct_apply(_Join)

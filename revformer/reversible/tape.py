@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,30 +24,33 @@ from revformer.errors import (
 )
 from revformer.reversible.auxiliary import on_share
 from revformer.reversible.budget import Ledger
+from revformer.reversible.guards import Guarded, Watch
 from revformer.reversible.replay.arguments import Arguments, Backups
 from revformer.reversible.replay.recipes import Recipes
 from revformer.reversible.replay.recording import Recording, uncached_autocast
 from revformer.reversible.replay.repetition import (
     Checksums,
     Samples,
-    checksums_of,
-    first_mismatch,
+    compare,
     not_repeated,
 )
 from revformer.reversible.replay.saved import SavedTensors, effective_memory
 from revformer.reversible.streams import Grid, join, proxy_of
-from revformer.reversible.widening import RangeWatch
 from revformer.torch_private import (
     after_backward,
     backward_id,
     graph_is_retained,
+    has_values,
     never_compiled,
 )
 
 MEMORY_MODES = ("reversible", "checkpoint", "store")
 
+# What the input of a second run is derived from, by whether it requires a gradient.
+_ORIGINS = [torch.empty(0, device="cpu", requires_grad=flag) for flag in (False, True)]
 
-class MemoryMode(nn.Module):
+
+class MemoryMode(Guarded):
     """A module with a choice of what it keeps for the backward pass."""
 
     memory_modes: tuple[str, ...] = MEMORY_MODES
@@ -62,8 +65,7 @@ class MemoryMode(nn.Module):
         self._memory = memory
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """`streams[target] += sign * sublayer(streams[1 - target])`, with the input in `dtype`."""
 
     name: str
@@ -91,7 +93,7 @@ class Tape:
     """Belongs to one call, never to a module, and lives as long as that call's graph needs it."""
 
     def __init__(
-        self, grid: Grid, memory: str, budget: int | None = None, watch: RangeWatch | None = None
+        self, grid: Grid, memory: str, budget: int | None = None, watch: Watch | None = None
     ) -> None:
         self.grid, self._watch = grid, watch
         self.memory = effective_memory(memory)
@@ -148,32 +150,30 @@ class Tape:
         return [self.grid.read(proxy, bits, self.grid.float_dtype) for proxy, bits in pairs]
 
     def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
-        """Return the values, and judge all range tests: the forward pass's only wait."""
+        """Return the values, and judge all range tests: without a watch, the pass's only wait."""
         outputs = self.values(proxies)
         reports, self._reports = self._reports, []
         if self._ledger:
             self._ledger.close(self.streams)
         if self.memory != "reversible" or (self._ledger and self._ledger.is_open):
             self.streams = []
-        if not reports or outputs[0].is_meta:
+        if not reports or not has_values(outputs[0]):
             return outputs
         peaks = self.grid.peaks([report for _, report in reports])
-        for (name, _), peak in zip(reports, peaks, strict=True):
+        if self._watch:
+            self._watch.note_range(peaks, self.grid.limit)
+            return outputs
+        for (name, _), peak in zip(reports, peaks.tolist(), strict=True):
             if not math.isfinite(peak):
                 # A product makes the gradients NaN too, which is what GradScaler looks at.
                 self._verify, self.is_poisoned = False, True
                 return [output * math.nan for output in outputs]
-            if peak <= self.grid.limit:
-                continue
-            if self._watch is None:
+            if peak > self.grid.limit:
                 raise StreamOverflowError(
                     f"In {name}, a stream reached {peak:.6g}, but fraction_bits="
                     f"{self.grid.fraction_bits} holds only ±{self.grid.limit:.6g}. Normalise the "
                     "values, lower fraction_bits (each bit doubles the range) or pass exact=False."
                 )
-            self._watch.note(peak)
-            self._verify, self.is_poisoned = False, True
-            break
         return outputs
 
     def _apply(
@@ -212,7 +212,9 @@ class Tape:
             saved.clear()
         report = self._add(step.name, target_bits, update, step.sign)
         input_bits = source_bits.clone() if self.memory == "checkpoint" else None
-        checksums = checksums_of(report, samples, update)
+        checksums = None
+        if samples and report is not None:
+            checksums = Checksums(report, samples.numbers(), samples.choice)
         self._entries.append(
             _Entry(
                 step, chunk, recording, arguments, saved, input_requires_grad, input_bits, checksums
@@ -222,8 +224,9 @@ class Tape:
         return join(target, update, blank, chunk, step.sign, self._arrival_hook(index))
 
     def _add(self, name: str, bits: Tensor, update: Any, sign: int = 1) -> Tensor | None:
-        _check_update(name, update, bits.shape)
-        if (report := self.grid.add(bits, update, sign)) is not None:
+        if not (isinstance(update, Tensor) and update.shape == bits.shape):
+            _check_update(name, update, bits.shape)
+        if (report := self.grid.add(bits, update.detach(), sign)) is not None:
             self._reports.append((name, report))
         return report
 
@@ -261,7 +264,7 @@ class Tape:
                 self._seek(index + 1)
             self._run_again(index, direction=-1)
             if self._backward is None:
-                self._check()
+                self._check(self._watch)
             if self._position == 0:
                 self._on_rewound()
 
@@ -275,7 +278,7 @@ class Tape:
         with self._lock:
             self._backward = None
             self._empty_slots()
-            self._check()
+            self._check(self._watch)
 
     def _seek(self, position: int) -> None:
         if not self.streams or (position > self._position and self._can_restart()):
@@ -310,7 +313,7 @@ class Tape:
         if not self.grid.exact:
             entry.recording.require_same_weights(step.name)
         with entry.recording.second_run():
-            origin = torch.empty(0, requires_grad=entry.input_requires_grad)
+            origin = _ORIGINS[entry.input_requires_grad]
             x = self.grid.read(origin, source_bits, step.dtype)
             samples = (
                 Samples(x, entry.checksums.choice) if self._verify and entry.checksums else None
@@ -320,14 +323,15 @@ class Tape:
             entry.recording.require_same_weights(step.name, update)
             update = update.detach()
         if not entry.saved.is_filled:
-            self._check()  # an earlier mismatch would be the cause of this one
+            self._check(None)  # an earlier mismatch would be the cause of this one
             raise not_repeated(step.name, "saved other tensors")
         if target_bits is None:  # only the checksum is of use
             report = self.grid.add(self.grid.zeros_like(update), update, step.sign)
         else:
             report = self.grid.add(target_bits, update, step.sign, direction)
             self._position += direction
-        if entry.checksums and (again := checksums_of(report, samples, update)):
+        if entry.checksums and samples and report is not None:
+            again = Checksums(report, samples.numbers(), samples.choice)
             self._repeats.append((step.name, entry.checksums, again))
         self._filled = index
 
@@ -336,14 +340,11 @@ class Tape:
             self._entries[self._filled].saved.clear()
             self._filled = None
 
-    def _check(self) -> None:
-        """Judge every checksum at once: the only wait for the device in a backward pass."""
-        if not self._repeats:
-            return
-        names, first, second = zip(*self._repeats, strict=True)
-        if (index := first_mismatch(first, second)) is not None:
-            # The checksums stay: the streams are spoilt, so another backward pass must fail too.
-            raise not_repeated(names[index], "computed other values")
+    def _check(self, watch: Watch | None) -> None:
+        """Judge every checksum at once: without a watch, the only wait in a backward pass."""
+        if self._repeats:
+            compare(self._repeats, watch)
+        # After an error they stay: the streams are spoilt, so another pass must fail too.
         self._repeats.clear()
 
 

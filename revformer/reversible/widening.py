@@ -7,39 +7,14 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from revformer.reversible.guards import Guarded
 from revformer.reversible.streams import Grid
 
 
-class RangeWatch:
-    """Takes the place of `StreamOverflowError`, so that all ranks finish their passes together.
-
-    Once it has noted an overflow, the results of those passes are meaningless.
-    """
-
-    def __init__(self) -> None:
-        self.peak = 0.0  # of the first overflow; later ones may only follow from it
-
-    def note(self, peak: float) -> None:
-        self.peak = self.peak or peak
-
-
-class FixedPoint(nn.Module):
+class FixedPoint(Guarded):
     """A module that runs on fixed-point streams."""
 
     fraction_bits: int
-    _watch: RangeWatch | None = None
-
-
-@contextmanager
-def watching_range(model: nn.Module) -> Iterator[RangeWatch]:
-    modules, watch = _fixed_point_modules(model), RangeWatch()
-    for module in modules:
-        module._watch = watch
-    try:
-        yield watch
-    finally:
-        for module in modules:
-            module._watch = None
 
 
 def fraction_bits_for(peak: float) -> int:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
 from revformer.reversible.auxiliary import auxiliary_losses, weighted_sum
-from revformer.reversible.widening import watching_range
+from revformer.reversible.guards import watching
 from revformer.torch_private import is_sharded
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.parallel import ParallelModel
@@ -21,7 +21,7 @@ from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
-from revformer.training.overflow import widen_on_all_ranks
+from revformer.training.overflow import answer_alarm
 from revformer.training.task import Task, loss_and_count
 
 
@@ -66,7 +66,7 @@ class Stepper:
         more ranks add up. A throwaway pass keeps the first step after a restart like any other."""
         if self.parallel.needs_every_parameter and self._world.size > 2:
             start_over = self._mark()
-            with watching_range(self._model):
+            with watching(self._model):
                 self._accumulate(step, range(1))
             start_over()
 
@@ -75,22 +75,27 @@ class Stepper:
 
         Returns the row to log, and the number of a signal that any rank has received.
         """
-        began = time.perf_counter()
+        began, world = time.perf_counter(), self._world
         row: dict[str, Any] = {}
         redraw_features(self._model, step)
         start_over = self._mark()
         while True:
-            with watching_range(self._model) as watch:
+            with watching(self._model) as watch:
                 own = self._accumulate(step, self._examples(step))
-            flags = watch.peak > 0, (received := signals.received) > 0, received
-            *sums, n_overflowed, n_stopping, signal_sum = self._world.sum([*own, *flags])
-            if not n_overflowed:
+            shared = self._gradient_norm(), self.scaler.scale(world.scalar(1))
+            flags = watch.alarm(world.device), (received := signals.received) > 0, received
+            # The step's only wait for the device.
+            *sums, norm, scale, n_alarms, n_stopping, signal_sum = world.sum(
+                [*own, *shared, *flags]
+            )
+            if not n_alarms:
                 break
-            self.fraction_bits = widen_on_all_ranks(self._model, self._world, watch)
-            row["train/fraction_bits"] = self.fraction_bits
+            if (fraction_bits := answer_alarm(self._model, world, watch)) is None:
+                raise diverged(step + 1, "a stream holds inf or nan")
+            self.fraction_bits = row["train/fraction_bits"] = fraction_bits
             start_over()
         totals = _Totals(*sums)
-        row = self._update(step, totals) | row
+        row = self._update(step, totals, norm / scale, scale / world.size) | row
         row["train/tokens_per_second"] = totals.terms / (time.perf_counter() - began)
         row["train/peak_memory_mib"] = self._world.peak_memory() / 2**20
         return row, round(signal_sum / max(n_stopping, 1))
@@ -141,27 +146,33 @@ class Stepper:
                     totals = _Totals(*(total + term for total, term in pairs))
         return totals
 
-    def _update(self, step: int, totals: _Totals) -> dict[str, Any]:
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.optimizers.parameters if p.grad is not None]
+
+    def _gradient_norm(self) -> Tensor:
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in self._gradients()]
+        norm: Any = nn.utils.get_total_norm(dense)
+        return norm.full_tensor() if is_sharded(norm) else norm
+
+    def _update(self, step: int, totals: _Totals, norm: float, scale: float) -> dict[str, Any]:
+        """`norm` is that of the gradients without `scale`, the factor of the fp16 loss."""
         count, clip = max(totals.terms, 1), self._optim.clip
         loss, lr = totals.loss / count, self.optimizers.schedule(self._optim, step)
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        grads = [p.grad for p in self.optimizers.parameters if p.grad is not None]
         # The true count is known only now, so the backward passes divided by a nominal one.
         nominal_count = self._config.batch_size * self._task.targets_per_example
         factor = self._world.size * nominal_count / count
-        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-        norm: Any = nn.utils.get_total_norm(dense)
-        norm = float(norm.full_tensor() if is_sharded(norm) else norm) * factor
+        norm *= factor
 
         is_finite = math.isfinite(loss) and math.isfinite(norm)
         if is_finite:
             factor *= min(1.0, clip / (norm + 1e-6)) if clip else 1.0
-            for grad in grads if factor != 1 else ():
+            for grad in self._gradients() if factor != 1 else ():
                 grad.mul_(factor)
             for optimizer in self.optimizers:
                 optimizer.step()
-        elif not (math.isfinite(loss) and self.scaler.get_scale() > 1):
+        elif not (math.isfinite(loss) and scale > 1):
             raise diverged(step + 1, f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}")
         self._model.zero_grad()
 
@@ -169,10 +180,7 @@ class Stepper:
         if totals.n_auxiliary:
             row["train/auxiliary_loss"] = totals.auxiliary / count
         if self.scaler.is_enabled():
-            row |= {
-                "train/loss_scale": self.scaler.get_scale(),
-                "train/skipped": int(not is_finite),
-            }
+            row |= {"train/loss_scale": scale, "train/skipped": int(not is_finite)}
             self.scaler.update()
         return row
 

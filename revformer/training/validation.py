@@ -7,13 +7,11 @@ import torch
 from torch import nn
 
 from revformer.models.decoding import evaluating
-from revformer.reversible.widening import (
-    keeping_range,
-    watching_range,
-)
+from revformer.reversible.guards import watching
+from revformer.reversible.widening import keeping_range
 from revformer.training.checkpoints.format import as_json
 from revformer.training.distributed.world import World
-from revformer.training.overflow import widen_on_all_ranks
+from revformer.training.overflow import answer_alarm
 from revformer.training.task import Task
 
 
@@ -34,13 +32,15 @@ def validate(
     # A wider range lasts only for this validation, which must not change the training.
     with evaluating(model), world.autocast(precision), keeping_range(model):
         while True:
-            with watching_range(model) as watch:
+            with watching(model) as watch:
                 measured = list(measure())
-            if widen_on_all_ranks(model, world, watch) is None:
+            (n_alarms,) = world.sum([watch.alarm(world.device)])
+            if not n_alarms or answer_alarm(model, world, watch) is None:
                 break
     batches = [totals for part in world.gather(measured) for totals in part]
     sums = {key: _sum([batch[key] for batch in batches]) for key in batches[0]}
-    return as_json(task.metrics(sums))
+    metrics = task.metrics(sums)
+    return as_json(dict.fromkeys(metrics, math.nan) if n_alarms else metrics)
 
 
 def _sum(values: list[float]) -> float:

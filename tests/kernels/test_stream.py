@@ -24,7 +24,7 @@ def assert_step_matches_its_twin(dtype, shape):
         )
     for value in math.nan, -math.inf, 20_000:
         update.view(-1)[-1] = value
-        (peak,) = GRID.peaks([add_to_stream(ours[rows], update, GRID.scale, 1)])
+        (peak,) = GRID.peaks([add_to_stream(ours[rows], update, GRID.scale, 1)]).tolist()
         assert not peak <= GRID.limit
         assert math.isfinite(peak) == math.isfinite(value)
 

@@ -3,32 +3,31 @@
 import torch
 from torch import Tensor
 
-from revformer.kernels.dispatch import are_ordinary, triton_runs_on
-from revformer.kernels.stream import cpu, plain
+from revformer.kernels.dispatch import Backends
+from revformer.kernels.operators import operator
+from revformer.kernels.stream import plain
+
+_backends = Backends(__name__)
 
 
 def add_to_stream(stream: Tensor, update: Tensor, scale: float, direction: int) -> Tensor:
     """`stream += direction * round(scale * update)`. Returns the step's report."""
-    if _fits_a_kernel(stream, update) and (sheets := _as_sheets(stream)) is not None:
-        if triton_runs_on(stream):
-            from revformer.kernels.stream import gpu
-
-            return gpu.add(sheets, update.contiguous(), scale, direction)
-        if cpu.supports(sheets):
-            return cpu.add(sheets, update, scale, direction)
+    fits = stream.dtype == torch.int32 and stream.shape == update.shape and stream.dim() >= 2
+    if fits and type(stream) is type(update) and _backends.take(update) and _has_sheets(stream):
+        return _add_to_stream(stream, update, scale, direction)
     return plain.add(stream, update, scale, direction)
 
 
-def _fits_a_kernel(stream: Tensor, update: Tensor) -> bool:
-    fits = stream.dtype == torch.int32 and stream.shape == update.shape and stream.dim() >= 2
-    is_float = update.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    return fits and is_float and are_ordinary(stream, update)
+@operator(lambda stream, *_: stream.new_empty(2), mutates=("stream",))
+def _add_to_stream(stream: Tensor, update: Tensor, scale: float, direction: int) -> Tensor:
+    return _backends.on(stream.device).add(stream, update.contiguous(), scale, direction)
 
 
-def _as_sheets(stream: Tensor) -> Tensor | None:
-    """View a stream, or a chunk of its rows, as [sheets, rows, columns] with dense sheets."""
+def _has_sheets(stream: Tensor) -> bool:
+    """Whether its last two dimensions are dense sheets at even distances, as in a chunk of rows."""
+    if stream.is_contiguous():
+        return True
     try:
-        sheets = stream.view(-1, *stream.shape[-2:])
+        return stream.view(-1, *stream.shape[-2:])[0].is_contiguous()
     except RuntimeError:  # its leading dimensions do not merge
-        return None
-    return sheets if sheets[0].is_contiguous() else None
+        return False

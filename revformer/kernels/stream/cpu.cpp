@@ -1,22 +1,9 @@
 // A whole step of a fixed-point stream in one pass over memory; plain.py
 // states what it computes.
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
+#include "../numbers.h"
 
 namespace {
-
-template <typename To, typename From>
-inline To same_bits(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-inline float widen(float x) { return x; }
-inline float widen(uint16_t bf16) { return same_bits<float>(uint32_t(bf16) << 16); }
 
 // As integers, magnitudes keep their order, and NaN ranks above inf.
 inline int32_t magnitude(float x) { return same_bits<int32_t>(x) & 0x7FFFFFFF; }
@@ -38,11 +25,12 @@ void add(int32_t* stream, int64_t sheet_stride, const Number* update, int64_t sh
     int32_t row_peak = 0;
     uint32_t sum = 0;
     for (int column = 0; column < columns; column++) {
-      const float scaled = std::nearbyint(widen(numbers[column]) * scale);
+      const float unrounded = widen(numbers[column]) * scale, scaled = std::nearbyint(unrounded);
+      const int32_t word = same_bits<int32_t>(unrounded);
       const int32_t own = magnitude(scaled), total = magnitude(float(bits[column]) + scaled);
       const uint32_t addend = int32_t(own < magnitude(0x1p31f) ? scaled : 0.f);
       row_peak = std::max(row_peak, std::max(own, total));
-      sum += addend * weight(column);
+      sum += uint32_t(word ^ (word >> 16)) * weight(column);
       bits[column] += direction * addend;
     }
     peak = std::max(peak, row_peak);
@@ -54,13 +42,11 @@ void add(int32_t* stream, int64_t sheet_stride, const Number* update, int64_t sh
 
 }  // namespace
 
-extern "C" void add_to_stream(int32_t* stream, int64_t sheet_stride, const void* update,
-                              int is_bf16, int64_t sheets, int64_t rows, int columns, float scale,
-                              int direction, int threads, int32_t* report) {
-  if (is_bf16)
-    add(stream, sheet_stride, static_cast<const uint16_t*>(update), sheets, rows, columns, scale,
-        direction, threads, report);
-  else
-    add(stream, sheet_stride, static_cast<const float*>(update), sheets, rows, columns, scale,
-        direction, threads, report);
+extern "C" void add_to_stream(int32_t* stream, const void* update, int32_t* report, int64_t is_bf16,
+                              int64_t sheets, int64_t sheet_stride, int64_t rows, int64_t columns,
+                              double scale, int64_t direction, int64_t threads) {
+  with_number(is_bf16, [&](auto number) {
+    add(stream, sheet_stride, static_cast<const decltype(number)*>(update), sheets, rows, columns,
+        scale, direction, threads_for(sheets * rows * columns, threads), report);
+  });
 }

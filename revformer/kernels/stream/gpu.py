@@ -5,17 +5,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from revformer.kernels.layout import sheets_of
+
 _BLOCK = 4096
 
 
-def add(sheets: Tensor, update: Tensor, scale: float, direction: int) -> Tensor:
-    n_sheets, rows, columns = sheets.shape
-    report = sheets.new_zeros(2)
+def add(stream: Tensor, update: Tensor, scale: float, direction: int) -> Tensor:
+    n_sheets, distance, rows, columns = sheets_of(stream)
+    report = stream.new_zeros(2)
     width = min(triton.next_power_of_2(columns), _BLOCK)
     height = _BLOCK // width
-    with torch.cuda.device_of(sheets):
+    with torch.cuda.device_of(stream):
         _add[triton.cdiv(n_sheets * rows, height), triton.cdiv(columns, width)](
-            sheets, update, report, sheets.stride(0), n_sheets * rows, rows, columns, scale,
+            stream, update, report, distance, n_sheets * rows, rows, columns, scale,
             direction, height, width, num_warps=8,
         )  # fmt: skip
     return report
@@ -31,13 +33,15 @@ def _add(
     inside = (row < all_rows) & (column < columns)
     places = Stream + row // rows * sheet_stride + row % rows * columns + column
     bits = tl.load(places, inside, 0)
-    scaled = _rounded(tl.load(Update + row * columns + column, inside, 0).to(tl.float32) * scale)
+    unrounded = tl.load(Update + row * columns + column, inside, 0).to(tl.float32) * scale
+    scaled = _rounded(unrounded)
     addend = scaled.to(tl.int32)
     tl.store(places, bits + direction * addend, inside)
     # Integer atomics give the same result in any order.
     peaks = tl.maximum(_magnitude(scaled), _magnitude(bits.to(tl.float32) + scaled))
     tl.atomic_max(Report, tl.max(peaks), sem="relaxed")
-    checksum = tl.sum(addend * _weight(column) * _weight(~row.to(tl.int32)))
+    words = tl.where(inside, unrounded.to(tl.int32, bitcast=True), 0)
+    checksum = tl.sum((words ^ (words >> 16)) * _weight(column) * _weight(~row.to(tl.int32)))
     tl.atomic_add(Report + 1, checksum, sem="relaxed")
 
 

@@ -6,12 +6,14 @@ as it is, the first lets go of its copy, and gets it back from that call's inver
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from revformer.errors import ReplayError
+from revformer.reversible.guards import Watch, check
 from revformer.reversible.replay.repetition import sample
 from revformer.reversible.streams import Grid
 from revformer.torch_private import after_backward, backward_id, version
@@ -95,23 +97,25 @@ class Probe:
         is_half = any(x.is_floating_point() and x.element_size() < 4 for x in (*inputs, *outputs))
         self._is_coarse = is_half or torch.is_autocast_enabled(inputs[0].device.type)
 
-    def check(self, name: str, rebuilt: Sequence[Tensor], tolerance: float | None) -> None:
+    def check(
+        self, name: str, rebuilt: Sequence[Tensor], tolerance: float | None, watch: Watch | None
+    ) -> None:
         """Raise when the backward pass ends, so as not to wait for the device now."""
         pairs = zip(rebuilt, self._samples, strict=True)
         errors = torch.stack([(_sample(x) - taken).norm() for x, taken in pairs])
         error = (errors / self._sizes.clamp(min=1e-30)).amax()
         limit = tolerance if tolerance is not None else 0.1 if self._is_coarse else 0.01
 
-        def judge() -> None:
-            if error > limit:
-                raise ReplayError(
-                    f"{name} rebuilt its input with a relative error of {float(error):.2g}, above "
-                    f"its tolerance of {limit:g}, so the gradients of this backward pass are "
-                    "wrong. Test the module with revformer.check_inverse, and draw random numbers "
-                    "in submodules such as nn.Dropout. If rounding has built up along a chain, "
-                    'set memory="checkpoint" on every few modules.'
-                )
+        def explain(_: list[bool]) -> ReplayError:
+            return ReplayError(
+                f"{name} rebuilt its input with a relative error of {float(error):.2g}, above "
+                f"its tolerance of {limit:g}, so the gradients of this backward pass are "
+                "wrong. Test the module with revformer.check_inverse, and draw random numbers "
+                "in submodules such as nn.Dropout. If rounding has built up along a chain, "
+                'set memory="checkpoint" on every few modules.'
+            )
 
+        judge = partial(check, (error > limit)[None], explain, watch)
         if backward_id() is None:
             judge()
         else:

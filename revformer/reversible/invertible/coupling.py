@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import InputError
+from revformer.reversible.guards import Watch
 from revformer.reversible.invertible.chain import HeldOutput, Probe
 from revformer.reversible.invertible.module import SelfInverting, call_invertibly
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import Step, Tape
-from revformer.reversible.widening import FixedPoint, RangeWatch
+from revformer.reversible.widening import FixedPoint
 from revformer.torch_private import graph_is_retained, never_compiled
 
 
@@ -106,7 +107,7 @@ class AffineCoupling(_Coupling):
             if log_det is None
             else [x, torch.as_tensor(log_det, device=x.device).expand(len(x))]
         )
-        return call_invertibly(self, run, undo, inputs, kwargs, settings.memory, settings.tolerance)
+        return call_invertibly(self, run, undo, inputs, kwargs, settings)
 
     def _scale(self, x: Tensor, log_det: Tensor | None = None, **kwargs: Any) -> Any:
         x1, x2 = self._halves(x)
@@ -149,7 +150,7 @@ class _CouplingTape(Tape):
     """A tape whose final streams are a link in a chain. Exact neighbours pass integers."""
 
     def __init__(
-        self, grid: Grid, memory: str, dim: int, tolerance: float | None, watch: RangeWatch | None
+        self, grid: Grid, memory: str, dim: int, tolerance: float | None, watch: Watch | None
     ) -> None:
         super().__init__(grid, memory, watch=watch)
         self._dim, self._tolerance = dim, tolerance
@@ -204,7 +205,10 @@ class _CouplingTape(Tape):
                 value = self.grid.decode(value, self._dtype)
             if not self._is_exact:
                 self._probe.check(
-                    "An AdditiveCoupling before a float module", [value], self._tolerance
+                    "An AdditiveCoupling before a float module",
+                    [value],
+                    self._tolerance,
+                    self._watch,
                 )
             if held:
                 held.give_back(value, can_repeat=self._is_pulled or graph_is_retained())

@@ -56,7 +56,7 @@ class Invertible(MemoryMode):
     def _run(self, run: Direction, undo: Direction, inputs: Sequence[Tensor], kwargs: dict) -> Any:
         if isinstance(self.module, SelfInverting):
             return run(*inputs, _settings=self, **kwargs)
-        return call_invertibly(self.module, run, undo, inputs, kwargs, self.memory, self.tolerance)
+        return call_invertibly(self.module, run, undo, inputs, kwargs, self)
 
 
 class SelfInverting(MemoryMode):
@@ -71,13 +71,12 @@ def call_invertibly(
     undo: Direction,
     inputs: Sequence[Tensor],
     kwargs: dict[str, Any],
-    memory: str,
-    tolerance: float | None,
+    settings: Invertible | SelfInverting,
 ) -> Any:
     name = f"The invertible {type(module).__name__}"
     _tensors(inputs, f"{name} takes tensors by position; pass anything else by keyword")
-    if (memory := effective_memory(memory)) != "store":
-        return _FloatCall(name, module, run, undo, tolerance).first_run(inputs, kwargs, memory)
+    if (memory := effective_memory(settings.memory)) != "store":
+        return _FloatCall(name, module, run, undo, settings).first_run(inputs, kwargs, memory)
     with storing(), uncached_autocast():
         return run(*(x.clone() for x in inputs), **kwargs)
 
@@ -110,10 +109,10 @@ class _FloatCall:
     """One call: the inverse gives the inputs back, and a second run then the saved tensors."""
 
     def __init__(
-        self, name: str, module: nn.Module, run: Direction, undo: Direction, tolerance: float | None
+        self, name: str, module: nn.Module, run: Direction, undo: Direction, settings: Any
     ) -> None:
         self._name, self._module, self._run, self._undo = name, module, run, undo
-        self._tolerance = tolerance
+        self._tolerance, self._watch = settings.tolerance, settings._watch
         self._saved, self._lock = SavedTensors(name), threading.RLock()
         self.outputs: list[HeldOutput] = []
         self._sources: list[weakref.ref[HeldOutput] | None] = []
@@ -174,7 +173,7 @@ class _FloatCall:
             result = self._undo(*outputs, **self._kwargs.get())
         rebuilt = _like_inputs(self._name, result, [layout[0] for layout in self._layouts])
         inputs = [x.to(layout[2]) for x, layout in zip(rebuilt, self._layouts, strict=True)]
-        self._probe.check(self._name, inputs, self._tolerance)
+        self._probe.check(self._name, inputs, self._tolerance, self._watch)
         for source, x in zip(self._sources, inputs, strict=True):
             if source and (held := source()):
                 held.give_back(x, can_repeat=keep)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from revformer.torch_private import tree_flatten, tree_unflatten, version
 
+_LEAVES = frozenset([Tensor, bool, int, float, str, type(None)])
+
 
 class Detached:
     """A tensor without its graph, which would tie the tape into a cycle that is never freed."""
@@ -37,16 +39,23 @@ Backups = dict[tuple[int, int], _Backup]
 class Arguments:
     """A copy of nested arguments. Given `backups`, constant tensors are copied too, once each."""
 
+    _structure: Any  # a tree's, or the keys of a flat dict
+
     def __init__(self, arguments: Any, backups: Backups | None) -> None:
-        leaves, self._structure = tree_flatten(arguments)
+        # The usual case, which is too common to pay for a walk through a tree.
+        if type(arguments) is dict and _LEAVES.issuperset(map(type, arguments.values())):
+            leaves, self._structure = [*arguments.values()], (*arguments,)
+        else:
+            leaves, self._structure = tree_flatten(arguments)
         # One entry for each object: `nn.MultiheadAttention` branches on `key is value`.
-        self._order = [id(leaf) for leaf in leaves]
-        self._leaves = {id(leaf): self._keep(leaf, backups) for leaf in leaves}
+        self._order = [*map(id, leaves)]
+        self._leaves = dict(zip(self._order, leaves, strict=True))
+        for key, leaf in self._leaves.items():
+            if isinstance(leaf, Tensor):
+                self._leaves[key] = self._keep(leaf, backups)
 
     @staticmethod
-    def _keep(leaf: Any, backups: Backups | None) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
+    def _keep(leaf: Tensor, backups: Backups | None) -> Any:
         if leaf.requires_grad:
             return Detached(leaf)
         if backups is None:
@@ -57,11 +66,14 @@ class Arguments:
         return backups[key]
 
     def get(self) -> Any:
-        leaves = {
-            key: leaf.get() if isinstance(leaf, Detached | _Backup) else leaf
-            for key, leaf in self._leaves.items()
-        }
-        return tree_unflatten([leaves[key] for key in self._order], self._structure)
+        leaves = dict(self._leaves)
+        for key, leaf in leaves.items():
+            if isinstance(leaf, _Backup | Detached):
+                leaves[key] = leaf.get()
+        ordered = map(leaves.__getitem__, self._order)
+        if type(self._structure) is tuple:
+            return dict(zip(self._structure, ordered, strict=True))
+        return tree_unflatten(ordered, self._structure)
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
-"""The Python attributes of one module as a call found them, with what its containers held."""
+"""The Python attributes of some modules as a call found them, with what their containers held."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import is_dataclass
 from enum import Enum
+from functools import partial
 from itertools import chain
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
@@ -16,10 +16,13 @@ from torch import Tensor, nn
 from revformer.reversible.replay.arguments import Detached
 
 _PLAIN = (bool, int, float, str, type(None), Enum, torch.dtype, FunctionType, BuiltinFunctionType)
+_COMMONEST = frozenset([bool, int, float, str, type(None)])  # quicker to look up
 # Only these very types, since a subclass may give its methods another meaning.
 _CONTAINERS = frozenset([list, set, deque, dict, OrderedDict, defaultdict, Counter])
 _MOST_ITEMS = 256  # a larger container is a table or a log, and too slow to copy at every call
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # hooks, parameters and the like
+
+Undo = list[Callable[[], object]]  # to be called from last to first
 
 
 class Attributes:
@@ -28,29 +31,38 @@ class Attributes:
     Containers get their items back in place, so that all who share one still do.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._live = live = vars(module)
-        names = live.keys() - _TORCHS_OWN
-        self._plain = {name: live[name] for name in names if isinstance(live[name], _PLAIN)}
-        self._others = {n: live[n] for n in names - self._plain.keys() if _is_state(live[n])}
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._live = [*map(vars, modules)]
+        self._plain: list[dict[str, Any]] = []
+        self._others: dict[tuple[int, str], Any] = {}  # by the module's number and the name
+        for number, live in enumerate(self._live):
+            self._plain.append(plain := {})
+            for name in live.keys() - _TORCHS_OWN:
+                kind = type(value := live[name])
+                is_shape = kind is tuple and _COMMONEST.issuperset(map(type, value))
+                if kind in _COMMONEST or is_shape or isinstance(value, _PLAIN):
+                    plain[name] = value
+                elif _is_state(value):
+                    self._others[number, name] = value
         # Without items, a container only loses again what the second run does to it.
-        self._contents: list[tuple[Any, list | None]] = [
-            (x, _items(x)) for x in _walk(self._others.values()) if _is_small_container(x)
-        ]
+        self._contents: list[tuple[Any, list | None]] = []
+        if self._others:
+            containers = filter(_is_small_container, _walk(self._others.values()))
+            self._contents = [(container, _items(container)) for container in containers]
 
     def settle(self) -> None:
         """Let go of all graphs, and of earlier results that the first run has replaced.
 
         A module that keeps its latest output would otherwise keep every one, through the tapes.
         """
-        for name, before in list(self._others.items()):
-            now = self._live.get(name)
+        for (number, name), before in list(self._others.items()):
+            now = self._live[number].get(name)
             if now is not before and _may_hold_graph([before]) and _may_hold_graph([now]):
-                del self._others[name]
+                del self._others[number, name]
                 gone = set(map(id, _walk([before])))
                 self._contents = [pair for pair in self._contents if id(pair[0]) not in gone]
             else:
-                self._others[name] = _without_graph(before)
+                self._others[number, name] = _without_graph(before)
         for index, (container, items) in enumerate(self._contents):
             assert items is not None
             held = set(map(id, _items(container)))
@@ -60,17 +72,20 @@ class Attributes:
 
     def equals(self, other: "Attributes") -> bool:
         def identities(attributes: Attributes) -> list:
+            others = {key: id(value) for key, value in attributes._others.items()}
             contents = [[*map(id, items or ())] for _, items in attributes._contents]
-            return [{name: id(value) for name, value in attributes._others.items()}, contents]
+            return [[*map(id, attributes._live)], others, contents]
 
         return self._plain == other._plain and identities(self) == identities(other)
 
-    def swap_in(self, undo: ExitStack) -> None:
-        undo.callback(_reset, self._live, dict(self._live))
-        self._live.update(self._plain)
-        self._live.update({name: _revived(kept) for name, kept in self._others.items()})
+    def swap_in(self, undo: Undo) -> None:
+        undo.append(partial(_reset, self._live, [*map(dict.copy, self._live)]))
+        for live, plain in zip(self._live, self._plain, strict=True):
+            live.update(plain)
+        for (number, name), kept in self._others.items():
+            self._live[number][name] = _revived(kept)
         for container, items in self._contents:
-            undo.callback(_fill, container, _items(container))
+            undo.append(partial(_fill, container, _items(container)))
             if items is not None:
                 _fill(container, [*map(_revived, items)])
 
@@ -107,9 +122,10 @@ def _fill(container: Any, items: list) -> None:
 def _walk(values: Iterable[Any]) -> Iterator[Any]:
     """All that is not plain among `values` and inside them, the nearest first."""
     pending = list(values)
+    most = len(pending) * _MOST_ITEMS
     seen: set[int] = set()
     for value in pending:
-        if len(seen) == _MOST_ITEMS:
+        if len(seen) == most:
             return
         if isinstance(value, _PLAIN) or id(value) in seen:
             continue
@@ -146,8 +162,9 @@ def _revived(kept: Any) -> Any:
     return kept
 
 
-def _reset(live: dict[str, Any], before: dict[str, Any]) -> None:
-    live.update(before)
-    for name in live.keys() - before.keys():
-        if isinstance(live[name], _PLAIN) or _is_state(live[name]):
-            del live[name]
+def _reset(lives: list[dict[str, Any]], befores: list[dict[str, Any]]) -> None:
+    for live, before in zip(lives, befores, strict=True):
+        live.update(before)
+        for name in live.keys() - before.keys() if len(live) > len(before) else ():
+            if isinstance(live[name], _PLAIN) or _is_state(live[name]):
+                del live[name]

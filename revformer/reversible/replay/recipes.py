@@ -6,8 +6,7 @@ A recipe repeats the same operation on the same bits, so it changes no result.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,13 +34,10 @@ def rebuildable(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> 
     return y
 
 
-@contextmanager
-def following(recipes: "Recipes | None") -> Iterator[None]:
+def follow(recipes: "Recipes | None") -> "Recipes | None":
+    """Have `rebuildable` add to `recipes` from now on. Returns those that it added to so far."""
     outer, _thread.recipes = _thread.recipes, recipes
-    try:
-        yield
-    finally:
-        _thread.recipes = outer
+    return outer
 
 
 class _Recipe:

@@ -1,17 +1,24 @@
 """Run a module a second time as it ran the first: same random numbers, precision and state."""
 
+import ctypes
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from revformer.errors import ReplayError
+from revformer.reversible.replay.attributes import Undo
 from revformer.reversible.replay.module_state import ModuleState
-from revformer.torch_private import graph_leaves
+from revformer.torch_private import (
+    attention_flags,
+    default_device,
+    graph_leaves,
+    set_attention_flags,
+)
 
 # Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
 # leaves the devices of `DataParallel` working side by side.
@@ -20,7 +27,7 @@ _turn = threading.RLock()
 
 class _ThreadState(threading.local):
     replaying = False
-    cpu_state: torch.Tensor | None = None
+    cpu_state: tuple[bytes, Any] = b"", None
 
 
 _thread = _ThreadState()
@@ -38,32 +45,57 @@ class RandomState:
     """The state of torch's default generators on the CPU and on `devices`."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.devices = {device for device in devices if device.type not in ("cpu", "meta")}
-        self._cpu = torch.get_rng_state()
-        if _thread.cpu_state is not None and torch.equal(self._cpu, _thread.cpu_state):
-            self._cpu = _thread.cpu_state  # 5 KB each, shared while nothing is drawn
-        _thread.cpu_state = self._cpu
-        self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in self.devices}
+        state = torch.default_generator.get_state()
+        contents = ctypes.string_at(
+            state.data_ptr(), state.nbytes
+        )  # no operator, so none is traced
+        if contents != _thread.cpu_state[0]:  # 5 KB each, shared while nothing is drawn
+            _thread.cpu_state = contents, state
+        self._cpu = _thread.cpu_state[1]
+        self._others = {}
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                self._others[device] = torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
+        torch.default_generator.set_state(self._cpu)
         for device, state in self._others.items():
             torch.get_device_module(device).set_rng_state(state, device)
+
+
+class _Modes(NamedTuple):
+    """PyTorch's switches that decide what an operation computes."""
+
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]  # for each kind of device
+    attention: tuple[bool, ...]
+
+    @classmethod
+    def now(cls, kinds: tuple[str, ...]) -> "_Modes":
+        autocast = [(k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds]
+        return cls(tuple(autocast), attention_flags())
+
+    def restore(self) -> None:
+        for kind, enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        if self.attention != attention_flags():
+            set_attention_flags(*self.attention)
+
+
+@cache
+def _kinds_with_autocast(devices: tuple[torch.device, ...]) -> tuple[str, ...]:
+    kinds = {"cpu", *(device.type for device in devices)}
+    return tuple(filter(torch.amp.is_autocast_available, kinds))
 
 
 class Recording:
     """Everything but its arguments and weights that decides what one call of a module computes."""
 
     def __init__(self, module: nn.Module, devices: Iterable[torch.device]) -> None:
-        self._random = RandomState(devices)
-        self._module = ModuleState(module)
-        self._attention_backends = _attention_backends()
-        self._default_device = torch.get_default_device()
-        self._autocast = {
-            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in {"cpu", *(device.type for device in self._random.devices)}
-            if torch.amp.is_autocast_available(kind)
-        }
+        self._devices = tuple(devices)
+        self._random, self._module = RandomState(self._devices), ModuleState(module)
+        self._modes = _Modes.now(_kinds_with_autocast(self._devices))
+        self._default_device = default_device()
 
     @classmethod
     @contextmanager
@@ -82,8 +114,6 @@ class Recording:
             recording = cls(module, devices)
             yield recording
             recording._module.settle(like._module if like else None)
-            if like and like._autocast == recording._autocast:
-                recording._autocast = like._autocast
 
     def require_same_weights(self, name: str, output: Any = None) -> None:
         """Given the `output` of a second run, only the weights that it depends on count."""
@@ -94,51 +124,42 @@ class Recording:
                 "pass; call backward before the optimizer's step."
             )
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Return to the recorded conditions. Leaves no trace on exit."""
-        with self._module.restored(), ExitStack() as undo:
-            undo.callback(RandomState(self._random.devices).restore)
-            self._random.restore()
-            for kind, (enabled, dtype) in self._autocast.items():
-                undo.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            if torch.get_default_device() != self._default_device:
-                undo.enter_context(self._default_device)
-            if _attention_backends() != self._attention_backends:
-                undo.enter_context(sdpa_kernel(self._attention_backends))
-            yield
+    def second_run(self, alone: bool = True) -> AbstractContextManager[None]:
+        return self.restored(_turn if alone else None, is_replay=True)
 
     @contextmanager
-    def second_run(self, alone: bool = True) -> Iterator[None]:
-        with _turn if alone else nullcontext(), torch.enable_grad(), self.restored():
-            outer, _thread.replaying = _thread.replaying, True
+    def restored(self, lock: Any = None, is_replay: bool = False) -> Iterator[None]:
+        """Return to the recorded conditions, with gradients on. Leaves no trace on exit."""
+        with lock or nullcontext(), uncached_autocast(), torch.set_grad_enabled(True):
+            undo: Undo = [RandomState(self._devices).restore]
+            outer, _thread.replaying = _thread.replaying, _thread.replaying or is_replay
             try:
-                yield
+                self._module.swap_in(undo)
+                self._random.restore()
+                if (modes := _Modes.now(_kinds_with_autocast(self._devices))) != self._modes:
+                    undo.append(modes.restore)
+                    self._modes.restore()
+                if default_device() == self._default_device:
+                    yield
+                else:
+                    with self._default_device:
+                        yield
             finally:
                 _thread.replaying = outer
+                for action in reversed(undo):
+                    action()
 
 
-@contextmanager
-def uncached_autocast() -> Iterator[None]:
-    """Switch off autocast's cache of cast weights.
+class uncached_autocast:
+    """A context that switches off autocast's cache of cast weights.
 
     The cache holds a copy of every layer's weights until autocast ends, and an entry made
     without gradients would cut its weight off from the graph.
     """
-    enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(enabled)
 
+    def __enter__(self) -> None:
+        self._enabled = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
 
-def _attention_backends() -> list[SDPBackend]:
-    flags = torch.backends.cuda  # these govern the CPU's kernels too
-    enabled = {
-        SDPBackend.MATH: flags.math_sdp_enabled(),
-        SDPBackend.FLASH_ATTENTION: flags.flash_sdp_enabled(),
-        SDPBackend.EFFICIENT_ATTENTION: flags.mem_efficient_sdp_enabled(),
-        SDPBackend.CUDNN_ATTENTION: flags.cudnn_sdp_enabled(),
-    }
-    return [backend for backend, on in enabled.items() if on]
+    def __exit__(self, *_: object) -> None:
+        torch.set_autocast_cache_enabled(self._enabled)

@@ -1,63 +1,73 @@
 """Tell whether two runs of a sublayer computed the same.
 
-The checksum of a stream covers the whole output, but only after rounding. Behind a gate near zero,
-as in LayerScale or a fresh LoRA adapter, that hides what the gradients are made of. So a second
-checksum covers samples of the saved activations.
+The checksum of a step covers every bit of the output. But a gate of zero, as in ReZero or a fresh
+LoRA adapter, hides what the gradients are made of. So samples of the saved activations are compared
+too.
 """
 
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from revformer.errors import ReplayError
-from revformer.torch_private import is_view_of_leaf
+from revformer.kernels.tables import table_scope
+from revformer.reversible.guards import Watch, check
+from revformer.torch_private import base_of
 
 _SIZE = 64
 _DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
 
 
 class Samples:
-    """A few numbers of each activation that one run saves, and of its output.
+    """A few numbers of each activation that one run saves, apart from its input `x`.
 
     A second run is given the `choice` of the first: a bit for each saved tensor, set if sampled.
     """
 
     def __init__(self, x: Tensor, choice: int | None = None) -> None:
-        self._shape, self._device = x.shape, x.device
-        self.choice, self._is_choosing, self._count = choice or 0, choice is None, 0
+        self._shape, self._device, self._scope = x.shape, x.device, table_scope()
+        self.choice, self._is_choosing, self._bit = choice or 0, choice is None, 1
+        self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
 
     def note(self, saved: Tensor) -> None:
-        """Weights are left out, and so are kernels' work spaces, which may be unwritten in part."""
+        """Call it with gradients off, as they are in a saved-tensor hook."""
+        bit, self._bit = self._bit, self._bit << 1
         if self._is_choosing:
-            is_result = saved.grad_fn is not None and not is_view_of_leaf(saved)
-            self.choice |= (is_result or saved.shape == self._shape) << self._count
-        if self.choice >> self._count & 1:
-            self._take(saved)
-        self._count += 1
+            # Weights are left out, and so are kernels' work spaces, which may be unwritten in part.
+            if saved.is_leaf:
+                whole = saved if saved.shape == self._shape else None
+            elif (whole := base_of(saved)) is None:
+                whole = saved
+            elif whole.is_leaf:
+                return
+            if whole is None or whole is self._latest() or not self._can_take(saved):
+                return
+            self._latest, self.choice = weakref.ref(whole), self.choice | bit
+        if self.choice & bit and (size := saved.numel()):
+            self._taken.append(saved.take(_places(self._scope, size, _SIZE, self._device)))
 
-    def checksum(self, output: Tensor) -> Tensor:
-        """An int32 of the samples' bits."""
-        self._take(output)
-        numbers = torch.cat(self._taken) if self._taken else torch.empty(0, device=self._device)
-        return numbers.float().view(torch.int32).sum(dtype=torch.int32)
+    def numbers(self) -> Tensor | None:
+        """Or None, where nothing was sampled."""
+        return torch.cat(self._taken) if self._taken else None
 
-    def _take(self, x: Tensor) -> None:
+    def _can_take(self, x: Tensor) -> bool:
         is_dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
-        if is_dense and x.device == self._device and x.dtype in _DTYPES:
-            self._taken.append(sample(x, _SIZE))
+        return is_dense and x.device == self._device and x.dtype in _DTYPES
 
 
 def sample(x: Tensor, count: int) -> Tensor:
     """At most `count` elements from all over `x`, the same ones for every tensor of its size."""
-    return x.detach().take(_places(x.numel(), count, x.device))
+    return x.detach().take(_places(table_scope(), x.numel(), count, x.device))
 
 
 @lru_cache(maxsize=256)
-def _places(size: int, count: int, device: torch.device) -> Tensor:
+def _places(scope: object, size: int, count: int, device: torch.device) -> Tensor:
     places = torch.arange(min(size, count), device=device)
     # A prime step, so as not to fall on one channel or column.
     return places * 2654435761 % size if size > count else places
@@ -67,27 +77,28 @@ class Checksums(NamedTuple):
     """Of one run."""
 
     report: Tensor  # of its addition to the stream
-    samples: Tensor
+    samples: Tensor | None
     choice: int  # of the sampled tensors
 
 
-def checksums_of(
-    report: Tensor | None, samples: Samples | None, update: Tensor
-) -> Checksums | None:
-    if report is None or samples is None:
-        return None
-    return Checksums(report, samples.checksum(update), samples.choice)
+def compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch | None) -> None:
+    """Of each named sublayer, its first run with its second."""
+    names, *runs = zip(*repeats, strict=True)
+    sizes = [0 if run.samples is None else run.samples.numel() for run in runs[0]]
 
+    def bits(side: Sequence[Checksums]) -> Tensor:
+        sums = torch.stack([run.report for run in side])[:, 1].double()
+        samples = [run.samples for run in side if run.samples is not None]
+        return torch.cat([sums, torch.cat(samples).double()] if samples else [sums]).view(
+            torch.int64
+        )
 
-def first_mismatch(first: Sequence[Checksums], second: Sequence[Checksums]) -> int | None:
-    """Waits for the device."""
-    reports = torch.stack([run.report for run in (*first, *second)])
-    sums = torch.stack([run.samples for run in (*first, *second)])
-    if reports.is_meta:
-        return None
-    before, after = torch.stack([reports[:, 1], sums], 1).chunk(2)
-    flags = (before != after).any(1).tolist()
-    return flags.index(True) if any(flags) else None
+    def explain(failed: list[bool]) -> ReplayError:
+        bounds = pairwise(accumulate(sizes, initial=len(names)))
+        flags = [failed[i] or any(failed[a:b]) for i, (a, b) in enumerate(bounds)]
+        return not_repeated(names[flags.index(True)], "computed other values")
+
+    check(bits(runs[0]) != bits(runs[1]), explain, watch)
 
 
 def not_repeated(name: str, symptom: str) -> ReplayError:

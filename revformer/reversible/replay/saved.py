@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.errors import ReplayError
-from revformer.reversible.replay.recipes import Recipes, following
+from revformer.reversible.replay.recipes import Recipes, follow
 from revformer.reversible.replay.repetition import Samples
 from revformer.torch_private import after_backward, backward_id, graph_is_retained, version
 
@@ -45,30 +45,69 @@ class _Slot:
     the graph, and a refilled tensor is freed as soon as its node has run.
     """
 
-    __slots__ = ("__weakref__", "name", "rebuild", "refill", "tensor", "version")
+    __slots__ = ("__weakref__", "content", "name", "refill", "version")
 
-    def __init__(self, name: str, refill: Callable[[], None] | None) -> None:
-        self.name, self.refill = name, refill
-        self.tensor: Tensor | None = None
-        self.rebuild: Callable[[], Tensor] | None = None  # stands in for the tensor
-        self.version = 0
-
-    def fill(self, tensor: Tensor, recipes: Recipes | None) -> None:
-        self.rebuild = recipes.find(tensor) if recipes else None
-        self.tensor, self.version = None if self.rebuild else tensor.detach(), version(tensor)
+    content: Tensor | Callable[[], Tensor] | None  # the tensor, or its recipe
+    name: str
+    refill: Callable[[], None] | None
+    version: int
 
     def unpack(self) -> Tensor:
-        if self.tensor is None and self.rebuild is None and self.refill is not None:
+        if self.content is None and self.refill is not None:
             self.refill()
-        if self.rebuild is not None:
-            return self.rebuild()
-        assert self.tensor is not None
-        if version(self.tensor) != self.version:  # hooks switch off autograd's own check
+        if not isinstance(content := self.content, Tensor):
+            assert content is not None
+            return content()
+        if version(content) != self.version:  # hooks switch off autograd's own check
             raise ReplayError(
-                f"In {self.name}, a tensor of shape {tuple(self.tensor.shape)} that the gradient "
+                f"In {self.name}, a tensor of shape {tuple(content.shape)} that the gradient "
                 "needs has been modified by an inplace operation; use the out-of-place form."
             )
-        return self.tensor
+        return content
+
+
+class _Run:
+    """A context in which all that autograd saves goes into `slots`, or new ones past their end."""
+
+    def __init__(
+        self,
+        name: str,
+        slots: Iterable["weakref.ref[_Slot]"],
+        refill: Callable[[], None] | None,
+        recipes: Recipes | None,
+        samples: Samples | None,
+    ) -> None:
+        self._name, self._slots, self._refill = name, iter(slots), refill
+        self._recipes, self._samples = recipes, samples
+        self.made: list[weakref.ref[_Slot]] = []
+        self.layout: list[tuple[torch.Size, torch.dtype]] = []
+
+    def __enter__(self) -> "_Run":
+        saved_tensors_hooks(self._pack, _Slot.unpack).__enter__()
+        self._outer = follow(self._recipes)
+        _thread.depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _thread.depth -= 1
+        follow(self._outer)
+        saved_tensors_hooks(self._pack, _Slot.unpack).__exit__()
+        self._recipes = self._samples = self._outer = None  # the graph keeps this object
+
+    def _pack(self, tensor: Tensor) -> _Slot:
+        reference = next(self._slots, None)
+        if (slot := reference and reference()) is None:
+            slot = _Slot()
+            slot.name, slot.refill = self._name, self._refill
+            self.made.append(weakref.ref(slot))
+        # Filled in a first run too, which may take gradients itself.
+        recipe = self._recipes and self._recipes.find(tensor)
+        slot.content = recipe or (tensor if tensor.is_leaf else tensor.detach())
+        slot.version = version(tensor)
+        self.layout.append((tensor.shape, tensor.dtype))
+        if self._samples:
+            self._samples.note(tensor)
+        return slot
 
 
 class SavedTensors:
@@ -88,7 +127,7 @@ class SavedTensors:
 
     def tensors(self) -> list[Tensor]:
         slots = (reference() for reference in self._slots)
-        return [slot.tensor for slot in slots if slot and slot.tensor is not None]
+        return [slot.content for slot in slots if slot and isinstance(slot.content, Tensor)]
 
     @contextmanager
     def first_run(
@@ -98,20 +137,10 @@ class SavedTensors:
         samples: Samples | None = None,
     ) -> Iterator[None]:
         """Once the caller has cleared the slots, a backward pass that misses one calls `refill`."""
-
-        def pack(tensor: Tensor) -> _Slot:
-            slot = _Slot(self._name, refill)
-            slot.fill(tensor, recipes)  # held while the run lasts, which may take gradients itself
-            if samples:
-                samples.note(tensor)
-            self._slots.append(weakref.ref(slot))
-            self._layout = hash((self._layout, tensor.shape, tensor.dtype))
-            return slot
-
-        with _hooks(pack), following(recipes):
+        with _Run(self._name, (), refill, recipes, samples) as run:
             yield
-        self.is_filled = True
-        recipes = samples = None  # the graph keeps `pack`, and all that it refers to
+        self._slots, self._layout, self.is_filled = run.made, hash((*run.layout,)), True
+        run.layout.clear()
 
     @contextmanager
     def dropping(self, refill: Callable[[], None]) -> Iterator[None]:
@@ -125,19 +154,6 @@ class SavedTensors:
     ) -> Iterator[None]:
         """Afterwards, `is_filled` says whether this run saved what the first did."""
         self.is_filled = False
-        slots, layout = iter(self._slots), 0
-
-        def pack(tensor: Tensor) -> _Slot:
-            nonlocal layout
-            if (reference := next(slots, None)) and (slot := reference()):
-                slot.fill(tensor, recipes)
-            if samples:
-                samples.note(tensor)
-            layout = hash((layout, tensor.shape, tensor.dtype))
-            own = _Slot(self._name, None)
-            own.fill(tensor, recipes)
-            return own
-
         # A retained graph frees no slots by itself, so each refill empties the one before.
         if _thread.retained and (previous := _thread.retained()):
             previous.clear()
@@ -145,9 +161,9 @@ class SavedTensors:
         if _thread.retained and backward_id() is not None:
             after_backward(self.clear)
         try:
-            with _hooks(pack), following(recipes):
+            with _Run(self._name, self._slots, None, recipes, samples) as run:
                 yield
-            self.is_filled = layout == self._layout
+            self.is_filled = hash((*run.layout,)) == self._layout
         finally:
             if not self.is_filled:
                 self.clear()
@@ -156,10 +172,4 @@ class SavedTensors:
         self.is_filled = False
         for reference in self._slots:
             if slot := reference():
-                slot.tensor = slot.rebuild = None
-
-
-@contextmanager
-def _hooks(pack: Callable[[Tensor], _Slot]) -> Iterator[None]:
-    with storing(), saved_tensors_hooks(pack, _Slot.unpack):
-        yield
+                slot.content = None

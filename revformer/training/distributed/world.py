@@ -37,13 +37,17 @@ class World:
         return cls(dist.get_rank(), dist.get_world_size(), chosen)
 
     def sum(self, values: list[Any]) -> list[float]:
-        """Add up numbers or scalar tensors over the ranks, in double precision."""
-        totals = torch.stack(
-            [torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values]
-        )
+        """Add up numbers or scalar tensors over the ranks, in double precision and in one wait."""
+        totals = torch.stack([self.scalar(value) for value in values])
         if self.size > 1:
             dist.all_reduce(totals)
         return totals.tolist()
+
+    def scalar(self, value: Any) -> torch.Tensor:
+        """In double precision on the device. A number is filled in, since a copy would wait."""
+        if isinstance(value, torch.Tensor):
+            return value.detach().to(self.device, torch.float64).reshape(())
+        return torch.full((), float(value), dtype=torch.float64, device=self.device)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
