@@ -19,13 +19,12 @@ from typing import Any
 
 import peers
 import torch
-import torch.nn.functional as F
 from cases import MODELS, Case, suites
 from measuring import allocate_gradients, in_fresh_process, peak_mib, seconds
 from plots import draw
 
 from revformer.cli.console import table
-from revformer.models.layers import Linear
+from revformer.kernels.linear import linear
 from revformer.training.distributed.world import has_bf16
 
 
@@ -61,9 +60,9 @@ def settled_seconds(work: Any, device: str) -> float:
 def peak_flops(device: str, precision: str) -> float:
     """The best rate of a large product, by PyTorch's route or by that of our linear layers."""
     size, dtype = 2048 if device == "cpu" else 8192, {"bf16": torch.bfloat16}.get(precision)
-    layer = Linear(size, size, bias=False).to(device, dtype).requires_grad_(False)
+    layer = torch.nn.Linear(size, size, bias=False).to(device, dtype).requires_grad_(False)
     x = torch.randn_like(layer.weight)
-    routes = [lambda: layer(x), lambda: F.linear(x, layer.weight)]
+    routes = [lambda: layer(x), lambda: linear(layer, x)]
     return 2 * size**3 / min(seconds(route, device) for route in routes * 6)
 
 

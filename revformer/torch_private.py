@@ -64,6 +64,13 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    shared = nn.modules.module
+    backward = module._backward_hooks or module._backward_pre_hooks
+    shared_backward = shared._global_backward_hooks or shared._global_backward_pre_hooks
+    return bool(backward or shared_backward) or has_forward_hooks(module)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `module` is one of the copies that `DataParallel` makes for a call."""
     return getattr(module, "_is_replica", False)
@@ -156,6 +163,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on its values, which no compiler or trace would follow."""
+    return not (torch.compiler.is_compiling() or is_traced()) and has_values(tensor)
 
 
 def is_sharded(tensor: object) -> bool:

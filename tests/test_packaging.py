@@ -54,7 +54,7 @@ def test_an_install_trains_sweeps_evaluates_and_generates(source, python, tmp_pa
 
     probe = (
         "import torch, revformer.kernels.band.cpu as kernel\n"
-        "print(kernel.__file__, kernel.supports(*torch.ones(3, 1)))"
+        "print(kernel.__file__, kernel.is_available())"
     )
     assert call(python, "-c", probe, cwd=empty).endswith(
         "site-packages/revformer/kernels/band/cpu.py True\n"

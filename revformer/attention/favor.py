@@ -17,7 +17,6 @@ from revformer.kernels.favor import causal_scan
 from revformer.kernels.favor import plain as favor_plain
 from revformer.kernels.favor.spec import NO_KEY, RunningSums, Scan
 from revformer.kernels.layout import zero_padding
-from revformer.torch_private import never_compiled
 
 
 def draw_features(
@@ -51,7 +50,6 @@ def favor_attention(
     return zero_padding(out, mask, 2)
 
 
-@never_compiled
 def favor_scan(
     q: Tensor,
     k: Tensor,
@@ -63,13 +61,13 @@ def favor_scan(
     dropout: float = 0.0,
 ) -> tuple[Tensor, RunningSums]:
     """Causal attention that continues from `state`. Also returns the state after these tokens."""
-    shape = (*v.shape[:2], len(features), v.shape[3] + 1)
+    shape = (*v.shape[:2], features.shape[0], v.shape[3] + 1)
     if state is None:
         zero = v.new_zeros((), dtype=torch.promote_types(v.dtype, torch.float32))
         state = RunningSums(zero.expand(shape), zero.new_full(shape[:2], NO_KEY))
     state = state._replace(log_scale=state.log_scale.detach())  # it cancels
     # The kernels index by these shapes.
-    mask = as_mask(mask, torch.Size([len(v), v.shape[2]]))
+    mask = as_mask(mask, (v.shape[0], v.shape[2]))
     if (features.shape[1:], *(x.shape for x in state)) != (q.shape[3:], shape, shape[:2]):
         raise InputError(f"features must be [n_features, {q.shape[3]}], and sums {list(shape)}.")
     out, state = causal_scan(Scan(q, k, _drop_keys(v, dropout), features, feature_map, mask, state))

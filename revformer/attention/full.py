@@ -9,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from revformer.attention.local import local_attention
 from revformer.attention.padding import Packing
-from revformer.kernels.band import cpu as band_cpu
+from revformer.kernels.band import backends
 from revformer.kernels.layout import zero_padding
+from revformer.torch_private import constant_when_compiled
 
 _QUERY_BLOCK = 256
 
@@ -24,7 +25,7 @@ def full_attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    if _prefers_band_kernel(q, dropout) and band_cpu.supports(q, k, v):
+    if q.is_cpu and backends.take_heads(q, k, v) and _prefers_band_kernel(q, dropout):
         window = q.shape[2]
         return local_attention(q, k, v, window=window, causal=causal, mask=mask, dropout=dropout)
     if mask is None:
@@ -63,8 +64,13 @@ def naive_full_attention(
 def _prefers_band_kernel(q: Tensor, dropout: float) -> bool:
     """It has dropout, and it is the faster one while a head's keys fit the cache of its thread."""
     batch, heads, length, head_dim = q.shape
-    fits = length * head_dim <= 2**18 and batch * heads >= torch.get_num_threads()
+    fits = length * head_dim <= 2**18 and batch * heads >= _threads()
     return dropout > 0 or fits
+
+
+@constant_when_compiled
+def _threads() -> int:
+    return torch.get_num_threads()
 
 
 def _attend(

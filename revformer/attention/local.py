@@ -8,8 +8,9 @@ from einops import rearrange
 from torch import Tensor
 
 from revformer.attention.padding import Packing
-from revformer.kernels.band import band_attention, kernel_for
-from revformer.kernels.band.spec import Band, naive_band_attention
+from revformer.kernels.band import backends, band_attention
+from revformer.kernels.band.spec import Band, naive_band_attention, one_bucket
+from revformer.torch_private import is_traced
 
 
 def local_attention(
@@ -24,8 +25,9 @@ def local_attention(
 ) -> Tensor:
     """A query sees itself and `window - 1` tokens before it; if not causal, as many after it."""
     band = _band(q, window, causal, dropout)
-    if kernel_for(q, k, v):
-        return band_attention(q, k, v, _one_bucket(q, mask), band)
+    if backends.take_heads(q, k, v) or is_traced():
+        return band_attention(q, k, v, None if mask is None else one_bucket(q, mask), band)
+    band.check()
     if mask is None:
         return _on_tiles(q, k, v, band, q.new_ones(len(q), q.shape[2], dtype=torch.bool))
     packing = Packing(mask)
@@ -43,17 +45,12 @@ def naive_local_attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    return naive_band_attention(q, k, v, _one_bucket(q, mask), _band(q, window, causal, dropout))
+    return naive_band_attention(q, k, v, one_bucket(q, mask), _band(q, window, causal, dropout))
 
 
 def _band(q: Tensor, window: int, causal: bool, dropout: float) -> Band:
     after, scale = 0 if causal else window - 1, q.shape[-1] ** -0.5
     return Band(1, window - 1, after, include_self=True, dropout=dropout, scale=scale)
-
-
-def _one_bucket(q: Tensor, mask: Tensor | None) -> Tensor:
-    buckets = q.new_zeros(*q.shape[:2], 1, q.shape[2], dtype=torch.int32)
-    return buckets if mask is None else buckets.masked_fill(~mask[:, None, None], -1)
 
 
 def _on_tiles(q: Tensor, k: Tensor, v: Tensor, band: Band, mask: Tensor) -> Tensor:

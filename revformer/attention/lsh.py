@@ -12,10 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from revformer.errors import InputError
 from revformer.kernels.band import band_attention
-from revformer.kernels.band.spec import Band, naive_band_attention
+from revformer.kernels.band.spec import Band, hide_padding, naive_band_attention
 from revformer.kernels.hashing.spec import bucket_factors
 from revformer.kernels.layout import zero_padding
+from revformer.torch_private import can_read
 
 
 def lsh_attention(
@@ -34,8 +36,26 @@ def lsh_attention(
     In each round a query sees the `1.5 * bucket_size` latest earlier keys of its bucket or, if not
     causal, the `bucket_size` nearest on each side. It sees itself only if no round offers a key.
     """
-    qk, band = zero_padding(qk, mask, 2), lsh_band(n_buckets, bucket_size, causal, dropout)
-    return band_attention(qk, None, v, _hide(buckets, mask), band)
+    batch, heads, length, _ = qk.shape
+    fits = (*buckets.shape[:2], *buckets.shape[3:]) == (batch, heads, length)
+    # Only on the CPU can the values be read without a wait.
+    if not (fits and buckets.device == qk.device) or (
+        qk.is_cpu and can_read(buckets) and buckets.numel() and buckets.max() >= n_buckets
+    ):
+        raise InputError(
+            f"buckets must be [{batch}, {heads}, rounds, {length}] on {qk.device}, "
+            f"with values below n_buckets={n_buckets}."
+        )
+    return attend_in_buckets(
+        qk, v, buckets, mask, lsh_band(n_buckets, bucket_size, causal, dropout)
+    )
+
+
+def attend_in_buckets(
+    qk: Tensor, v: Tensor, buckets: Tensor, mask: Tensor | None, band: Band
+) -> Tensor:
+    """`lsh_attention`, for buckets that are known to fit."""
+    return band_attention(zero_padding(qk, mask, 2), None, v, hide_padding(buckets, mask), band)
 
 
 def naive_lsh_attention(
@@ -50,7 +70,7 @@ def naive_lsh_attention(
     dropout: float = 0.0,
 ) -> Tensor:
     band = lsh_band(n_buckets, bucket_size, causal, dropout)
-    return naive_band_attention(qk, F.normalize(qk, dim=-1), v, _hide(buckets, mask), band)
+    return naive_band_attention(qk, F.normalize(qk, dim=-1), v, hide_padding(buckets, mask), band)
 
 
 def lsh_band(n_buckets: int, bucket_size: int, causal: bool, dropout: float = 0.0) -> Band:
@@ -81,8 +101,4 @@ def draw_rotations(
     else:  # NumPy has frozen the stream of RandomState; torch promises no such thing
         drawn = np.random.RandomState(seed).standard_normal(shape)
         directions = torch.tensor(drawn, dtype=torch.float32, device=device)
-    return F.normalize(directions, dim=-1)
-
-
-def _hide(buckets: Tensor, mask: Tensor | None) -> Tensor:
-    return buckets if mask is None else buckets.masked_fill(~mask[:, None, None], -1)
+    return directions / torch.linalg.vector_norm(directions, dim=-1, keepdim=True).clamp_min(1e-12)

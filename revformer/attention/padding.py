@@ -5,6 +5,7 @@ from torch import Tensor
 
 from revformer.errors import InputError
 from revformer.kernels.layout import along, zero_padding
+from revformer.torch_private import can_read
 
 
 class Packing:
@@ -12,18 +13,23 @@ class Packing:
 
     def __init__(self, mask: Tensor) -> None:
         self._original = mask
-        self._order = torch.argsort(~mask, dim=1, stable=True)
-        self.mask = mask.gather(1, self._order)
+        positions, seen = torch.arange(mask.shape[1], device=mask.device), mask.long().cumsum(1)
+        self._places = torch.where(mask, seen - 1, seen[:, -1:] + positions - seen)
+        self._order = seen.scatter(1, self._places, positions.expand_as(seen))
+        self.mask = positions < seen[:, -1:]
 
     def pack(self, x: Tensor, dim: int = 1) -> Tensor:
-        return zero_padding(x.take_along_dim(along(self._order, x, dim), dim), self.mask, dim)
+        return zero_padding(_reorder(x, self._order, dim), self.mask, dim)
 
     def unpack(self, x: Tensor, dim: int = 1) -> Tensor:
-        places = along(self._order.argsort(dim=1), x, dim)
-        return zero_padding(x.take_along_dim(places, dim), self._original, dim)
+        return zero_padding(_reorder(x, self._places, dim), self._original, dim)
 
 
-def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
+def _reorder(x: Tensor, order: Tensor, dim: int) -> Tensor:
+    return x.gather(dim, along(order, x, dim).expand_as(x))
+
+
+def as_mask(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     """Check a user's mask against [batch, length]. Integers must be 0 or 1."""
     if mask is None:
         return None
@@ -32,7 +38,7 @@ def as_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
             f"mask is {mask.dtype} of shape {tuple(mask.shape)}; pass booleans of shape "
             f"{tuple(shape)}, True at real tokens."
         )
-    if mask.dtype != torch.bool and not mask.is_meta and (others := mask[mask >> 1 != 0]).numel():
+    if mask.dtype != torch.bool and can_read(mask) and (others := mask[mask >> 1 != 0]).numel():
         raise InputError(
             f"mask holds the value {int(others[0])}; pass True or 1 at real tokens, and False or 0 "
             "at padding. An additive mask becomes one with `mask == 0`."

@@ -61,7 +61,7 @@ def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
     try:
         # The predefined macros name the compiler and the instruction set, so machines that share
         # a home directory never load each other's builds.
-        macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+        macros = _macros(*command)
         code = _with_headers(source)
         identity = b"".join([*sorted(macros.splitlines()), str([_FLAGS, linking]).encode(), *code])
         digest = hashlib.sha256(identity).hexdigest()[:16]
@@ -80,6 +80,11 @@ def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
             error,
         )
         return None
+
+
+@cache
+def _macros(*command: str) -> bytes:
+    return _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
 
 
 def _with_headers(source: Path) -> Iterator[bytes]:

@@ -1,7 +1,6 @@
-"""The call from Python into a C++ attention kernel. The structures mirror those in simd.h."""
+"""The call from Python into a C++ kernel on attention heads. The structures are in heads.h."""
 
-import ctypes
-from ctypes import c_double, c_int64, c_void_p
+import struct
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,60 +8,43 @@ import torch
 from torch import Tensor
 
 from revformer.errors import KernelMemoryError
-from revformer.kernels.build import load_library
-from revformer.kernels.dispatch import are_alike
-
-
-class _Shape(ctypes.Structure):
-    _fields_ = [(name, c_int64) for name in ("batch", "heads", "length", "dim", "threads")]
-
-
-class _Rows(ctypes.Structure):
-    _fields_ = [
-        ("data", c_void_p),
-        ("heads", c_int64),
-        ("dim", c_int64),
-        ("strides", c_int64 * 3),
-        ("is_bf16", c_int64),
-    ]
-
+from revformer.kernels.build import CppFunction
+from revformer.kernels.layout import as_read, token_major
 
 Array = Annotated[Tensor | None, "a pointer to contiguous numbers"]
 Rows = Annotated[Tensor | None, "[batch, heads, length, dim], with strides"]
-_C_TYPES: dict[Any, Any] = {int: c_int64, float: c_double, Array: c_void_p, Rows: _Rows}
+_FORMATS: dict[Any, str] = {int: "q", float: "d", Array: "Q", Rows: "Q6q"}
 
 
 class CpuKernel:
     """`problem` is a NamedTuple of the fields that the kernel's `Problem` adds to `Shape`."""
 
     def __init__(self, source: Path, problem: type) -> None:
-        self._source = source
-        self._fields = [(name, _C_TYPES[kind]) for name, kind in problem.__annotations__.items()]
-        self._structure = type("Problem", (_Shape,), {"_fields_": self._fields})
+        self._kinds = list(problem.__annotations__.values())
+        self._structure = struct.Struct("5q" + "".join(_FORMATS[kind] for kind in self._kinds))
+        self._attend = CppFunction(source, "attend", "pi")
+        self.is_available = self._attend.is_available
 
-    def supports(self, *heads: Tensor) -> bool:
-        return heads[0].is_cpu and are_alike(*heads) and load_library(self._source) is not None
-
-    def __call__(self, problem: Any) -> None:
-        """Runs backwards if given `grad`. Outputs must be in a form that needs no conversion."""
+    def __call__(self, problem: Any, backward: bool = False) -> None:
+        """Outputs must be in a form that needs no conversion."""
         batch, heads, length, dim = problem.q.shape
-        values: dict[str, Any] = {}
+        values = [batch, heads, length, dim, torch.get_num_threads()]
         converted = []  # held until the call has returned
-        for (name, kind), x in zip(self._fields, problem, strict=True):
+        for kind, x in zip(self._kinds, problem, strict=True):
             if x is None:
-                continue
-            if kind is _Rows:
-                is_bf16 = x.dtype == torch.bfloat16
-                x = x if is_bf16 else x.float()
-                converted.append(x := x if x.stride(-1) == 1 else x.contiguous())
-                values[name] = _Rows(x.data_ptr(), heads, dim, x.stride()[:3], is_bf16)
-            elif kind is c_void_p:
+                values += [0] * (7 if kind is Rows else 1)
+            elif kind is Rows:
+                converted.append(x := as_read(x if x.stride(3) == 1 else x.contiguous()))
+                values += x.data_ptr(), heads, dim, *x.stride()[:3], x.dtype == torch.bfloat16
+            elif kind is Array:
                 converted.append(x := x.cpu().contiguous())
-                values[name] = x.data_ptr()
+                values.append(x.data_ptr())
             else:
-                values[name] = x
-        structure = self._structure(batch, heads, length, dim, torch.get_num_threads(), **values)
-        library = load_library(self._source)
-        assert library is not None
-        if library.attend(ctypes.byref(structure), problem.grad is not None):
+                values.append(x)
+        if self._attend(self._structure.pack(*values), backward):
             raise KernelMemoryError(f"Attention over {length} tokens ran out of memory.")
+
+
+def output_like(x: Tensor) -> Tensor:
+    """Unfilled heads, in the dtype of `x` if the kernels write that."""
+    return token_major(x, x.dtype if x.dtype == torch.bfloat16 else torch.float32)

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import sys
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -29,11 +30,23 @@ class Backends:
 
     def take(self, *tensors: Tensor) -> bool:
         """Whether a kernel can read these: floats of no subclass, on one device that it runs on."""
+        if is_traced():
+            return False
         device = tensors[0].device
         for x in tensors:
             if type(x) not in _TYPES or x.dtype not in _DTYPES or x.device != device:
                 return False
-        return not is_traced() and _runs_on(self._package, device)
+        return _runs_on(self._package, device) and tensors[0].numel() > 0
+
+    def take_heads(self, *heads: Tensor) -> bool:
+        """The same for queries, keys and values, which must also be alike and not too wide."""
+        if not self.take(*heads):
+            return False
+        first = heads[0]
+        for x in heads:
+            if x.shape != first.shape or (x.dtype != first.dtype and not _is_cpp(x.device)):
+                return False
+        return first.shape[-1] <= _largest_head(first.device)
 
     def on(self, device: torch.device) -> Any:
         return _backend(self._package, device)
@@ -56,16 +69,18 @@ def _backend(package: str, device: torch.device) -> ModuleType | None:
     return None
 
 
-def are_ordinary(*tensors: Tensor) -> bool:
-    """Whether a kernel may take their addresses: no subclasses, and all on one device."""
-    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
-    return is_plain and len({x.device for x in tensors}) == 1
+@constant_when_compiled
+def _is_cpp(device: torch.device) -> bool:
+    return device.type == "cpu" and not _triton_is_interpreted()
 
 
-def triton_runs_on(x: Tensor) -> bool:
-    if os.environ.get("REVFORMER_KERNELS") == "0":
-        return False
-    return _has_triton(x.device) if x.is_cuda else x.is_cpu and _triton_is_interpreted()
+@constant_when_compiled
+def _largest_head(device: torch.device) -> int:
+    """On a GPU, what fits a thread block's shared memory."""
+    if device.type != "cuda":
+        return sys.maxsize if _is_cpp(device) else 128
+    shared = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+    return 128 if shared >= 160 << 10 else 64
 
 
 @cache
@@ -83,27 +98,3 @@ def _has_triton(device: torch.device) -> bool:
 def _triton_is_interpreted() -> bool:
     """Triton's interpreter runs GPU kernels on the CPU, slowly, for tests."""
     return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def are_alike(*heads: Tensor) -> bool:
-    is_uniform = len({x.shape for x in heads}) == 1 and heads[0].numel() > 0
-    return is_uniform and are_ordinary(*heads) and all(x.dtype in _DTYPES for x in heads)
-
-
-def triton_supports(*heads: Tensor) -> bool:
-    first = heads[0]
-    if not (triton_runs_on(first) and are_alike(*heads) and len({x.dtype for x in heads}) == 1):
-        return False
-    return first.shape[-1] <= _largest_head(first.device)
-
-
-@cache
-def _largest_head(device: torch.device) -> int:
-    """What fits a thread block's shared memory."""
-    if device.type != "cuda":
-        return 128
-    return (
-        128
-        if torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor >= 160 << 10
-        else 64
-    )

@@ -20,6 +20,9 @@ kernel = triton.jit(
 
 def dense(x: Tensor) -> Tensor:
     """In the kernels' layout, which the layers' projections have already."""
+    _, heads, length, dim = x.shape
+    if x.stride() == (length * heads * dim, dim, heads * dim, 1):
+        return x
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 

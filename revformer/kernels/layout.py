@@ -1,6 +1,4 @@
-"""Small tensor operations that all forms of attention share."""
-
-from collections.abc import Iterable
+"""Small tensor operations that the kernels' forms share."""
 
 import torch
 from torch import Tensor
@@ -11,11 +9,6 @@ def token_major(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     batch, heads, length, dim = like.shape
     strides = length * heads * dim, dim, heads * dim, 1
     return like.new_empty_strided((batch, heads, length, dim), strides, dtype=dtype)
-
-
-def differentiable(inputs: Iterable[Tensor]) -> list[Tensor]:
-    """Distinct nodes to differentiate by, which stay joined to the graph that they came from."""
-    return [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
 
 
 def zero_padding(x: Tensor, mask: Tensor | None, dim: int = 1) -> Tensor:
@@ -40,3 +33,8 @@ def sheets_of(x: Tensor) -> tuple[int, int, int, int]:
     *_, rows, columns = x.shape
     distance = rows * columns if x.is_contiguous() else x.view(-1, rows, columns).stride(0)
     return x.numel() // (rows * columns), distance, rows, columns
+
+
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes ten times as long to find that there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)

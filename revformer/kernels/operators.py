@@ -1,10 +1,11 @@
 """Make a kernel an operator, `torch.ops.revformer.NAME`, that PyTorch's own tools understand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from revformer.torch_private import direct_apply, is_observed
@@ -35,7 +36,7 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling() or is_observed():
             return self.overload(*arguments)
-        return self._direct(*arguments)
+        return (self._direct if torch.is_grad_enabled() else self._kernel)(*arguments)
 
     def register_autograd(self, setup_context: Callable, backward: Callable) -> None:
         """The two functions are as for `torch.library.register_autograd`."""
@@ -61,3 +62,19 @@ def operator(
         flops: Counts the operations of the matrix products that the method needs.
     """
     return partial(Operator, fake=fake, flops=flops, mutates=mutates)
+
+
+def plain_gradients(
+    plain: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Any
+) -> list[Any]:
+    """For a backward pass with `create_graph`: the gradients of `inputs` by way of the `plain`
+    form, which autograd can differentiate again."""
+    # Distinct nodes to differentiate by, which stay joined to the graph that they came from.
+    nodes = [
+        x if x is None else x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        for x in inputs
+    ]
+    given = [x for x in nodes if x is not None]
+    with torch.autocast(given[0].device.type, enabled=False):
+        found = iter(torch.autograd.grad(plain(*nodes), given, grads, create_graph=True))
+    return [x if x is None else next(found) for x in nodes]

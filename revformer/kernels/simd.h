@@ -1,11 +1,10 @@
-// What the CPU's attention kernels share: vectors, a small matrix product, and the deal of heads.
+// Vectors as wide as the processor's, and a small matrix product on them.
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <exception>
+#pragma once
+
 #include <vector>
+
+#include "numbers.h"
 
 #if defined(__SSE__)
 #include <xmmintrin.h>
@@ -38,6 +37,35 @@ inline float sum_lanes(Floats x) {
   return x[0];
 }
 inline int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
+
+// Between a row of a tensor and a vector, of which only the first `count` lanes may be in the row.
+template <typename Number>
+inline Floats read_lanes(const Number* from, int64_t count) {
+  typedef Number Narrow __attribute__((vector_size(sizeof(Number) * LANES)));
+  Narrow x = {};
+  count >= LANES ? std::memcpy(&x, from, sizeof x) : std::memcpy(&x, from, sizeof(Number) * count);
+  if constexpr (sizeof(Number) == 4) return x;
+  else return (Floats)(__builtin_convertvector(x, Words) << 16);
+}
+
+template <typename Number>
+inline void write_lanes(Number* to, int64_t count, Floats x) {
+  typedef Number Narrow __attribute__((vector_size(sizeof(Number) * LANES)));
+  Narrow y;
+  if constexpr (sizeof(Number) == 4) {
+    y = x;
+  } else {  // as `put` does
+    const Words word = (Words)x, rounded = (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+    y = __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, Narrow);
+  }
+  count >= LANES ? std::memcpy(to, &y, sizeof y) : std::memcpy(to, &y, sizeof(Number) * count);
+}
+
+template <typename To, typename From>
+inline void convert(const From* from, To* to, int64_t count) {
+  for (int64_t d = 0; d < count; d += LANES)
+    write_lanes(to + d, count - d, read_lanes(from + d, count - d));
+}
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2)/2, by Taylor's series. Exactly 0 below the normal range.
 inline Floats exp_lanes(Floats x) {
@@ -120,71 +148,3 @@ class Buffer {
   std::vector<float> storage_;
   float* data_;
 };
-
-// These mirror the structures in cpu_kernel.py.
-struct Shape {
-  int64_t batch, heads, length, dim, threads;
-};
-
-struct Rows {  // [batch, heads, length, dim] in fp32 or, for inputs, bf16; contiguous along dim
-  void* data;
-  int64_t heads, dim, batch_stride, head_stride, token_stride, is_bf16;
-
-  // `head` counts through all sequences of the batch.
-  template <typename Number = float>
-  Number* row(int64_t head, int64_t token) const {
-    return static_cast<Number*>(data) + head / heads * batch_stride + head % heads * head_stride +
-           token * token_stride;
-  }
-
-  void load(int64_t head, int64_t token, float* to) const {
-    if (!is_bf16) {
-      std::memcpy(to, row(head, token), 4 * dim);
-      return;
-    }
-    const uint16_t* halves = row<uint16_t>(head, token);
-    for (int64_t d = 0, n = dim; d < n; d++) {
-      const uint32_t word = uint32_t(halves[d]) << 16;
-      std::memcpy(to + d, &word, 4);
-    }
-  }
-
-  void add(int64_t head, int64_t token, const float* from, float factor = 1) const {
-    float* to = row(head, token);
-    for (int64_t d = 0, n = dim; d < n; d++) to[d] += factor * from[d];
-  }
-
-  void prefetch(int64_t head, int64_t token) const {
-    if (!data) return;
-    const char* from = is_bf16 ? (char*)row<uint16_t>(head, token) : (char*)row(head, token);
-    for (int64_t byte = 0; byte < dim * (is_bf16 ? 2 : 4); byte += 64)
-      __builtin_prefetch(from + byte, 0, 2);
-  }
-};
-
-// One thread does all of a head, so no result depends on the number of threads.
-// Returns 0, or 1 if memory ran out.
-template <typename Head, typename Problem>
-int for_each_head(const Problem& p, bool backward) {
-  const int64_t heads = p.batch * p.heads, workers = std::min(p.threads, heads);
-  int failed = 0;
-#pragma omp parallel for num_threads(p.threads) schedule(static, 1) reduction(| : failed)
-  for (int64_t worker = 0; worker < workers; worker++) {
-#if defined(__SSE__)  // subnormal numbers are many times as slow, so they count as zero
-    const unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | 0x8040);
-#endif
-    try {
-      Head head(p, backward);
-      const int64_t end = heads * (worker + 1) / workers;
-      for (int64_t index = heads * worker / workers; index < end; index++)
-        backward ? head.backward(index) : head.forward(index);
-    } catch (const std::exception&) {
-      failed = 1;
-    }
-#if defined(__SSE__)
-    _mm_setcsr(mode);
-#endif
-  }
-  return failed;
-}

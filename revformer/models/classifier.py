@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
 from revformer.errors import ConfigError, require_at_least, require_choice
 from revformer.models.config import ModelConfig
-from revformer.models.layers import Linear
 from revformer.models.stack import REFORMER
 from revformer.models.token_model import TokenModel, cross_entropy
 
@@ -28,7 +27,7 @@ class SequenceClassifier(TokenModel):
             raise ConfigError("Only language models train in slices; set model.slice_len to null.")
         self.labels = [*map(str, range(labels) if isinstance(labels, int) else labels)]
         require_at_least(2, labels=len(self.labels))
-        self.head = Linear(self.config.dim, len(self.labels))
+        self.head = nn.Linear(self.config.dim, len(self.labels))
 
     def forward(
         self,

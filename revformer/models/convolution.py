@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from revformer.kernels.convolution import Fused, has_kernel
+from revformer.kernels.convolution import backends, short_convolution
 from revformer.kernels.convolution.plain import convolve, pad, result_dtype
 from revformer.reversible.replay.recipes import rebuildable
 
@@ -26,7 +26,8 @@ class ShortConvolution(nn.Module):
 
     def forward(self, x: Tensor, earlier: Tensor | None = None) -> Tensor:
         """[batch, length, dim] -> the same. `earlier` holds the positions just before these."""
-        if earlier is None and has_kernel(x, self.weight):
-            return rebuildable(Fused.apply, x, self.weight, self.before, result_dtype(x))
-        padded = rebuildable(pad, x, earlier, self.before, len(self.weight) - 1 - self.before)
-        return rebuildable(convolve, padded, self.weight)
+        weight = self.weight
+        if earlier is None and x.shape[2:] == weight.shape[1:] and backends.take(x, weight):
+            return rebuildable(short_convolution, x, weight, self.before, result_dtype(x))
+        padded = rebuildable(pad, x, earlier, self.before, weight.shape[0] - 1 - self.before)
+        return rebuildable(convolve, padded, weight)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
+from revformer.kernels.linear import linear
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, decode, left_pad
-from revformer.models.layers import Linear
 from revformer.models.stack import REFORMER, Stack
 from revformer.models.token_model import TokenModel
 from revformer.reversible.budget import parse_budget
@@ -23,7 +23,7 @@ class EncoderDecoder(TokenModel):
         config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
         super().__init__(replace(config, causal=False))
         self.decoder = Stack(replace(config, causal=True), cross_attention=True)
-        self.head = Linear(config.dim, self.vocab_size)
+        self.head = nn.Linear(config.dim, self.vocab_size)
         self.memory_budget = config.memory_budget
 
     def _read(self, name: str) -> Any:
@@ -48,7 +48,7 @@ class EncoderDecoder(TokenModel):
         mask = as_mask(mask, tokens.shape)
         hidden = self.decoder(self.embed(tokens, mask), mask, **self._encode(source, source_mask))
         if targets is None:
-            return self.head(hidden)
+            return linear(self.head, hidden)
         return self.score(self.head, hidden, mask, targets, reduction)
 
     def generate(
@@ -65,7 +65,7 @@ class EncoderDecoder(TokenModel):
         seed: int | None = None,
     ) -> Tensor:
         """Return the tokens that follow `start_token`. The rest is as in a language model."""
-        source, source_mask = left_pad(source, source_mask, self.head.weight.device)
+        source, source_mask = left_pad(source, source_mask, self._device())
         sampling = Sampling(temperature, top_k, top_p, stop_token, seed)
         steps = self.stream(source, source_mask, start_token, max_new_tokens, sampling)
         return torch.cat([source[:, :0], *(tokens[:, None] for tokens in steps)], -1)

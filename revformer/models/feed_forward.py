@@ -3,8 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from revformer.kernels.linear import linear
+from revformer.kernels.swiglu import swiglu
 from revformer.models.config import ModelConfig
-from revformer.models.layers import Linear
 from revformer.registry import register
 
 
@@ -18,18 +19,17 @@ class FeedForward(nn.Module):
         hidden = hidden or (-(-dim // 3) * 8 if gated else 4 * dim)
         self.activation = activation
         self.width = hidden * (2 if gated else 1)
-        self.up = Linear(dim, self.width, bias=False)
-        self.down = Linear(hidden, dim, bias=False)
+        self.up = nn.Linear(dim, self.width, bias=False)
+        self.down = nn.Linear(hidden, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.up(x)
+        x = linear(self.up, x)
         if self.activation == "swiglu":
-            gate, value = x.chunk(2, -1)
-            return self.down(F.silu(gate) * value)
+            return linear(self.down, swiglu(x))
         if self.activation == "relu2":
             x = x.relu()
-            return self.down(x * x)
-        return self.down(F.gelu(x))
+            return linear(self.down, x * x)
+        return linear(self.down, F.gelu(x))
 
 
 @register("feed_forward", "mlp")

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
 from revformer.errors import InputError
+from revformer.kernels.linear import linear
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, decode, left_pad
-from revformer.models.layers import Linear
 from revformer.models.slicing import sliced_loss
 from revformer.models.stack import PERFORMER, REFORMER
 from revformer.models.token_model import TokenModel
@@ -22,7 +22,7 @@ class LanguageModel(TokenModel):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.head = Linear(config.dim, self.vocab_size)
+        self.head = nn.Linear(config.dim, self.vocab_size)
 
     def forward(
         self,
@@ -42,7 +42,7 @@ class LanguageModel(TokenModel):
             return sliced_loss(self, tokens, mask, targets, reduction)
         hidden = self.stack(self.embed(tokens, mask), mask)
         if targets is None:
-            return self.head(hidden)
+            return linear(self.head, hidden)
         return self.score(self.head, hidden, mask, targets, reduction)
 
     def generate(
@@ -67,7 +67,7 @@ class LanguageModel(TokenModel):
                 all rows have.
             seed: Draw from a generator of its own rather than torch's default one.
         """
-        prompt, mask = left_pad(prompt, mask, self.head.weight.device)
+        prompt, mask = left_pad(prompt, mask, self._device())
         sampling = Sampling(temperature, top_k, top_p, stop_token, seed)
         steps = self.stream(prompt, mask, max_new_tokens, sampling)
         return torch.cat([prompt, *(tokens[:, None] for tokens in steps)], -1)

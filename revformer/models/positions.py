@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
+from revformer.kernels.rotary import turn_pairs
+from revformer.kernels.tables import table_scope
+from revformer.torch_private import is_traced
 
 
 def rotate(x: Tensor, positions: Tensor | int = 0) -> Tensor:
@@ -20,18 +23,12 @@ def rotate(x: Tensor, positions: Tensor | int = 0) -> Tensor:
         return torch.cat([rotate(x[..., :-1], positions), x[..., -1:]], -1)
     wide = torch.promote_types(x.dtype, torch.float32)
     if isinstance(positions, Tensor):
-        turns = _turns(positions, head_dim, wide)[:, :, None]
-    elif torch.compiler.is_compiling():
-        turns = _turns(positions + torch.arange(length, device=x.device), head_dim, wide)[:, None]
+        turns = _turns(positions, head_dim, wide)
+    elif torch.compiler.is_compiling() or is_traced():
+        turns = _turns(positions + torch.arange(length, device=x.device)[None], head_dim, wide)
     else:
-        turns = _turns_from(positions, length, head_dim, wide, x.device)[:, None]
-    pairs = x.transpose(1, 2).to(wide).contiguous().unflatten(-1, (-1, 2))
-    if torch.compiler.is_compiling():  # Inductor generates no code for complex numbers
-        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-    else:
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
-    return turned.flatten(-2).to(x.dtype).transpose(1, 2)
+        turns = _turns_from(table_scope(), positions, length, head_dim, wide, x.device)
+    return turn_pairs(x, turns)
 
 
 def _turns(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
@@ -44,10 +41,10 @@ def _turns(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
 
 @lru_cache(maxsize=4)
 def _turns_from(
-    start: int, length: int, head_dim: int, dtype: torch.dtype, device: torch.device
+    scope: object, start: int, length: int, head_dim: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     with torch.inference_mode(False):  # the table may serve training later
-        return _turns(start + torch.arange(length, device=device), head_dim, dtype)
+        return _turns(start + torch.arange(length, device=device)[None], head_dim, dtype)
 
 
 class AbsolutePositions(nn.Module):

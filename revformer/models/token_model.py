@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from revformer.errors import InputError, TokenRangeError, require_choice
+from revformer.kernels.linear import linear
 from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
 from revformer.models.config import ModelConfig
@@ -41,6 +42,10 @@ class TokenModel(Adjustable):
             if isinstance(stack, Stack):
                 setattr(stack, name, value)
 
+    def _device(self) -> torch.device:
+        """Not by any one weight, since a quantized layer has none."""
+        return next(self.parameters()).device
+
     def embed(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         if tokens.dim() != 2 or tokens.numel() == 0 or tokens.is_floating_point():
             raise InputError(
@@ -67,7 +72,7 @@ class TokenModel(Adjustable):
         automatic = automatic_chunks(hidden, self.vocab_size, self.config.memory_budget)
         automatic = min(automatic, len(hidden) // hidden.shape[1])
         if (chunks := self.config.loss_chunks or automatic) <= 1:
-            total = cross_entropy(head(hidden), targets, "sum")
+            total = cross_entropy(linear(head, hidden), targets, "sum")
         else:
             total = _loss_in_pieces(head, hidden, targets, chunks)
         return reduce(total, targets, reduction)
@@ -80,7 +85,7 @@ def _loss_in_pieces(head: nn.Module, hidden: Tensor, targets: Tensor, chunks: in
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         # By the backward pass, `functional_call` has taken its weights out of the head again.
         with nullcontext() if backward_id() is None else state.restored():
-            return cross_entropy(head(hidden), targets, "sum")
+            return cross_entropy(linear(head, hidden), targets, "sum")
 
     pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
     losses = [checkpoint(loss, *piece, use_reentrant=False) for piece in pieces]

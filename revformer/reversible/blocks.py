@@ -18,7 +18,13 @@ from revformer.reversible.guards import check
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
 from revformer.reversible.widening import FixedPoint
-from revformer.torch_private import has_forward_hooks, never_compiled, tree_leaves, version
+from revformer.torch_private import (
+    has_forward_hooks,
+    is_traced,
+    never_compiled,
+    tree_leaves,
+    version,
+)
 
 Kwargs = Mapping[str, Any]
 PerBlock = Kwargs | Sequence[Kwargs | None] | None
@@ -56,7 +62,6 @@ class ReversibleBlock(nn.Module):
         self.f, self.g = f, g
         self.f_chunks, self.g_chunks = f_chunks, g_chunks
 
-    @never_compiled
     def forward(
         self,
         x1: Tensor,
@@ -64,9 +69,31 @@ class ReversibleBlock(nn.Module):
         f_kwargs: Kwargs | None = None,
         g_kwargs: Kwargs | None = None,
         *,
-        _call: "_Call | None" = None,
+        _call: Any = None,
     ) -> Pair:
         """Return `(y1, y2)`. Called alone, a block acts as a stack of one."""
+        run = self._in_floats if is_traced() else self._on_tape
+        return run(x1, x2, f_kwargs, g_kwargs, _call)
+
+    def _in_floats(
+        self, x1: Tensor, x2: Tensor, f_kwargs: Kwargs | None, g_kwargs: Kwargs | None, sign: Any
+    ) -> Pair:
+        """The equations as they stand, for tools that follow PyTorch's own operators only."""
+        if sign == -1:
+            x2 = x2 - self.g(x1, **g_kwargs or {})
+            return x1 - self.f(x2, **f_kwargs or {}), x2
+        x1 = x1 + self.f(x2, **f_kwargs or {})
+        return x1, x2 + self.g(x1, **g_kwargs or {})
+
+    @never_compiled
+    def _on_tape(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        f_kwargs: Kwargs | None,
+        g_kwargs: Kwargs | None,
+        _call: "_Call | None",
+    ) -> Pair:
         call = _call or _Call((x1, x2), None)
         proxies = [x1, x2] if _call else list(call.proxies)
         dtype = call.receive(proxies)
@@ -153,7 +180,6 @@ class ReversibleSequence(MemoryMode, FixedPoint):
     def forward(self, x: Tensor, f_kwargs: PerBlock = ..., g_kwargs: PerBlock = ...) -> Tensor: ...
     @overload
     def forward(self, x: Pair, f_kwargs: PerBlock = ..., g_kwargs: PerBlock = ...) -> Pair: ...
-    @never_compiled
     def forward(
         self, x: Tensor | Pair, f_kwargs: PerBlock = None, g_kwargs: PerBlock = None
     ) -> Tensor | Pair:
@@ -167,7 +193,6 @@ class ReversibleSequence(MemoryMode, FixedPoint):
         y1, y2 = self._run(x, f_kwargs, g_kwargs, sign=1)
         return y1.to(x[0].dtype), y2.to(x[1].dtype)
 
-    @never_compiled
     def inverse(self, y: Pair, f_kwargs: PerBlock = None, g_kwargs: PerBlock = None) -> Pair:
         """Undo `forward` on two streams. Differentiable, and in as little memory."""
         x1, x2 = self._run(y, f_kwargs, g_kwargs, sign=-1)
@@ -180,9 +205,20 @@ class ReversibleSequence(MemoryMode, FixedPoint):
         skips = [False] * depth
         if self.training and self.layer_dropout:
             skips = (torch.rand(depth, device="cpu") < self.layer_dropout).tolist()
+        if not is_traced():
+            return self._on_tape(pair, f_list, g_list, skips, sign)
+        for index in range(depth)[::sign]:
+            if not skips[index]:
+                pair = self.blocks[index](*pair, f_list[index], g_list[index], _call=sign)
+        return list(pair)
+
+    @never_compiled
+    def _on_tape(
+        self, pair: Pair, f_list: Sequence, g_list: Sequence, skips: list[bool], sign: int
+    ) -> list[Tensor]:
         call = _Call(pair, self, sign)
         proxies = call.proxies
-        for index in range(depth)[::sign]:
+        for index in range(len(skips))[::sign]:
             call.index, call.skip = index, skips[index]
             # Through `__call__`, so that FSDP and other hooks on the block run.
             proxies = self.blocks[index](*proxies, f_list[index], g_list[index], _call=call)

@@ -3,7 +3,7 @@ import torch
 
 from revformer.attention import favor
 from revformer.attention.full import naive_full_attention
-from revformer.kernels.favor import cpu as favor_cpu
+from revformer.kernels.favor import backends
 from revformer.kernels.favor import plain as favor_plain
 from revformer.kernels.favor.spec import naive_favor_attention
 
@@ -67,7 +67,7 @@ def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(feature_map):
         torch.randn(3, 1, 5, 100, 24, requires_grad=True),
         favor.draw_features(30, 24),
     )
-    assert favor_cpu.supports(*inputs)
+    assert backends.take_heads(*inputs)
     results = []
     for threads in 3, 1:
         torch.set_num_threads(threads)

@@ -8,7 +8,7 @@ import torch
 
 from revformer.attention import lsh
 from revformer.errors import ConfigError
-from revformer.kernels.band import cpu as band_cpu
+from revformer.kernels.band import backends
 from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import bucket_factors, naive_hash_buckets
 
@@ -46,7 +46,7 @@ def test_an_odd_bucket_count_is_refused():
 
 def test_the_kernel_builds_here_and_gives_the_same_bits_on_any_number_of_threads():
     qk, v = torch.randn(2, 1, 5, 300, 24)
-    assert band_cpu.supports(qk, qk, v)
+    assert backends.take_heads(qk, qk, v)
     buckets = torch.randint(4, (1, 5, 2, 300))
     one = lsh.lsh_attention(qk, v, buckets, n_buckets=4)
     torch.set_num_threads(3)

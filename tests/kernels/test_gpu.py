@@ -9,7 +9,7 @@ import torch
 
 from revformer import ReformerLM
 from revformer.attention import favor, lsh
-from revformer.kernels.dispatch import triton_supports
+from revformer.kernels.band import backends
 from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import naive_hash_buckets
 from revformer.models.convolution import ShortConvolution
@@ -26,7 +26,7 @@ INTERPRETED = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="n
 def size(request):
     """The interpreter is slow, so it gets a tenth of the tokens."""
     with torch.device(request.param):
-        assert triton_supports(torch.ones(1, 1, 1, 16))
+        assert backends.on(torch.ones(1).device).__name__.endswith(".gpu")
         yield 70 if request.param == "cpu" else 700
 
 

@@ -222,20 +222,6 @@ def test_a_redraw_between_forward_and_backward_changes_no_gradient():
     assert_modes_agree(small("favor", n_features=4096), scenario)
 
 
-def test_linear_through_onednn_matches_the_matrix_product(monkeypatch):
-    monkeypatch.setattr(layers, "_onednn_is_faster", lambda: True)
-    layer, x = layers.Linear(96, 200), torch.randn(3, 200, 96, requires_grad=True)
-    results = []
-    for y in layer(x), F.linear(x, layer.weight, layer.bias):
-        results.append((y, torch.autograd.grad(y.sin().mean(), [x, *layer.parameters()])))
-    assert "Convolution" in str([e.name() for e in _nodes(results[0][0].grad_fn)])
-    torch.testing.assert_close(*results)
-
-
-def _nodes(node):
-    return [node, *(n for parent, _ in node.next_functions if parent for n in _nodes(parent))]
-
-
 def test_dropout_drops_its_share_and_keeps_the_mean():
     out = layers.Dropout(0.3)(torch.ones(1001, 999))
     assert (out == 0).float().mean() == pytest.approx(0.3, abs=0.003)

@@ -285,7 +285,7 @@ def spy(owner, name, used):
 def run_cells(wrappers):
     """On each rank. Returns {(wrapper, case): {memory mode or "alone": weights}}."""
     # So that this small model takes the paths of a large one.
-    stream_kernel._SMALLEST = recipes.SMALLEST["cpu"] = 1
+    recipes.SMALLEST["cpu"] = 1
     results = {}
     with as_under_torchrun():
         for wrapper in wrappers:

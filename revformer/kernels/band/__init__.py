@@ -5,74 +5,93 @@ from `before` places back to `after` places ahead. One softmax runs over the key
 A query that sees no key in any round returns its own value.
 """
 
-from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from revformer.errors import InputError
-from revformer.kernels.band import cpu, plain
+from revformer.kernels.band import plain
 from revformer.kernels.band.spec import Band, BandInputs, draw_dropout_keys
-from revformer.kernels.dispatch import triton_supports
-from revformer.kernels.layout import differentiable
-from revformer.torch_private import never_compiled
+from revformer.kernels.dispatch import Backends
+from revformer.kernels.layout import as_dtype, token_major
+from revformer.kernels.operators import operator, plain_gradients
+
+backends = Backends(__name__)
 
 
-@never_compiled
-def band_attention(q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, band: Band) -> Tensor:
-    """`buckets` is [batch, heads, rounds, length], -1 at padding.
+def band_attention(
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor | None, band: Band
+) -> Tensor:
+    """`buckets` is [batch, heads, rounds, length], -1 at padding, or None for a single bucket.
 
     Without `k`, the keys are the queries at unit length, which the kernels never write out.
     """
-    batch, heads, length, _ = q.shape
-    fits = (*buckets.shape[:2], *buckets.shape[3:]) == (batch, heads, length)
-    # The kernels index with these. Only on the CPU can the values be read without a wait.
-    if not (fits and buckets.device == q.device) or (
-        q.is_cpu and buckets.numel() and buckets.max() >= band.n_buckets
-    ):
-        raise InputError(
-            f"buckets must be [{batch}, {heads}, rounds, {length}] on {q.device}, "
-            f"with values below n_buckets={band.n_buckets}."
+    band.check()
+    inputs = BandInputs(q, k, v, buckets, draw_dropout_keys(q, band), band)
+    if backends.take_heads(q, v) if k is None else backends.take_heads(q, k, v):
+        return _band_attention(*inputs[:5], *band)[0]
+    return plain.attend(inputs)
+
+
+def _flops(q: Tensor, k: Any, v: Any, buckets: Tensor | None, keys: Any, *settings: Any) -> int:
+    """Two products over the whole band, whether or not a bucket fills it."""
+    band, rounds = Band(*settings), 1 if buckets is None else buckets.shape[2]
+    return 4 * q.numel() * rounds * min(band.before + band.after + 1, q.shape[2])
+
+
+def _unfilled(q: Tensor, k: Tensor | None, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return token_major(v, v.dtype), v.new_empty(*v.shape[:3], 1, dtype=torch.float32)
+
+
+@operator(_unfilled, _flops)
+def _band_attention(
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor | None, keys: Tensor | None,
+    n_buckets: int, before: int, after: int, include_self: bool, dropout: float, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and its logsumexp. Nothing else is saved, whatever the number of rounds."""
+    length = q.shape[2]
+    band = Band(n_buckets, min(before, length), min(after, length), include_self, dropout, scale)
+    out, logsumexp = backends.on(q.device).forward(BandInputs(q, k, v, buckets, keys, band))
+    return as_dtype(out, v.dtype), logsumexp
+
+
+@operator(
+    lambda *given: [token_major(x, x.dtype) for x in given[3:6] if x is not None],
+    lambda *given: _flops(*given[3:]) * 2,
+)
+def _band_attention_backward(
+    out: Tensor, logsumexp: Tensor, grad: Tensor,
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor | None, keys: Tensor | None,
+    n_buckets: int, before: int, after: int, include_self: bool, dropout: float, scale: float,
+) -> list[Tensor]:  # fmt: skip
+    length = q.shape[2]
+    band = Band(n_buckets, min(before, length), min(after, length), include_self, dropout, scale)
+    inputs = BandInputs(q, k, v, buckets, keys, band)
+    grads = backends.on(q.device).backward(inputs, out, logsumexp, grad)
+    dtypes = [x.dtype for x in (q, k, v) if x is not None]
+    return [*map(as_dtype, grads, dtypes)]
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.band = inputs[5:]
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 11
+    out, logsumexp, q, k, v, buckets, keys = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        grads = plain_gradients(
+            lambda q, k, v: plain.attend(BandInputs(q, k, v, buckets, keys, Band(*ctx.band))),
+            (q, k, v),
+            grad,
         )
-    band = replace(band, before=min(band.before, length), after=min(band.after, length))
-    return _BandAttention.apply(q, k, v, buckets, draw_dropout_keys(q, band), band)
+    else:
+        grads = _band_attention_backward(out, logsumexp, grad, q, k, v, buckets, keys, *ctx.band)
+    return grads[0], None if k is None else grads[1], grads[-1], *[None] * 8
 
 
-@never_compiled
-def kernel_for(*inputs: Tensor) -> ModuleType | None:
-    """The compiled implementation that takes these queries, keys and values, if there is one."""
-    if triton_supports(*inputs):
-        from revformer.kernels.band import gpu
-
-        return gpu
-    return cpu if cpu.supports(*inputs) else None
-
-
-class _BandAttention(torch.autograd.Function):
-    """Saves only the merged output and logsumexp, so memory does not grow with the rounds."""
-
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, *rest: Any) -> Tensor:
-        buckets, keys, ctx.band = rest
-        ctx.backend = kernel_for(q, q if k is None else k, v) or plain
-        with torch.autocast(q.device.type, enabled=False):
-            out, logsumexp = ctx.backend.forward(BandInputs(q, k, v, *rest))
-        out = out.to(v.dtype)
-        ctx.save_for_backward(q, k, v, buckets, keys, out, logsumexp)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, buckets, keys, out, logsumexp = ctx.saved_tensors
-        with torch.autocast(q.device.type, enabled=False):
-            if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
-                inputs = differentiable(x for x in (q, k, v) if x is not None)
-                q, k, v = inputs[0], None if k is None else inputs[1], inputs[-1]
-                merged, _ = plain.forward(BandInputs(q, k, v, buckets, keys, ctx.band))
-                grads = torch.autograd.grad(merged, inputs, grad.to(merged), create_graph=True)
-            else:
-                given = BandInputs(q, k, v, buckets, keys, ctx.band)
-                grads = ctx.backend.backward(given, out, logsumexp, grad)
-        return grads[0], None if k is None else grads[1], grads[-1], None, None, None
+_band_attention.register_autograd(_save, _backward)

@@ -4,14 +4,14 @@
 // hidden ones. So an output does not depend on which other tokens share the tile, not even in its
 // rounding.
 
-#include "../simd.h"
+#include "../heads.h"
 
 struct Problem : Shape {  // mirrors the structure in cpu.py
   int64_t rounds, n_buckets, before, after, include_self, dropout_threshold;
   double dropout_scale, scale;
-  const int32_t *buckets, *dropout_keys;
+  const int32_t *buckets, *dropout_keys;  // without buckets, all tokens are in the first
   float* logsumexp;
-  Rows q, k, v, out, grad, grad_q, grad_k, grad_v;  // outputs are zeroed by the caller
+  Rows q, k, v, out, grad, grad_q, grad_k, grad_v;
 };
 
 namespace {
@@ -31,7 +31,9 @@ class Head {
         grad_keys(backward * capacity * width), grad_values(backward * capacity * width),
         delta(backward * p.length),
         queries(TILE * width), grads(TILE * width), columns(TILE * width), result(TILE * width),
-        weights(most_keys * TILE), grad_weights(backward * most_keys * TILE) {}
+        weights(most_keys * TILE), grad_weights(backward * most_keys * TILE),
+        out(backward ? Rows{} : p.out, p.length), grad_q(p.grad_q, p.length),
+        grad_k(p.grad_k, p.length), grad_v(p.grad_v, p.length) {}
 
   void forward(int64_t index) {
     begin_head(index);
@@ -48,7 +50,8 @@ class Head {
       }
     }
     for (int64_t i = 0; i < count; i++)
-      if (logsumexp[order[i]] == -INFINITY) p.v.load(head, order[i], p.out.row(head, order[i]));
+      if (logsumexp[order[i]] == -INFINITY) p.v.load(head, order[i], out.row(head, order[i]));
+    out.finish(head);
   }
 
   void backward(int64_t index) {
@@ -74,33 +77,38 @@ class Head {
         multiply<true>(grad_weights, TILE, 1, queries, band(grad_keys), n_keys, width, TILE);
         multiply<false>(grad_weights, 1, TILE, band(keys), result, TILE, width, n_keys);
         for (int64_t i = 0; i < n_queries; i++)
-          p.grad_q.add(head, order[first + i], result + i * width, p.scale);
+          grad_q.add(head, order[first + i], result + i * width, p.scale);
       }
       retire(count);
     }
     for (int64_t i = 0; i < count; i++)
       if (logsumexp[order[i]] == -INFINITY) {
         p.grad.load(head, order[i], grads);
-        p.grad_v.add(head, order[i], grads);
+        grad_v.add(head, order[i], grads);
       }
+    for (const Sums* x : {&grad_q, &grad_k, &grad_v}) x->finish(head);
   }
 
  private:
   void begin_head(int64_t index) {
     head = index;
     logsumexp = p.logsumexp + head * p.length;
+    for (const Sums* x : {&out, &grad_q, &grad_k, &grad_v}) x->begin(head);
   }
+
+  int32_t bucket_of(int64_t token) const { return buckets ? buckets[token] : 0; }
+  bool is_real(int64_t token) const { return uint32_t(bucket_of(token)) < p.n_buckets; }
 
   // Counting sort by (bucket, position), without the padding.
   void sort(int64_t round) {
-    buckets = p.buckets + (head * p.rounds + round) * p.length;
+    if (p.buckets) buckets = p.buckets + (head * p.rounds + round) * p.length;
     std::fill(starts.begin(), starts.end(), 0);
     for (int64_t token = 0; token < p.length; token++)
-      if (buckets[token] >= 0) starts[buckets[token]]++;
+      if (is_real(token)) starts[bucket_of(token)]++;
     for (int64_t bucket = 0; bucket < p.n_buckets; bucket++) starts[bucket + 1] += starts[bucket];
     count = starts[p.n_buckets];
     for (int64_t token = p.length - 1; token >= 0; token--)
-      if (buckets[token] >= 0) order[--starts[buckets[token]]] = token;
+      if (is_real(token)) order[--starts[bucket_of(token)]] = token;
     base = loaded = retired = 0;
   }
 
@@ -112,8 +120,8 @@ class Head {
       self[i] = p.include_self ? -1 : first + i;
       if (i >= n_queries) continue;
       const int64_t token = order[first + i];
-      from[i] = std::max<int64_t>(starts[buckets[token]], first + i - p.before);
-      to[i] = std::min<int64_t>(starts[buckets[token] + 1], first + i + p.after + 1);
+      from[i] = std::max<int64_t>(starts[bucket_of(token)], first + i - p.before);
+      to[i] = std::min<int64_t>(starts[bucket_of(token) + 1], first + i + p.after + 1);
       if (p.dropout_keys) query_keys[i] = p.dropout_keys[head * 2 * p.length + token];
     }
     low = from[0];
@@ -158,14 +166,14 @@ class Head {
     for (; retired < end; retired++) {
       const int64_t token = order[retired], offset = (retired - base) * width;
       float *grad = grad_keys + offset, *key = keys + offset;
-      p.grad_v.add(head, token, grad_values + offset);
+      grad_v.add(head, token, grad_values + offset);
       if (p.k.data) {
-        p.grad_k.add(head, token, grad);
+        grad_k.add(head, token, grad);
         continue;
       }
       const float along = dot(grad, key, width);
       for (int64_t d = 0; d < width; d += LANES) at(grad + d) -= along * at(key + d);
-      p.grad_q.add(head, token, grad, inverse_norms[retired - base]);
+      grad_q.add(head, token, grad, inverse_norms[retired - base]);
     }
   }
 
@@ -174,10 +182,10 @@ class Head {
     for (int64_t i = loaded; i < std::min(count, loaded + TILE); i++)
       for (const Rows* x : {p.k.data ? &p.k : &p.q, &p.v}) x->prefetch(head, order[i]);
     for (int64_t i = first; i < std::min(count, first + TILE); i++) {
-      for (const Rows* x : {is_backward ? &p.grad : &p.out, &p.grad_q, &p.grad_v})
-        x->prefetch(head, order[i]);
+      p.grad.prefetch(head, order[i]);
+      for (const Sums* x : {&out, &grad_q, &grad_v}) x->prefetch(head, order[i]);
       __builtin_prefetch(logsumexp + order[i]);
-      __builtin_prefetch(buckets + order[i]);
+      if (buckets) __builtin_prefetch(buckets + order[i]);
       if (is_backward) __builtin_prefetch(delta + order[i]);
     }
   }
@@ -189,7 +197,7 @@ class Head {
     const float peak = std::max(logsumexp[token], round_peak);
     const float old = std::exp(logsumexp[token] - peak), fresh = std::exp(round_peak - peak);
     const float total = old + fresh * round_total, keep = old / total, take = fresh / total;
-    float* row = p.out.row(head, token);
+    float* row = out.row(head, token);
     for (int64_t d = 0, dim = p.dim; d < dim; d++) row[d] = keep * row[d] + take * sum[d];
     logsumexp[token] = peak + std::log(total);
   }
@@ -252,6 +260,7 @@ class Head {
   Buffer keys, values, inverse_norms, grad_keys, grad_values;     // for the window
   Buffer delta;                                                   // for all tokens
   Buffer queries, grads, columns, result, weights, grad_weights;  // for one tile
+  const Sums out, grad_q, grad_k, grad_v;
   const int32_t* buckets = nullptr;
   float* logsumexp = nullptr;
   int64_t head = 0, count = 0, n_queries = 0, n_keys = 0;

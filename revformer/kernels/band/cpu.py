@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from revformer.kernels.band.spec import BandInputs
-from revformer.kernels.cpu_attention import Array, CpuKernel, Rows
-from revformer.kernels.layout import token_major
-from revformer.torch_private import never_compiled
+from revformer.kernels.cpu_attention import Array, CpuKernel, Rows, output_like
 
 
 class _Problem(NamedTuple):
@@ -34,42 +33,26 @@ class _Problem(NamedTuple):
 
 
 _kernel = CpuKernel(Path(__file__).with_name("cpu.cpp"), _Problem)
-
-
-@never_compiled
-def supports(*heads: Tensor) -> bool:
-    return _kernel.supports(*heads)
+is_available = _kernel.is_available
 
 
 def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:
-    out = token_major(inputs.v).zero_()
-    logsumexp = out.new_empty(*out.shape[:3], 1)
+    out = output_like(inputs.v)
+    logsumexp = out.new_empty((*out.shape[:3], 1), dtype=torch.float32)
     _kernel(_problem(inputs, out, logsumexp))
     return out, logsumexp
 
 
 def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
-    q, k, v = (None if x is None else token_major(out).zero_() for x in inputs[:3])
-    _kernel(_problem(inputs, out, logsumexp)._replace(grad=grad, grad_q=q, grad_k=k, grad_v=v))
+    q, k, v = (None if x is None else output_like(x) for x in inputs[:3])
+    _kernel(_problem(inputs, out, logsumexp, grad, q, k, v), backward=True)
     return [x for x in (q, k, v) if x is not None]
 
 
-def _problem(inputs: BandInputs, out: Tensor, logsumexp: Tensor) -> _Problem:
+def _problem(inputs: BandInputs, out: Tensor, logsumexp: Tensor, *grads: Tensor | None) -> _Problem:
     q, k, v, buckets, keys, band = inputs
-    return _Problem(
-        rounds=buckets.shape[2],
-        n_buckets=band.n_buckets,
-        before=band.before,
-        after=band.after,
-        include_self=band.include_self,
-        dropout_threshold=band.dropout_threshold,
-        dropout_scale=1 / (1 - band.dropout),
-        scale=band.scale,
-        buckets=buckets.int(),
-        dropout_keys=keys,
-        logsumexp=logsumexp,
-        q=q,
-        k=k,
-        v=v,
-        out=out,
-    )
+    rounds, buckets = (1, None) if buckets is None else (buckets.shape[2], buckets.int())
+    window = band.n_buckets, band.before, band.after, band.include_self
+    dropout = band.dropout_threshold, 1 / (1 - band.dropout)
+    tensors = buckets, keys, logsumexp, q, k, v, out
+    return _Problem(rounds, *window, *dropout, band.scale, *tensors, *grads)

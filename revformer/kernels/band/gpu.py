@@ -5,7 +5,8 @@ sorted order and writes only to its own tokens, so there are no atomics and resu
 start where their bucket starts, so later tokens cannot even change the rounding of a sum.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from revformer.kernels.gpu_attention import (
     row_dots,
     shape_of,
 )
+from revformer.kernels.tables import table_scope
 
 _TILE = 32
 _MOST_SORTED = 1 << 23  # tokens of all heads and rounds that are sorted in one go
@@ -48,17 +50,31 @@ def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -
 
 def _each_round(launch: Any, inputs: BandInputs, *tensors: Tensor) -> None:
     q, k, v, buckets, keys, band = inputs
-    q, v, rounds = dense(q), dense(v), buckets.shape[2]
-    given = q, q if k is None else dense(k), v, buckets if keys is None else keys.contiguous()
+    q, v = dense(q), dense(v)
+    given = q, q if k is None else dense(k), v, q if keys is None else keys.contiguous()
+    layouts: Iterable[tuple[Tensor, Tensor]]
+    if buckets is None:
+        rounds, layouts = 1, [_in_order(table_scope(), len(q) * q.shape[1], q.shape[2], q.device)]
+    else:
+        rounds, layouts = buckets.shape[2], _sorted_rounds(buckets, band.n_buckets)
     # An upper bound, so that nobody waits for the device. Spare programs return at once.
     n_tiles = q.shape[2] // _TILE + band.n_buckets
-    for number, (order, edges) in enumerate(_sorted_rounds(buckets, band.n_buckets), 1):
+    for number, (order, edges) in enumerate(layouts, 1):
         launch[(len(order) * n_tiles,)](
             *given, order, edges, *tensors, band.n_buckets, int(number == rounds),
             band.before, band.after, band.scale, band.dropout_threshold, 1 / (1 - band.dropout),
             **shape_of(q), TILE=_TILE,
             SELF=band.include_self, UNIT=k is None, DROPOUT=keys is not None, num_stages=1,
         )  # fmt: skip
+
+
+@lru_cache(maxsize=2)
+def _in_order(
+    scope: object, heads: int, length: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """What `_sorted_rounds` would give for a single bucket."""
+    tokens = torch.arange(length + 1, dtype=torch.int32, device=device)
+    return tokens[:-1].repeat(heads, 1), tokens[::length].repeat(heads, 1)
 
 
 def _sorted_rounds(buckets: Tensor, n_buckets: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,17 +1,60 @@
 """Band attention as batched matrix products on tiles, for any device and dtype."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.kernels.band.spec import Band, BandInputs, dropout_scale, unit_keys
+from revformer.kernels.band.spec import Band, BandInputs, dropout_scale, one_bucket, unit_keys
+from revformer.kernels.operators import plain_gradients
+from revformer.torch_private import is_traced, never_compiled
 
 
-def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:
-    """Return the merged output and its logsumexp, which is -inf where a query saw no key."""
+def attend(inputs: BandInputs) -> Tensor:
     q, k, v, buckets, keys, band = inputs
+    buckets = one_bucket(q) if buckets is None else buckets
+    if is_traced():
+        return _merged(q, k, v, buckets, keys, band)[0].to(v.dtype)
+    band = band._replace(before=min(band.before, q.shape[2]), after=min(band.after, q.shape[2]))
+    return _round_by_round(q, k, v, buckets, keys, band)
+
+
+@never_compiled
+def _round_by_round(*inputs: Any) -> Tensor:
+    return _RoundByRound.apply(*inputs)
+
+
+class _RoundByRound(torch.autograd.Function):
+    """Saves only the merged output and logsumexp, so memory does not grow with the rounds."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, *rest: Any) -> Tensor:
+        buckets, keys, ctx.band = rest
+        with torch.autocast(q.device.type, enabled=False):
+            out, logsumexp = _merged(q, k, v, *rest)
+        ctx.save_for_backward(out := out.to(v.dtype), logsumexp, q, k, v, buckets, keys)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, logsumexp, q, k, v, buckets, keys = ctx.saved_tensors
+        rest = buckets, keys, ctx.band
+        if torch.is_grad_enabled():
+            grads = plain_gradients(
+                lambda q, k, v: _merged(q, k, v, *rest)[0].to(v.dtype), (q, k, v), grad
+            )
+        else:
+            with torch.autocast(q.device.type, enabled=False):
+                grads = _gradients(BandInputs(q, k, v, *rest), out, logsumexp, grad)
+        return grads[0], None if k is None else grads[1], grads[-1], None, None, None
+
+
+def _merged(
+    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
+) -> tuple[Tensor, Tensor]:
+    """The output of all rounds and its logsumexp, which is -inf where a query saw no key."""
     rounds = buckets.unbind(2)
     out, logsumexp = _one_round(q, k, v, rounds[0], keys, band)
     for round_buckets in rounds[1:]:
@@ -23,9 +66,10 @@ def forward(inputs: BandInputs) -> tuple[Tensor, Tensor]:
     return torch.where(_alone(logsumexp, buckets), v, out), logsumexp
 
 
-def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
+def _gradients(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
     """Differentiate one round at a time, given its share of the merged softmax."""
     q, k, v, buckets, keys, band = inputs
+    assert buckets is not None
     grad = grad.to(logsumexp.dtype)
     leaves = [x.detach().requires_grad_() for x in (q, k, v) if x is not None]
     q, k, v = leaves[0], None if k is None else leaves[1], leaves[-1]
@@ -93,15 +137,22 @@ def _lay_out(buckets: Tensor, n_buckets: int, tile: int) -> tuple[Tensor, Tensor
     group: one number for each row and bucket, -1 where the slot is empty or holds padding.
     """
     n_rows, length = buckets.shape
-    n_slots = min(length, length // tile + n_buckets + 1) * tile
+    n_tiles = length // tile + n_buckets + 1
+    n_slots = (n_tiles if is_traced() else min(length, n_tiles)) * tile
     row = torch.arange(n_rows, device=buckets.device)[:, None]
-    ordered, order = buckets.long().sort(stable=True)
-    rank = torch.arange(length, device=buckets.device) - torch.searchsorted(ordered, ordered)
+    places, numbers = torch.arange(length, device=buckets.device), buckets.long().clamp(min=-1) + 1
+    # ONNX has neither a stable sort nor a search, so ties are broken and the buckets counted.
+    order = (numbers * length + places).argsort()
+    counts = numbers.new_zeros(n_rows, n_buckets + 1).scatter_add(
+        1, numbers, torch.ones_like(order)
+    )
+    ordered = numbers.gather(1, order) - 1
+    rank = places - (counts.cumsum(1) - counts).gather(1, ordered + 1)
     slot = ((rank % tile == 0).cumsum(1) - 1) * tile + rank % tile
     unfilled = ordered.new_full((n_rows, n_slots), -1)
     token_of_slot = unfilled.scatter(1, slot, order + row * length).clamp(min=0)
     group = unfilled.scatter(1, slot, torch.where(ordered < 0, -1, ordered + row * n_buckets))
-    slot_of_token = torch.empty_like(slot).scatter(1, order, slot + row * n_slots)
+    slot_of_token = torch.zeros_like(slot).scatter(1, order, slot + row * n_slots)
     return token_of_slot.flatten(), slot_of_token.flatten(), group.flatten()
 
 

@@ -1,6 +1,5 @@
 """What every implementation of band attention agrees on."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,8 +8,7 @@ from torch import Tensor
 from revformer.errors import InputError, require_probability
 
 
-@dataclass(frozen=True)
-class Band:
+class Band(NamedTuple):
     n_buckets: int
     before: int
     after: int
@@ -18,9 +16,10 @@ class Band:
     dropout: float = 0.0
     scale: float = 1.0  # of the logits
 
-    def __post_init__(self) -> None:
-        require_probability(dropout=self.dropout)
-        if self.n_buckets < 1 or min(self.before, self.after) < 0:
+    def check(self) -> None:
+        if not 0 <= self.dropout < 1:
+            require_probability(dropout=self.dropout)
+        if self.n_buckets < 1 or self.before < 0 or self.after < 0:
             raise InputError("window, bucket_size and n_buckets must be 1 or more.")
 
     @property
@@ -32,9 +31,18 @@ class BandInputs(NamedTuple):
     q: Tensor
     k: Tensor | None  # None for the queries at unit length
     v: Tensor
-    buckets: Tensor
+    buckets: Tensor | None  # None for one round with all tokens in one bucket
     keys: Tensor | None  # of dropout
     band: Band
+
+
+def one_bucket(q: Tensor, mask: Tensor | None = None) -> Tensor:
+    buckets = q.new_zeros((*q.shape[:2], 1, q.shape[2]), dtype=torch.int32)
+    return hide_padding(buckets, mask)
+
+
+def hide_padding(buckets: Tensor, mask: Tensor | None) -> Tensor:
+    return buckets if mask is None else buckets.masked_fill(~mask[:, None, None], -1)
 
 
 def unit_keys(qk: Tensor) -> Tensor:

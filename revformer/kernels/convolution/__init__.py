@@ -1,36 +1,56 @@
-"""The short depthwise convolution along a sequence."""
+"""The short depthwise convolution along a sequence, with zeros beyond its ends:
+
+out[:, t] = sum_k weight[k] * x[:, t + k - before]
+"""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.kernels.dispatch import are_ordinary, triton_runs_on
+from revformer.kernels.convolution import plain
+from revformer.kernels.dispatch import Backends
+from revformer.kernels.layout import as_dtype
+from revformer.kernels.operators import operator, plain_gradients
+
+backends = Backends(__name__)
 
 
-def has_kernel(x: Tensor, weight: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return x.dtype != torch.float64 and are_ordinary(x, weight) and triton_runs_on(x)
+@operator(
+    lambda x, weight, before, dtype: x.new_empty(x.shape, dtype=dtype),
+    lambda x, weight, *_: 2 * x.numel() * weight.shape[0],
+)
+def short_convolution(x: Tensor, weight: Tensor, before: int, dtype: torch.dtype) -> Tensor:
+    """For inputs that the `backends` take: [batch, length, dim], and [taps, dim]."""
+    return as_dtype(backends.on(x.device).forward(x, weight, before, dtype), dtype)
 
 
-class Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, before: int, dtype: torch.dtype) -> Tensor:
-        from revformer.kernels.convolution import gpu
+@operator(
+    lambda x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)),
+    lambda x, weight, *_: 4 * x.numel() * weight.shape[0],
+)
+def _short_convolution_backward(
+    x: Tensor, weight: Tensor, before: int, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    grad_x, grad_weight = backends.on(x.device).backward(x, weight, before, grad)
+    return as_dtype(grad_x, x.dtype), as_dtype(grad_weight, weight.dtype)
 
-        ctx.before, ctx.kernels = before, gpu
-        ctx.save_for_backward(x, weight)
-        return gpu.convolve(x, weight, before, dtype)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        after = len(weight) - 1 - ctx.before
-        if torch.is_grad_enabled():  # create_graph: plain autograd gives the next derivative
-            windows = F.pad(x, (0, 0, ctx.before, after)).unfold(1, len(weight), 1)
-            grad_weight = (windows * grad[..., None]).sum((0, 1)).T
-        else:
-            grad_weight = ctx.kernels.weight_gradient(x, grad, len(weight), ctx.before)
-        return Fused.apply(grad, weight.flip(0), after, x.dtype), grad_weight, None, None
+def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.before = inputs[2]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        return *_short_convolution_backward(x, weight, ctx.before, grad), None, None
+
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        padded = plain.pad(x.float(), None, ctx.before, len(weight) - 1 - ctx.before)
+        return plain.convolve(padded, weight.float())
+
+    return *plain_gradients(convolve, (x, weight), grad.float()), None, None
+
+
+short_convolution.register_autograd(_save, _backward)

@@ -8,8 +8,7 @@ from torch import Tensor
 _ROWS, _COLUMNS = 32, 128
 
 
-def convolve(x: Tensor, weight: Tensor, before: int, dtype: torch.dtype) -> Tensor:
-    """`out[:, t] = sum_k weight[k] * x[:, t + k - before]`, with zeros beyond the ends."""
+def forward(x: Tensor, weight: Tensor, before: int, dtype: torch.dtype) -> Tensor:
     out = x.new_empty(x.shape, dtype=dtype)
     with torch.cuda.device_of(x):
         _convolve[_grid(x, _ROWS)](
@@ -19,15 +18,15 @@ def convolve(x: Tensor, weight: Tensor, before: int, dtype: torch.dtype) -> Tens
     return out
 
 
-def weight_gradient(x: Tensor, grad: Tensor, taps: int, before: int) -> Tensor:
-    """Each program leaves a partial sum, because atomics would add in any order."""
-    grid = _grid(x, 8 * _ROWS)
+def backward(x: Tensor, weight: Tensor, before: int, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Each program leaves a partial sum for the weight, because atomics would add in any order."""
+    grid, taps = _grid(x, 8 * _ROWS), len(weight)
     parts = x.new_empty(grid[0], taps, x.shape[2], dtype=torch.float32)
     with torch.cuda.device_of(x):
         _weight_gradient[(*grid, taps)](
             x.contiguous(), grad.contiguous(), parts, before, *x.shape[1:], _ROWS, _COLUMNS
         )
-    return parts.sum(0)
+    return forward(grad, weight.flip(0), taps - 1 - before, x.dtype), parts.sum(0)
 
 
 def _grid(x: Tensor, rows: int) -> tuple[int, int]:

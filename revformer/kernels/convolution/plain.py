@@ -16,7 +16,7 @@ def result_dtype(x: Tensor) -> torch.dtype:
 def pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:
     """Also makes autocast's cast, or the convolution would save a copy that has no recipe."""
     x = x.to(result_dtype(x))
-    zeros = x.new_zeros(len(x), max(before, after), x.shape[2])
+    zeros = x.new_zeros(x.shape[0], max(before, after), x.shape[2])
     known = zeros[:, :0] if earlier is None else earlier.to(x.dtype)
     return torch.cat([zeros[:, : before - known.shape[1]], known, x, zeros[:, :after]], 1)
 

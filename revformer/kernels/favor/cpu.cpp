@@ -11,7 +11,7 @@
 // is exp(log_scale_j - peak_i). The backward pass repeats this scan for the queries' gradients,
 // and then runs its mirror image, from the last chunk to the first, for those of keys and values.
 
-#include "../simd.h"
+#include "../heads.h"
 
 struct Problem : Shape {  // mirrors the structure in cpu.py
   int64_t n_features, is_relu;
@@ -248,8 +248,7 @@ class Head {
 
   void store(const Rows& x) {
     transpose(result, TILE, rows, stride, width, TILE);
-    for (int64_t i = 0; i < count; i++)
-      std::copy_n(rows + i * stride, p.dim, x.row(head, first + i));
+    for (int64_t i = 0; i < count; i++) x.store(head, first + i, rows + i * stride);
   }
 
   // Between `sums`, whose denominators stand in column `width`, and the caller's dense array.

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revformer.kernels.cpu_attention import Array, CpuKernel, Rows
+from revformer.kernels.cpu_attention import Array, CpuKernel, Rows, output_like
 from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
-from revformer.kernels.layout import token_major
 
 
 class _Problem(NamedTuple):
@@ -33,12 +32,13 @@ class _Problem(NamedTuple):
 
 
 _kernel = CpuKernel(Path(__file__).with_name("cpu.cpp"), _Problem)
-supports = _kernel.supports
+is_available = _kernel.is_available
 
 
 def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
-    out = token_major(inputs.v)
-    denominators, state = out.new_empty(out.shape[:3]), RunningSums(*map(_own_copy, inputs.state))
+    out = output_like(inputs.v)
+    denominators = out.new_empty(out.shape[:3], dtype=torch.float32)
+    state = RunningSums(*map(_own_copy, inputs.state))
     _kernel(_problem(inputs._replace(state=state), out, denominators))
     return out, denominators, state
 
@@ -46,9 +46,11 @@ def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
 def backward(
     inputs: Scan, out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor
 ) -> list[Tensor]:
-    q, k, v, sums = token_major(out), token_major(out), token_major(out), _own_copy(grad_sums)
+    q, k, v, sums = *map(output_like, inputs[:3]), _own_copy(grad_sums)
     problem = _problem(inputs, out, denominators)
-    _kernel(problem._replace(grad=grad, grad_q=q, grad_k=k, grad_v=v, grad_sums=sums))
+    _kernel(
+        problem._replace(grad=grad, grad_q=q, grad_k=k, grad_v=v, grad_sums=sums), backward=True
+    )
     return [q, k, v, sums]
 
 

@@ -38,7 +38,9 @@ def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
         denominators = torch.empty_like(scan.peak)
         for heads, before in scan.sums_before(sums):
             scan.read(_outputs, heads, before, out, denominators)
-    return out, denominators, RunningSums(sums.mT, scan.borders[:, -1].view(out.shape[:2]).clone())
+    log_scale = scan.borders[:, -1].view(out.shape[:2]).clone(memory_format=torch.contiguous_format)
+    denominators = denominators[:, : out.shape[2]].contiguous().view(out.shape[:3])
+    return out, denominators, RunningSums(sums.mT.contiguous(), log_scale)
 
 
 def backward(
@@ -46,7 +48,8 @@ def backward(
 ) -> list[Tensor]:
     with torch.cuda.device_of(inputs.q):
         scan = _Chunks(inputs)
-        grad, inverse = dense(grad).to(scan.v.dtype), denominators.reciprocal()
+        grad = dense(grad).to(scan.v.dtype)
+        inverse = scan.padded(denominators.flatten(0, 1), 1).reciprocal()
         grad_denominators = -scan.padded(row_dots(grad, dense(out)), 0) * inverse
         given = grad, inverse, grad_denominators
         grad_q, grad_k, grad_v = (token_major(scan.v, grad.dtype) for _ in range(3))
@@ -57,7 +60,7 @@ def backward(
         addends = scan.q, scan.shift_q, grad, weights * inverse, weights * grad_denominators
         for heads, after in scan.accumulate(grad_sums, *addends, backwards=True):
             scan.read(_key_gradients, heads, after, *given, grad_k, grad_v)
-    return [grad_q, grad_k, grad_v, grad_sums.mT]
+    return [grad_q, grad_k, grad_v, grad_sums.mT.contiguous()]
 
 
 class _Chunks:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 from revformer.kernels.layout import zero_padding
+from revformer.torch_private import is_traced
 
 _SEGMENT = 1024  # tokens in flight, in chunks that are handled all at once
 
@@ -24,6 +25,9 @@ def attend_to_all(
 
 
 def scan(inputs: Scan) -> tuple[Tensor, RunningSums]:
+    if is_traced():  # which must not depend on the length
+        out, state = _scan_segment(inputs)
+        return out.to(inputs.v.dtype), state
     outputs, state = [], inputs.state
     for number, (q, k, v) in enumerate(
         zip(*(x.split(_SEGMENT, 2) for x in inputs[:3]), strict=True)
@@ -39,25 +43,29 @@ def _scan_segment(inputs: Scan) -> tuple[Tensor, RunningSums]:
     q, k, v, features, feature_map, mask, state = inputs
     length = q.shape[2]
     # A chunk's own weights cost time in proportion to its size, the sums between chunks inversely.
-    chunk = 1 if length == 1 else 128 if features.numel() >= 128 * 128 else 64
-    if tail := -length % chunk:
-        mask = F.pad(
-            q.new_ones(len(q), length, dtype=torch.bool) if mask is None else mask, (0, tail)
-        )
-        q, k, v = (F.pad(x, (0, 0, 0, tail)) for x in (q, k, v))
-    q, k, v = _prepare(q, k, v, mask)
+    chunk = 128 if features.numel() >= 128 * 128 else 64
+    if is_traced():  # a trace takes a size of 0 or 1 for a constant
+        tail = (length // chunk + 2) * chunk - length
+    else:
+        chunk = 1 if length == 1 else chunk
+        tail = -length % chunk
+    if is_traced() or tail:
+        real = q.new_ones(q.shape[0], length, dtype=torch.bool) if mask is None else mask
+        mask, (q, k, v) = F.pad(real, (0, tail)), (F.pad(x, (0, 0, 0, tail)) for x in (q, k, v))
+    # In 16 bits, a mean that the values share would drown the gradients of queries and keys.
+    q, k, v = _prepare(q, k, v.to(torch.promote_types(v.dtype, torch.float32)), mask)
     phi_q = _query_features(q, features, feature_map)
     phi_k, log_scale = key_features(k, features, feature_map, mask)
-    peak = log_scale.cummax(2).values.maximum(state.log_scale[..., None])
-    phi_q, phi_k, v, log_scale, peak = (  # [batch, heads, chunks, chunk, ...]
-        x.unflatten(2, (-1, chunk)) for x in (phi_q, phi_k, v, log_scale, peak)
+    phi_q, phi_k, v, log_scale = (  # [batch, heads, chunks, chunk, ...]
+        x.unflatten(2, (-1, chunk)) for x in (phi_q, phi_k, v, log_scale)
     )
+    borders = _running_maximum(torch.cat([state.log_scale[..., None], log_scale.amax(3)], 2))
+    peak = _running_maximum(log_scale).maximum(borders[..., :-1, None])
 
-    own = (phi_q @ phi_k.mT * _decay(log_scale, peak).to(v.dtype)) @ v
+    own = (phi_q @ phi_k.mT * _decay(log_scale, peak)) @ v
 
-    chunk_sums = phi_k.mT @ (v * (log_scale - peak[..., -1:]).exp()[..., None]).to(v.dtype)
+    chunk_sums = phi_k.mT @ (v * (log_scale - peak[..., -1:]).exp()[..., None])
     addends = torch.cat([state.sums[:, :, None], chunk_sums], 2)
-    borders = torch.cat([state.log_scale[..., None], peak[..., -1]], 2)
     decay = _decay(borders, borders)
     before = (decay[:, :, :-1] @ addends.flatten(3)).unflatten(3, addends.shape[3:])
     after = (decay[:, :, -1:] @ addends.flatten(3)).view_as(state.sums)
@@ -103,9 +111,16 @@ def key_features(
     return phi, log_scale if mask is None else log_scale.masked_fill(~mask[:, None], NO_KEY)
 
 
+def _running_maximum(x: Tensor) -> Tensor:
+    if not is_traced():
+        return x.cummax(-1).values
+    places = torch.arange(x.shape[-1], device=x.device)  # ONNX has no `cummax`
+    return torch.where(places <= places[:, None], x[..., None, :], NO_KEY).amax(-1)
+
+
 def _decay(source: Tensor, target: Tensor) -> Tensor:
     """[..., i, j] = exp(source_j - target_i) for j <= i, and 0 for later j."""
-    return (source[..., None, :] - target[..., :, None]).clamp_(-80, 0).exp_().tril_()
+    return (source[..., None, :] - target[..., :, None]).clamp(-80, 0).exp_().tril()
 
 
 def _ratio(sums: Tensor) -> Tensor:

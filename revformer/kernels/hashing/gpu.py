@@ -15,24 +15,22 @@ from revformer.kernels.gpu_attention import (
     shape_of,
 )
 
-LARGEST_FACTOR = 128
-
 
 def hash_into(buckets: Tensor, qk: Tensor, rotations: Tensor, factors: list[int]) -> None:
     batch, heads, rounds, length = buckets.shape
     qk, parts = dense(qk), rotations.split([factor // 2 for factor in factors], 1)
     with torch.cuda.device_of(qk):
-        for part in parts:
+        for number, part in enumerate(parts):
             _hash[(batch * heads * triton.cdiv(length, 64),)](
                 qk, part.contiguous(), buckets, rounds, part.shape[1], **shape_of(qk),
-                BLOCK=block_for(part.shape[1]), num_stages=1,
+                BLOCK=block_for(part.shape[1]), FIRST=number == 0, num_stages=1,
             )  # fmt: skip
 
 
 @kernel
 def _hash(
     X, Directions, Buckets, rounds, count, length, n_heads,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FIRST: tl.constexpr,
 ):  # fmt: skip
     """Append one digit to each bucket's number: `2 * index + (value < 0)` of the largest value."""
     head, block = head_and_block(tl.cdiv(length, 64))
@@ -49,4 +47,6 @@ def _hash(
         codes = 2 * numbers + (projected < 0).to(tl.int32)
         digit = tl.min(tl.where(is_largest, codes, 2 * count - 1), 1)
         Out = Buckets + (head * rounds + round) * length + tokens
-        tl.store(Out, tl.load(Out, tokens < length) * (2 * count) + digit, tokens < length)
+        if not FIRST:
+            digit += tl.load(Out, tokens < length) * (2 * count)
+        tl.store(Out, digit, tokens < length)

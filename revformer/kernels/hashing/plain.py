@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 
+@torch.no_grad()
 def hash_into(buckets: Tensor, qk: Tensor, rotations: Tensor, factors: list[int]) -> None:
-    batch, heads = qk.shape[:2]
+    batch, heads = buckets.zero_().shape[:2]
     block = max(1, (2**19 if qk.is_cpu else 2**25) // (batch * heads * rotations[..., 0].numel()))
     with torch.autocast(qk.device.type, enabled=False):
         for tokens, out in zip(qk.split(block, 2), buckets.split(block, 3), strict=True):

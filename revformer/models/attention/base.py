@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError, UnsupportedError, require_at_least, require_probability
+from revformer.kernels.linear import linear
 from revformer.models.caches import Carry, LayerCache, RecentKeys
 from revformer.models.config import ModelConfig, check_heads
 from revformer.models.convolution import ShortConvolution
-from revformer.models.layers import Linear
 from revformer.models.positions import rotate
 
 
@@ -70,8 +70,10 @@ class SelfAttention(nn.Module):
         self.causal, self.rotary, self.attn_dropout = causal, rotary, attn_dropout
         self.conv = ShortConvolution(dim, conv_taps, causal) if conv_taps else None
         inner = heads * self.head_dim
-        self.inputs = nn.ModuleList(Linear(dim, inner, bias=False) for _ in range(self.projections))
-        self.output = Linear(inner, dim, bias=False)
+        self.inputs = nn.ModuleList(
+            nn.Linear(dim, inner, bias=False) for _ in range(self.projections)
+        )
+        self.output = nn.Linear(inner, dim, bias=False)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
@@ -112,7 +114,9 @@ class SelfAttention(nn.Module):
                 cache.recent = padded.take_along_dim(latest[..., None], 1)
         dropout = self.attn_dropout if self.training else 0.0
         # The padding stands at the end by now, where causality hides it.
-        return self.output(join_heads(self.attend(heads, None if self.causal else mask, dropout)))
+        return linear(
+            self.output, join_heads(self.attend(heads, None if self.causal else mask, dropout))
+        )
 
     def _slice(self, x: Tensor, carry: Carry) -> Tensor:
         if self.conv:
@@ -120,7 +124,7 @@ class SelfAttention(nn.Module):
             x = self.conv(x, earlier)
         dropout = self.attn_dropout if self.training else 0.0
         out = self.attend_slice(self._project(x, carry.start), carry, dropout)
-        return self.output(join_heads(out))
+        return linear(self.output, join_heads(out))
 
     def _next_token(self, x: Tensor, cache: LayerCache, lengths: Tensor) -> Tensor:
         if self.conv and cache.recent is not None:
@@ -128,12 +132,12 @@ class SelfAttention(nn.Module):
             x, cache.recent = (window * self.conv.weight).sum(1, keepdim=True), window[:, 1:]
         out = self.attend_next(self._project(x, lengths[:, None]), cache)
         cache.lengths = lengths + 1
-        return self.output(join_heads(out))
+        return linear(self.output, join_heads(out))
 
     def _project(self, x: Tensor, positions: Tensor | int) -> list[Tensor]:
         heads = []
-        for number, linear in enumerate(self.inputs, 1):  # one at a time, to hold fewer
-            heads.append(split_heads(linear(x), self.heads))
+        for number, layer in enumerate(self.inputs, 1):  # one at a time, to hold fewer
+            heads.append(split_heads(linear(layer, x), self.heads))
             if self.rotary and number < self.projections:
                 heads[-1] = rotate(heads[-1], positions)
         return heads

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 from revformer.attention.full import cross_attention
 from revformer.attention.padding import as_mask
 from revformer.kernels.layout import zero_padding
+from revformer.kernels.linear import linear
 from revformer.models.attention.base import join_heads, split_heads
 from revformer.models.caches import LayerCache
 from revformer.models.config import check_heads
-from revformer.models.layers import Linear
 
 
 class CrossAttention(nn.Module):
@@ -20,8 +20,8 @@ class CrossAttention(nn.Module):
         super().__init__()
         self.heads, self.attn_dropout = heads, attn_dropout
         inner = heads * check_heads(dim, heads, head_dim, rotary=False)
-        self.query, self.key, self.value = (Linear(dim, inner, bias=False) for _ in range(3))
-        self.output = Linear(inner, dim, bias=False)
+        self.query, self.key, self.value = (nn.Linear(dim, inner, bias=False) for _ in range(3))
+        self.output = nn.Linear(inner, dim, bias=False)
 
     def forward(
         self,
@@ -35,9 +35,13 @@ class CrossAttention(nn.Module):
             k, v = cache.context
         else:
             context = zero_padding(context, context_mask)
-            k, v = (split_heads(linear(context), self.heads) for linear in (self.key, self.value))
+            k, v = (
+                split_heads(linear(layer, context), self.heads) for layer in (self.key, self.value)
+            )
             if cache is not None:
                 cache.context = k, v
         dropout = self.attn_dropout if self.training else 0.0
-        out = cross_attention(split_heads(self.query(x), self.heads), k, v, context_mask, dropout)
-        return self.output(join_heads(out))
+        out = cross_attention(
+            split_heads(linear(self.query, x), self.heads), k, v, context_mask, dropout
+        )
+        return linear(self.output, join_heads(out))

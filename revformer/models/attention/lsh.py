@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.attention.lsh import default_n_buckets, draw_rotations, lsh_attention, lsh_band
+from revformer.attention.lsh import attend_in_buckets, default_n_buckets, draw_rotations, lsh_band
 from revformer.errors import require_at_least
 from revformer.kernels.band.spec import unit_keys
 from revformer.kernels.hashing import hash_buckets
@@ -15,7 +15,7 @@ from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.registry import register
-from revformer.torch_private import never_compiled
+from revformer.torch_private import constant_when_compiled
 
 
 class LSHAttention(SelfAttention):
@@ -47,16 +47,9 @@ class LSHAttention(SelfAttention):
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         qk, v = heads
-        return lsh_attention(
-            qk,
-            v,
-            hash_buckets(qk, self._rotations(qk.device), self.n_buckets),
-            n_buckets=self.n_buckets,
-            bucket_size=self.bucket_size,
-            causal=self.causal,
-            mask=mask,
-            dropout=dropout,
-        )
+        buckets = hash_buckets(qk, self._rotations(qk.device), self.n_buckets)
+        band = lsh_band(self.n_buckets, self.bucket_size, self.causal, dropout)
+        return attend_in_buckets(qk, v, buckets, mask, band)
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         qk, v = heads
@@ -69,12 +62,18 @@ class LSHAttention(SelfAttention):
         (qk, v), (rotations, keys) = heads, cache.memory
         return keys.attend(qk, v, hash_buckets(qk, rotations, self.n_buckets), cache.lengths)
 
-    @never_compiled
     def _rotations(self, device: torch.device) -> Tensor:
-        seed = None if self.training else self.seed
-        return draw_rotations(
-            self.n_hashes, self.n_buckets, self.head_dim, seed=seed, device=device
-        )
+        sizes = self.n_hashes, self.n_buckets, self.head_dim
+        if self.training:
+            return draw_rotations(*sizes, device=device)
+        return _fixed_rotations(*sizes, self.seed, device)
+
+
+@constant_when_compiled
+def _fixed_rotations(
+    rounds: int, buckets: int, dim: int, seed: int, device: torch.device
+) -> Tensor:
+    return draw_rotations(rounds, buckets, dim, seed=seed, device=device)
 
 
 class KeysByBucket:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -34,7 +35,7 @@ class ModuleState:
         modules = [m for m in submodules(module) if not isinstance(m, DistributedDataParallel)]
         self._attributes = Attributes(modules)
         self._buffers = [_Buffers(module) for module in modules if own_buffers(module)]
-        self._parameters = [
+        self._parameters: list[tuple[dict[str, Any], str, Any, bool]] = [
             (table, name, parameter, parameter.requires_grad)
             for table in map(own_parameters, modules)
             for name, parameter in table.items()
@@ -72,8 +73,8 @@ class ModuleState:
         for buffers in self._buffers:
             buffers.swap_in(undo)
         for table, name, parameter, required_grad in self._parameters:
-            now = table[name] if name in table else None  # noqa: SIM401 (a script's has no `get`)
-            if now is parameter and parameter.requires_grad == required_grad:
+            now: Any = table[name] if name in table else None  # noqa: SIM401 (a script's has no `get`)
+            if parameter.requires_grad == required_grad and now is parameter:
                 continue
             # FSDP swaps its parameters itself, and keeps track of which one is in place.
             if name not in table or is_sharded(parameter) or is_sharded(now):

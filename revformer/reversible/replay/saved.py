@@ -96,7 +96,7 @@ class _Run:
 
     def _pack(self, tensor: Tensor) -> _Slot:
         reference = next(self._slots, None)
-        if (slot := reference and reference()) is None:
+        if (slot := reference() if reference else None) is None:
             slot = _Slot()
             slot.name, slot.refill = self._name, self._refill
             self.made.append(weakref.ref(slot))

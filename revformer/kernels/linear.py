@@ -1,0 +1,77 @@
+"""Call a linear layer by the fastest route.
+
+PyTorch gives fp32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it,
+and takes the same product as a 1x1 convolution.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revformer.kernels.build import kernels_are_on
+from revformer.torch_private import can_read, has_hooks
+
+
+def linear(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)`. A layer that has been replaced, wrapped or hooked is always really called."""
+    if (
+        x.is_cpu
+        and can_read(x)
+        and (rows := x.numel() // x.shape[-1]) >= 256
+        and _onednn_is_faster()
+        and type(layer) is nn.Linear
+        and type(layer.weight) in (nn.Parameter, Tensor)
+        and x.dtype == layer.weight.dtype == torch.float32
+        and rows * layer.weight.numel() >= 2**23
+        and not (torch.is_autocast_enabled("cpu") or has_hooks(layer))
+        and kernels_are_on()
+    ):
+        return _AsConvolution.apply(x, layer.weight, layer.bias)
+    return layer(x)
+
+
+class _AsConvolution(torch.autograd.Function):
+    """One node in the graph, where the reshaping would add seven for each chunk of each layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        out = torch.convolution(_as_image(x), weight[:, :, None, None], bias, *_SETTINGS)
+        # Detached, or autograd would refuse changes in place, as to any view that is made here.
+        return _as_rows(out, x.shape[:-1]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        given = _as_image(grad), _as_image(x), weight[:, :, None, None], [len(weight)]
+        grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
+            *given, *_SETTINGS, ctx.needs_input_grad
+        )
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _as_rows(grad_x, x.shape[:-1]) if for_x else None,
+            grad_weight[:, :, 0, 0] if for_weight else None,
+            grad_bias if for_bias else None,
+        )
+
+
+# Stride, padding, dilation, transposed, output padding and groups. Dilation means nothing to a
+# 1x1 kernel, but keeps one thread from falling back to MKL.
+_SETTINGS: Any = [1, 1], [0, 0], [2, 2], False, [0, 0], 1
+
+
+def _as_image(x: Tensor) -> Tensor:
+    return x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _as_rows(image: Tensor, leading: torch.Size) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(*leading, -1)
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    capabilities: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
+    is_amd = "AMD" in capabilities.get("cpu_name", "")
+    return is_amd and capabilities.get("avx512_f", False) and torch.backends.mkldnn.is_available()

@@ -1,0 +1,42 @@
+"""`silu(gate) * value`, where the two are the halves of the last dimension."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revformer.kernels.dispatch import Backends
+from revformer.kernels.layout import as_dtype
+from revformer.kernels.operators import operator, plain_gradients
+
+_backends = Backends(__name__)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    # A compiler fuses the plain form by itself.
+    return _swiglu(x) if _backends.take(x) and not torch.compiler.is_compiling() else plain(x)
+
+
+def plain(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+@operator(lambda x: x.new_empty(*x.shape[:-1], x.shape[-1] // 2))
+def _swiglu(x: Tensor) -> Tensor:
+    return as_dtype(_backends.on(x.device).forward(x), x.dtype)
+
+
+@operator(lambda x, grad: x.new_empty(x.shape))
+def _swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
+    return as_dtype(_backends.on(x.device).backward(x, grad), x.dtype)
+
+
+def _backward(ctx: Any, grad: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return plain_gradients(plain, ctx.saved_tensors, grad)[0]
+    return _swiglu_backward(*ctx.saved_tensors, grad)
+
+
+_swiglu.register_autograd(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _backward)
