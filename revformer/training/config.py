@@ -30,6 +30,7 @@ class TrainerConfig(Section):
     find_unused_parameters: bool = False
     deterministic: bool = False
     compile: bool = False
+    cuda_graphs: bool = setting(False, Rules(is_recent=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,7 @@ so neither the number of ranks nor validation nor a restart changes what is comp
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +13,17 @@ from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
 from revformer.reversible.auxiliary import auxiliary_losses, weighted_sum
-from revformer.reversible.guards import watching
+from revformer.reversible.guards import Watch, watching
 from revformer.torch_private import is_sharded
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
+from revformer.training.graphs import GraphedPass, uses_graphs
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
 from revformer.training.overflow import answer_alarm
+from revformer.training.rollback import mark
 from revformer.training.task import Task, loss_and_count
 
 
@@ -50,7 +52,9 @@ class Stepper:
         self._model, self._task, self._world = model, task, world
         self._config, self._optim, self._seed = config, optim, seed
         self.precision = world.resolve_precision(config.precision)
-        self.parallel = ParallelModel(model.train(), world, config)
+        is_graphed = uses_graphs(model, world, config)
+        self.parallel = ParallelModel(model.train(), world, config, is_graphed)
+        self._graph = GraphedPass(model, world.device, self._pass) if is_graphed else None
         with world.autocast(self.precision):  # which tells an optimizer the run's precision
             self.optimizers = Optimizers(model, make_optimizers)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
@@ -65,9 +69,9 @@ class Stepper:
         """DDP rearranges its buckets after one pass, and with them the order in which three or
         more ranks add up. A throwaway pass keeps the first step after a restart like any other."""
         if self.parallel.needs_every_parameter and self._world.size > 2:
-            start_over = self._mark()
-            with watching(self._model):
-                self._accumulate(step, range(1))
+            start_over = mark(self._model)
+            with watching(self._model) as watch:
+                self._accumulate(step, range(1), watch)
             start_over()
 
     def take(self, step: int, signals: StopSignals) -> tuple[dict[str, float], int]:
@@ -78,10 +82,10 @@ class Stepper:
         began, world = time.perf_counter(), self._world
         row: dict[str, Any] = {}
         redraw_features(self._model, step)
-        start_over = self._mark()
+        start_over, graph = mark(self._model), self._graph
         while True:
             with watching(self._model) as watch:
-                own = self._accumulate(step, self._examples(step))
+                own = self._accumulate(step, self._examples(step), watch, graph)
             shared = self._gradient_norm(), self.scaler.scale(world.scalar(1))
             flags = watch.alarm(world.device), (received := signals.received) > 0, received
             # The step's only wait for the device.
@@ -90,10 +94,14 @@ class Stepper:
             )
             if not n_alarms:
                 break
+            start_over()
+            if graph:  # which cannot say what went wrong, and knows only the present range
+                graph.discard()
+                graph = None
+                continue
             if (fraction_bits := answer_alarm(self._model, world, watch)) is None:
                 raise diverged(step + 1, "a stream holds inf or nan")
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
-            start_over()
         totals = _Totals(*sums)
         row = self._update(step, totals, norm / scale, scale / world.size) | row
         row["train/tokens_per_second"] = totals.terms / (time.perf_counter() - began)
@@ -107,44 +115,41 @@ class Stepper:
         size = self._config.micro_batch_size
         return list(self._world.deal(examples, size, self.parallel.is_sharded))
 
-    def _mark(self) -> Callable[[], None]:
-        """Returns a function that undoes the passes from here on: their gradients and buffers."""
-        before = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
-
-        @torch.no_grad()
-        def start_over() -> None:
-            self._model.zero_grad()
-            for name, buffer in self._model.named_buffers():
-                if name in before and buffer.shape == before[name].shape:
-                    buffer.copy_(before[name])
-
-        return start_over
-
-    def _accumulate(self, step: int, examples: range) -> _Totals:
+    def _accumulate(
+        self, step: int, examples: range, watch: Watch, graph: GraphedPass | None = None
+    ) -> _Totals:
         """Run this rank's share of the examples forward and backward."""
-        world, parallel, shares = self._world, self.parallel, self._deal(examples)
-        nominal_count = self._config.batch_size * self._task.targets_per_example
-        totals = _Totals(*[torch.zeros((), dtype=torch.float64, device=world.device)] * 4)
+        world, shares = self._world, self._deal(examples)
+        totals = _Totals(*[world.scalar(0)] * 4)
         for position, (number, indices, is_real) in enumerate(shares, 1):
             torch.manual_seed(mix(self._seed, step, number))
             batch = world.move(self._task.train_batch(indices))
-            is_last = position == len(shares)
-            with auxiliary_losses() as extra, parallel.accumulating(is_last, extra):
-                with world.autocast(self.precision):
-                    loss, count = loss_and_count(self._task, parallel.module, batch)
-                # An auxiliary loss is a mean, so it weighs as much as its micro-batch has terms.
-                auxiliary: Any = weighted_sum(extra) * count if extra else 0
-                objective = loss + auxiliary if extra else loss
-                if is_last:
-                    parallel.check_all_used(objective)
-                self.scaler.scale(objective * (is_real / nominal_count)).backward()
+            if graph and is_real:
+                terms = graph(batch, watch)
+            else:
+                terms = self._pass(batch, is_real, is_last=position == len(shares))
             if is_real:
-                with torch.no_grad():
-                    pairs = zip(
-                        totals, (loss.reshape(()), count, auxiliary, len(extra)), strict=True
-                    )
-                    totals = _Totals(*(total + term for total, term in pairs))
+                totals = _Totals(*(total + term for total, term in zip(totals, terms, strict=True)))
+        self.parallel.finish_accumulating()
         return totals
+
+    def _pass(self, batch: Any, is_real: bool = True, is_last: bool = False) -> _Totals:
+        parallel = self.parallel
+        with auxiliary_losses() as extra, parallel.accumulating(is_last, extra):
+            with self._world.autocast(self.precision):
+                loss, count = loss_and_count(self._task, parallel.module, batch)
+            # An auxiliary loss is a mean, so it weighs as much as its micro-batch has terms.
+            auxiliary: Any = weighted_sum(extra) * count if extra else 0
+            objective = loss + auxiliary if extra else loss
+            if is_last:
+                parallel.check_all_used(objective)
+            self.scaler.scale(objective * (is_real / self._nominal_count())).backward()
+        terms = loss.reshape(()), count, auxiliary, len(extra)
+        return _Totals(*(x.detach() if isinstance(x, Tensor) else x for x in terms))
+
+    def _nominal_count(self) -> int:
+        """What the passes divide by, since a step's true count of terms is known only after."""
+        return self._config.batch_size * self._task.targets_per_example
 
     def _gradients(self) -> list[Tensor]:
         return [p.grad for p in self.optimizers.parameters if p.grad is not None]
@@ -160,9 +165,7 @@ class Stepper:
         loss, lr = totals.loss / count, self.optimizers.schedule(self._optim, step)
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        # The true count is known only now, so the backward passes divided by a nominal one.
-        nominal_count = self._config.batch_size * self._task.targets_per_example
-        factor = self._world.size * nominal_count / count
+        factor = self._world.size * self._nominal_count() / count
         norm *= factor
 
         is_finite = math.isfinite(loss) and math.isfinite(norm)

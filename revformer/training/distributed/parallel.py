@@ -1,7 +1,8 @@
 """Spread a model over the ranks, by replicating it (DDP) or by sharding it (FSDP2)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,17 @@ from revformer.training.distributed.world import World
 
 
 class ParallelModel:
-    """`module` is what training calls. Gradients come out averaged over the ranks."""
+    """`module` is what training calls. Gradients come out averaged over the ranks.
 
-    def __init__(self, model: nn.Module, world: World, config: TrainerConfig) -> None:
-        self._model = model.to(world.device)
+    DDP's hooks would not run in the replay of a graph. So if `is_graphed`, the replicas do without
+    its wrapper, and average their gradients in `finish_accumulating`.
+    """
+
+    def __init__(
+        self, model: nn.Module, world: World, config: TrainerConfig, is_graphed: bool
+    ) -> None:
+        self._model, self._size = model.to(world.device), world.size
+        self._is_unwrapped = is_graphed and world.size > 1
         self.module = model
         self.is_sharded = world.size > 1 and config.strategy == "fsdp"
         blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
@@ -27,6 +35,8 @@ class ParallelModel:
                 sublayer.compile()
         if self.is_sharded:
             _shard(model, blocks, world)
+        elif self._is_unwrapped:
+            _broadcast(model.state_dict().values())
         elif world.size > 1:
             self.module = DistributedDataParallel(
                 model, find_unused_parameters=config.find_unused_parameters
@@ -53,10 +63,32 @@ class ParallelModel:
     def check_all_used(self, loss: Tensor) -> None:
         """DDP would wait for the missing gradients, and a step later list only their indices."""
         if self.needs_every_parameter and (names := unused_parameters(self._model, loss)):
-            raise ConfigError(
-                f"These parameters took no part in the loss: {', '.join(names)}. Freeze them, or "
-                "set trainer.find_unused_parameters=true."
-            )
+            raise _unused(names)
+
+    def finish_accumulating(self) -> None:
+        if not self._is_unwrapped:
+            return
+        trained = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        if names := [name for name, parameter in trained.items() if parameter.grad is None]:
+            raise _unused(names)
+        grads: Any = [parameter.grad for parameter in trained.values()]
+        flat = torch.cat([grad.flatten() for grad in grads]).div_(self._size)
+        torch.distributed.all_reduce(flat)
+        for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(mean.view_as(grad))
+        _broadcast(self._model.buffers())
+
+
+def _unused(names: list[str]) -> ConfigError:
+    return ConfigError(
+        f"These parameters took no part in the loss: {', '.join(names)}. Freeze them, or "
+        "set trainer.find_unused_parameters=true."
+    )
+
+
+def _broadcast(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        torch.distributed.broadcast(tensor, 0)
 
 
 def _shard(model: nn.Module, blocks: list[ReversibleBlock], world: World) -> None:
@@ -64,8 +96,7 @@ def _shard(model: nn.Module, blocks: list[ReversibleBlock], world: World) -> Non
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # Unlike DDP, FSDP takes each rank's initial weights as they are.
-    for tensor in model.state_dict().values():
-        torch.distributed.broadcast(tensor, 0)
+    _broadcast(model.state_dict().values())
     mesh = init_device_mesh(world.device.type, (world.size,))
     parameters = [id(parameter) for block in blocks for parameter in block.parameters()]
     if len(set(parameters)) == len(parameters):  # a parameter can belong to one unit only

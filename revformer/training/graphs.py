@@ -1,0 +1,230 @@
+"""Capture the forward and backward pass of a micro-batch as a CUDA graph, and replay it.
+
+A graph repeats its kernels on the same addresses, and runs no Python. So the batch, the gradients
+and the buffers are moved to the tensors that it was captured with, and the guards' alarm is one of
+its outputs. Random numbers are fresh, since a replay starts from the generator's current state.
+"""
+
+import logging
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from revformer.errors import ReplayError, UnsupportedError
+from revformer.kernels.tables import own_tables
+from revformer.reversible.blocks import ReversibleSequence
+from revformer.reversible.guards import Watch, watching
+from revformer.reversible.replay.recording import RandomState
+from revformer.torch_private import own_buffers, tree_flatten, tree_leaves, tree_map
+from revformer.training.config import TrainerConfig
+from revformer.training.distributed.world import World
+from revformer.training.rollback import mark
+
+logger = logging.getLogger(__name__)
+
+Outputs = tuple[Any, ...]  # numbers, and tensors of one number
+Pass = Callable[[Any], Outputs]  # forward and backward on a batch
+
+_MOST_MISFITS = 20  # more than the micro-batches that fit the graph
+
+
+def _capture_on_cuda(work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
+    stream, graph, mode = (
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.get_sync_debug_mode(),
+    )
+    # A rehearsal warms the stream up. And a wait is a plain error here, but would spoil a capture.
+    stream.wait_stream(torch.cuda.current_stream())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(stream):
+            work()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.current_stream().wait_stream(stream)
+    # The threads of NCCL and of data loaders go on calling CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        outputs = work()
+    return graph.replay, outputs
+
+
+# For each kind of device: from some work to its replay, and to the outputs that a replay fills.
+CAPTURES = {"cuda": _capture_on_cuda}
+
+
+def uses_graphs(model: nn.Module, world: World, config: TrainerConfig) -> bool:
+    """Whether they are asked for and possible, which is the same on all ranks."""
+    if not config.cuda_graphs:
+        return False
+    modules = list(model.modules())
+    obstacles = {
+        "the device is no GPU": world.device.type not in CAPTURES,
+        "FSDP cannot be captured": world.size > 1 and config.strategy == "fsdp",
+        "find_unused_parameters is set": world.size > 1 and config.find_unused_parameters,
+        "layer_dropout decides on the host": any(
+            isinstance(module, ReversibleSequence) and module.layer_dropout for module in modules
+        ),
+        "an embedding has sparse gradients": any(getattr(m, "sparse", 0) is True for m in modules),
+    }
+    reason = next((reason for reason, is_met in obstacles.items() if is_met), None)
+    if reason and world.rank == 0:
+        _warn(reason)
+    return reason is None
+
+
+class GraphedPass:
+    """Calls `run`, or a graph of it for batches that are shaped as the first one.
+
+    The first of those warms up, the second is captured, and on the third a replay is compared
+    with `run`. Until they agree, and for good if they do not, it is `run` that counts.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, run: Pass) -> None:
+        self._model, self._device, self._run = model, device, run
+        self._is_given_up = False
+        self.discard()
+
+    def discard(self) -> None:
+        """Start afresh, as is needed after any change to what a pass does."""
+        self._layout: Any = None
+        self._graph: _Graph | None = None
+        self._is_checked, self._misfits = False, 0
+
+    def __call__(self, batch: Any, watch: Watch) -> Outputs:
+        if not self._is_given_up:
+            try:
+                graph = self._graph_for(batch)
+            except Exception as error:  # a fault of the pass itself will be raised again below
+                self.discard()
+                self._is_given_up, graph = True, None
+                _warn(str(error).strip().partition("\n")[0] or repr(error))
+            if graph:
+                *outputs, alarm = graph.replay(batch)
+                watch.note_check(alarm[None].clone(), lambda _: ReplayError("A replay failed."))
+                return tuple(outputs)
+        return self._run(batch)
+
+    def _graph_for(self, batch: Any) -> "_Graph | None":
+        layout = _layout_of(batch)
+        if self._layout is None:
+            self._layout = layout
+            return None
+        self._misfits += 1 if layout != self._layout else -1
+        if layout != self._layout:
+            if self._misfits > _MOST_MISFITS:
+                raise UnsupportedError("the micro-batches differ in shape")
+            return None
+        if self._graph is None:
+            before = self._host_generators()
+            with self._trial():
+                self._graph = _Graph(self._model, self._device, self._watched, batch)
+                if self._host_generators() != before:
+                    raise UnsupportedError("the pass draws random numbers on the host")
+            return None
+        self._is_checked = self._is_checked or self._agrees(self._graph, batch)
+        return self._graph if self._is_checked else None
+
+    def _agrees(self, graph: "_Graph", batch: Any) -> bool:
+        """False if this batch cannot tell, as when its fp16 gradients overflow."""
+        results = []
+        for run in self._watched, graph.replay:
+            with self._trial():
+                outputs = torch.tensor([*map(float, run(_cloned(batch)))], device="cpu")
+                grads = [p.grad for p in self._model.parameters() if p.grad is not None]
+            results.append((outputs, grads))
+        (expected, expected_grads), (got, grads) = results
+        norm = nn.utils.get_total_norm(expected_grads)
+        if expected[-1] or not (expected.isfinite().all() and norm.isfinite()):
+            return False
+        # Not bit for bit, since some of PyTorch's kernels add up in any order.
+        if len(grads) == len(expected_grads) and got.allclose(expected, rtol=1e-4):
+            differences = [a.sub_(b) for a, b in zip(expected_grads, grads, strict=True)]
+            if nn.utils.get_total_norm(differences) <= 1e-2 * norm:
+                return True
+        raise UnsupportedError("a replay differed from an ordinary pass")
+
+    def _watched(self, batch: Any) -> Outputs:
+        with watching(self._model) as watch:
+            return *self._run(batch), watch.alarm(self._device)
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """Around passes that start without gradients, and leave no trace."""
+        grads = [(parameter, parameter.grad) for parameter in self._model.parameters()]
+        generators, start_over = RandomState([self._device]), mark(self._model)
+        self._model.zero_grad()
+        try:
+            yield
+        finally:
+            start_over()
+            generators.restore()
+            for parameter, grad in grads:
+                parameter.grad = grad
+
+    def _host_generators(self) -> bytes:
+        own = None if self._device.type == "cpu" else torch.get_rng_state().numpy()
+        return pickle.dumps((own, random.getstate(), np.random.get_state()))
+
+
+class _Graph:
+    """One capture, and the tensors at whose addresses it reads and writes."""
+
+    def __init__(self, model: nn.Module, device: torch.device, run: Pass, batch: Any) -> None:
+        self._batch = _cloned(batch)
+        run(_cloned(batch))  # allocates the gradients, to which the captured pass then adds
+        self._grads = [(p, p.grad) for p in model.parameters() if p.grad is not None]
+        tables = [own_buffers(module) for module in model.modules() if own_buffers(module)]
+
+        def buffers() -> list[tuple[dict, str, Tensor]]:
+            return [(t, name, x) for t in tables for name, x in t.items() if x is not None]
+
+        def work() -> Outputs:
+            self._read = buffers()
+            with own_tables():
+                outputs = run(self._batch)
+            self._written = buffers()
+            return outputs
+
+        self._replay, self._outputs = CAPTURES[device.type](work)
+
+    @torch.no_grad()
+    def replay(self, batch: Any) -> Outputs:
+        """Adds to the gradients. The next replay overwrites the outputs."""
+        for own, given in zip(tree_leaves(self._batch), tree_leaves(batch), strict=True):
+            if isinstance(own, Tensor):
+                own.copy_(given)
+        for table, name, own in self._read:
+            if table[name] is not own:  # as after FAVOR+ has drawn new features
+                own.copy_(table[name])
+        for parameter, own in self._grads:
+            if parameter.grad is not own:
+                parameter.grad = (
+                    own.zero_() if parameter.grad is None else own.copy_(parameter.grad)
+                )
+        self._replay()
+        for table, name, own in self._written:
+            table[name] = own
+        return self._outputs
+
+
+def _layout_of(batch: Any) -> Any:
+    leaves, structure = tree_flatten(batch)
+    for x in leaves:
+        if not isinstance(x, Tensor | int | float | str | None):
+            raise UnsupportedError(f"a batch holds a {type(x).__name__}")
+    return structure, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+
+
+def _cloned(batch: Any) -> Any:
+    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, batch)
+
+
+def _warn(reason: str) -> None:
+    logger.warning("trainer.cuda_graphs is set, but training goes on without: %s", reason)

@@ -1,0 +1,147 @@
+"""One wait for the device in a step, and micro-batches that are captured and replayed."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from revformer import OptimConfig, TrainerConfig
+from revformer.training import graphs
+from revformer.training.distributed.signals import StopSignals
+from revformer.training.distributed.world import World
+from revformer.training.step import Stepper
+from tests.support import Lambda, assert_equal
+from tests.tiny_runs import ROOT, column, command, tiny, train, weights
+from tests.training import recorder
+from tests.training.regression import Regression, fit, make_model
+
+GRAPHS = "trainer.cuda_graphs=true"
+
+
+class Dense(Regression):
+    def loss(self, model, batch):
+        x, real = batch
+        return ((model(x).float() - x.flip(-1)).square() * real[..., None]).sum(), real.sum()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("batch_size", [2, 12])
+def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precision):
+    task, waits, optim = Dense(), [], OptimConfig(decay_steps=10)
+    batch = task.train_batch(range(1, 3))
+    task.train_batch = lambda _: batch
+    config = TrainerConfig(batch_size=batch_size, precision=precision)
+    make = lambda model: torch.optim.AdamW(model.parameters(), fused=True)  # noqa: E731
+    stepper = Stepper(make_model(), task, World.join("cpu"), config, optim, make, 0)
+    with StopSignals() as signals:
+        stepper.take(0, signals)
+        with recorder.noting_waits(waits.append):
+            stepper.take(1, signals)
+    assert waits == ["tolist"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "model.max_len=64 model.ff_chunks=3 model.loss_chunks=2",
+        "model=performer model.redraw_every=2 trainer.precision=bf16",
+        "model=performer model.slice_len=12 trainer.batch_size=5",
+        "model.pattern=[full] model.memory=auto model.positions=axial trainer.precision=fp16",
+        "task=mlm model.tie_layers=true model.depth=4",
+    ],
+)
+def test_replays_train_as_ordinary_passes_do_bit_for_bit(options, tmp_path, capsys):
+    eager = train(tmp_path / "eager", *options.split())
+    graphed = train(tmp_path / "graphed", *options.split(), GRAPHS)
+    assert capsys.readouterr().err.count("replayed") >= 8
+    assert column(graphed) == column(eager)
+    assert_equal(weights(graphed), weights(eager))
+
+
+@pytest.mark.parametrize("batch_size", [6, 2])  # at 2, the second rank has no examples
+def test_replays_on_two_ranks_train_as_ddp_does(batch_size, tmp_path):
+    ranks = "trainer.nproc=2", f"trainer.batch_size={batch_size}"
+    eager, graphed = train(tmp_path / "eager", *ranks), tmp_path / "graphed"
+    own = GRAPHS, "imports=[tests.training.recorder]", f"hydra.run.dir={graphed}"
+    assert "replayed" in command("revformer.train", *tiny(tmp_path, *ranks, *own), cwd=ROOT).stderr
+    assert column(graphed) == column(eager)
+    assert_equal(weights(graphed), weights(eager))
+
+
+def test_an_overflow_in_a_replay_widens_the_range_as_in_an_ordinary_pass(tmp_path, capsys):
+    class Growing(Dense):
+        def train_batch(self, indices):
+            x, real = super().train_batch(indices)
+            return x * (1e4 if indices[0] >= 18 else 1), real
+
+    eager, graphed = (model := make_model()), copy.deepcopy(model)
+    fit(eager, tmp_path / "eager", Growing(), steps=7)
+    fit(graphed, tmp_path / "graphed", Growing(), steps=7, cuda_graphs=True)
+    assert capsys.readouterr().err.count("replayed") >= 15
+    assert graphed.fraction_bits == eager.fraction_bits < 18
+    assert_equal(graphed.state_dict(), eager.state_dict())
+
+
+class Averaging(nn.Module):
+    """Replaces its buffer in each pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x):
+        self.mean = (self.mean + x.detach().mean((0, 1))) / 2
+        return x - self.mean
+
+
+class Counting(nn.Module):
+    """Depends on how often it has run, which only Python knows."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@pytest.mark.parametrize(
+    ("layer", "warning"),
+    [
+        (Averaging(), None),
+        (nn.BatchNorm1d(4), None),
+        (Lambda(lambda x: x / max(1.0, x.abs().max().item())), "not permitted in a capture"),
+        (Lambda(lambda x: x + 0 * random.random()), "random numbers on the host"),
+    ],
+)
+def test_a_users_layer_is_replayed_rightly_or_not_at_all(layer, warning, tmp_path, capsys, caplog):
+    eager, graphed = (model := nn.Sequential(make_model(), layer)), copy.deepcopy(model)
+    fit(eager, tmp_path / "eager", Dense())
+    fit(graphed, tmp_path / "graphed", Dense(), cuda_graphs=True)
+    assert warning in caplog.text if warning else "replayed" in capsys.readouterr().err
+    assert caplog.text.count("cuda_graphs") == bool(warning)
+    assert_equal(graphed.state_dict(), eager.state_dict())
+
+
+def test_a_replay_that_differs_is_not_used(tmp_path, capsys, caplog):
+    fit(nn.Sequential(make_model(), Counting()), tmp_path, Dense(), cuda_graphs=True)
+    assert "a replay differed" in caplog.text
+    assert capsys.readouterr().err.count("replayed") == 1
+
+
+def test_what_cannot_be_captured_trains_with_a_warning(tmp_path, caplog, monkeypatch):
+    train(tmp_path / "skipping", GRAPHS, "model.layer_dropout=0.1", "trainer.steps=1")
+    monkeypatch.delitem(graphs.CAPTURES, "cpu")
+    train(tmp_path / "cpu", GRAPHS, "trainer.steps=1")
+    assert "layer_dropout decides on the host" in caplog.text
+    assert "the device is no GPU" in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model", ["reformer", "performer"])
+def test_on_a_gpu_replays_train_as_ordinary_passes_do(model, tmp_path, caplog):
+    options = f"model={model}", "trainer.device=cuda", "model.max_len=64"
+    eager, graphed = train(tmp_path / "a", *options), train(tmp_path / "b", *options, GRAPHS)
+    assert "cuda_graphs" not in caplog.text
+    assert column(graphed) == pytest.approx(column(eager), abs=1e-4)
