@@ -1,6 +1,7 @@
 """The private functions of PyTorch that revformer relies on, in one place."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -154,6 +155,22 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its second of imports."""
     cast(Any, function)._dynamo_marked_constant = True
     return function
+
+
+@contextmanager
+def compiler_settings(recompile_limit: int) -> Iterator[None]:
+    """Also makes the compiler try its oldest graph first. Otherwise a later and more general one
+    could serve the second run of a sublayer, and save other tensors than the first did."""
+    from torch._C._dynamo import eval_frame
+    from torch._dynamo import config
+
+    prefer_newest = cast(Any, eval_frame)._set_lru_cache
+    prefer_newest(False)
+    try:
+        with config.patch(recompile_limit=max(recompile_limit, config.recompile_limit)):
+            yield
+    finally:
+        prefer_newest(True)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ FLOORS = [
     {"training"},
     {"runs"},
     {"cli"},
-    {"__init__", "train", "evaluate", "generate", "plot"},
+    {"__init__", "train", "evaluate", "export", "generate", "plot"},
 ]
 FLOOR_OF = {part: number for number, parts in enumerate(FLOORS) for part in parts}
 

@@ -9,14 +9,22 @@ from revformer.torch_private import can_read
 
 
 class Packing:
-    """The reordering that brings each row's real tokens to the front, in their order."""
+    """The reordering that brings each row's real tokens to the front, in their order.
+
+    Its `mask` carries a mark, so that the layers of a stack do not reorder all over again.
+    """
 
     def __init__(self, mask: Tensor) -> None:
-        self._original = mask
+        self.mask = self._original = mask
+        self._places = self._order = None
+        if getattr(mask, "_is_packed", False):
+            return
         positions, seen = torch.arange(mask.shape[1], device=mask.device), mask.long().cumsum(1)
         self._places = torch.where(mask, seen - 1, seen[:, -1:] + positions - seen)
         self._order = seen.scatter(1, self._places, positions.expand_as(seen))
         self.mask = positions < seen[:, -1:]
+        if can_read(mask):
+            vars(self.mask)["_is_packed"] = True
 
     def pack(self, x: Tensor, dim: int = 1) -> Tensor:
         return zero_padding(_reorder(x, self._order, dim), self.mask, dim)
@@ -25,8 +33,8 @@ class Packing:
         return zero_padding(_reorder(x, self._places, dim), self._original, dim)
 
 
-def _reorder(x: Tensor, order: Tensor, dim: int) -> Tensor:
-    return x.gather(dim, along(order, x, dim).expand_as(x))
+def _reorder(x: Tensor, order: Tensor | None, dim: int) -> Tensor:
+    return x if order is None else x.gather(dim, along(order, x, dim).expand_as(x))
 
 
 def as_mask(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:

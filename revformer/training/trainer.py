@@ -37,6 +37,7 @@ from revformer.training.checkpoints.identity import (
 )
 from revformer.training.checkpoints.optimizer_state import load_optimizers, optimizer_state
 from revformer.training.checkpoints.tensors import gather, load_weights, model_tensors
+from revformer.training.compiling import compiling, uncompiled
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.signals import Interrupted, StopSignals
@@ -108,6 +109,7 @@ class Trainer:
         finished = False
         with (
             tuned_process(self._world.device, self.config.threads, self.config.deterministic),
+            compiling(self.config.compile),
             StopSignals() as signals,
         ):
             try:
@@ -224,7 +226,8 @@ class Trainer:
         """Score this step, and give the scores to its row and its checkpoint."""
         stepper, world = self._stepper, self._world
         how = self.config.micro_batch_size, stepper.precision, stepper.parallel.is_sharded
-        self._metrics = metrics = validate(self.model, self.task, world, *how)
+        with uncompiled(self.config.compile):
+            self._metrics = metrics = validate(self.model, self.task, world, *how)
         score = metrics.get(self.task.objective)
         if score is not None and not math.isfinite(score):
             if self._saved:  # so that `resume` takes the last good one
@@ -246,7 +249,7 @@ class Trainer:
             return None
         try:
             torch.manual_seed(self.seed % 2**64)
-            with evaluating(self.model):
+            with evaluating(self.model), uncompiled(self.config.compile):
                 return self.task.sample(self.model)
         except Exception as error:  # the run is worth more
             self._say(f"step {self._step}: no sample, because of {error!r}")

@@ -82,3 +82,30 @@ def test_the_kernel_refuses_shapes_that_it_would_index_out_of_bounds():
     for wrong in {"features": features[:, :3]}, {"state": state}, {"mask": torch.ones(1, 8) > 0}:
         with pytest.raises(ValueError, match=r"must be|pass booleans"):
             favor.favor_scan(q, q, q, **{"features": features} | wrong)
+
+
+def assert_a_shared_mean_does_not_drown_the_gradients(causal, length):
+    q, k, v, weights = torch.randn(4, 2, 2, length, 16).bfloat16()
+    features, mask = favor.draw_features(32, 16).to(q.device), torch.rand(2, length) < 0.9
+
+    def attend(q, k, v):
+        if not causal:
+            return favor.favor_attention(q, k, v, features, causal=False, mask=mask)
+        parts = [x.tensor_split([length // 3], 2) for x in (q, k, v, mask[:, None])]
+        first, second = (
+            (q, k, v, features, "softmax", m[:, 0]) for q, k, v, m in zip(*parts, strict=True)
+        )
+        out, state = favor.favor_scan(*first)
+        return torch.cat([out, favor.favor_scan(*second, state)[0]], 2)
+
+    results = []
+    for dtype in torch.bfloat16, torch.float64:
+        inputs = [x.to(dtype).requires_grad_() for x in (q / 2, k / 2, v + 20)]
+        results.append(torch.autograd.grad(attend(*inputs), inputs, weights.to(dtype)))
+    for got, exact in zip(*results, strict=True):
+        assert (got - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_in_bf16_a_mean_that_the_values_share_does_not_drown_the_gradients(causal, kernels, device):
+    assert_a_shared_mean_does_not_drown_the_gradients(causal, 500)

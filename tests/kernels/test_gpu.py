@@ -14,6 +14,7 @@ from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import naive_hash_buckets
 from revformer.models.convolution import ShortConvolution
 from tests.attention.test_twins import output_and_gradients, twins
+from tests.kernels.test_operators import assert_operators_pass_opcheck
 from tests.kernels.test_stream import assert_step_matches_its_twin
 from tests.support import assert_equal, assert_modes_agree, grads, relative_error
 
@@ -152,3 +153,7 @@ def test_buckets_out_of_range_do_not_reach_foreign_memory():
     out = lsh.lsh_attention(qk, qk, buckets, n_buckets=4)
     hidden = buckets.masked_fill((buckets < 0) | (buckets >= 4), -1)
     assert_equal(out, lsh.lsh_attention(qk, qk, hidden, n_buckets=4))
+
+
+def test_every_operator_is_as_it_declares(size):
+    assert "revformer::favor_scan_backward" in assert_operators_pass_opcheck(torch.float32)

@@ -127,11 +127,15 @@ def test_every_precision_follows_the_loop_by_hand(precision, device, tmp_path):
 
 
 @pytest.mark.slow
-def test_compiled_sublayers_follow_the_eager_run(tmp_path):
-    same = "model.dropout=0", "model.attn_dropout=0", "model=performer"
-    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    compiled = train(tmp_path / "compiled", *same, "trainer.compile=true")
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+def test_compiled_sublayers_follow_the_eager_run_in_pieces_of_any_size(tmp_path):
+    same = "model.dropout=0 model.attn_dropout=0 model=performer model.ff_chunks=3 model.depth=4"
+    same = [*same.split(), "trainer.batch_size=5", "trainer.eval_every=2"]
+    torch.compiler.reset()
+    (counters := torch._dynamo.utils.counters).clear()
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        compiled = train(tmp_path / "compiled", *same, "trainer.compile=true")
+    assert 3 <= counters["stats"]["unique_graphs"] <= 8
+    assert not counters["graph_break"]
     assert column(compiled) == pytest.approx(column(train(tmp_path / "eager", *same)), rel=1e-4)
 
 

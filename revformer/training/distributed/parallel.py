@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from revformer.errors import ConfigError
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.reversible.diagnostics import unused_parameters
+from revformer.training.compiling import compile_sublayers
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World
 
@@ -29,12 +30,10 @@ class ParallelModel:
         self._is_unwrapped = is_graphed and world.size > 1
         self.module = model
         self.is_sharded = world.size > 1 and config.strategy == "fsdp"
-        blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
         if config.compile:
-            for sublayer in [s for block in blocks for s in (block.f, block.g)] or [model]:
-                sublayer.compile()
+            compile_sublayers(model)
         if self.is_sharded:
-            _shard(model, blocks, world)
+            _shard(model, world)
         elif self._is_unwrapped:
             _broadcast(model.state_dict().values())
         elif world.size > 1:
@@ -91,13 +90,14 @@ def _broadcast(tensors: Iterable[Tensor]) -> None:
         torch.distributed.broadcast(tensor, 0)
 
 
-def _shard(model: nn.Module, blocks: list[ReversibleBlock], world: World) -> None:
+def _shard(model: nn.Module, world: World) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # Unlike DDP, FSDP takes each rank's initial weights as they are.
     _broadcast(model.state_dict().values())
     mesh = init_device_mesh(world.device.type, (world.size,))
+    blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
     parameters = [id(parameter) for block in blocks for parameter in block.parameters()]
     if len(set(parameters)) == len(parameters):  # a parameter can belong to one unit only
         for block in blocks:

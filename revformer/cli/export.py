@@ -1,0 +1,29 @@
+"""Write the model in a checkpoint in a format that other programs run."""
+
+import argparse
+from pathlib import Path
+
+from revformer.cli.console import add_import_flag, run_command
+from revformer.runs.load import load
+from revformer.runs.onnx import export_onnx
+from revformer.runs.registry import import_modules
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m revformer.export", description=__doc__)
+    add = parser.add_argument
+    add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
+    add("--format", choices=["onnx"], required=True)
+    add("--output", type=Path, metavar="PATH", help="DIR/model.onnx by default")
+    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add("--mask", action="store_true", help="also take a mask, True at real tokens")
+    add_import_flag(parser)
+    flags = parser.parse_args()
+    run_command(lambda: _run(flags))
+
+
+def _run(flags: argparse.Namespace) -> None:
+    import_modules(flags.imports)
+    output = (flags.output or flags.path / "model.onnx").expanduser()
+    error = export_onnx(load(flags.path, best=flags.best), output, flags.mask)
+    print(f"{output}: in onnxruntime, its logits have a relative error of {error:.1e}.")
