@@ -72,8 +72,9 @@ class ReversibleBlock(nn.Module):
         _call: Any = None,
     ) -> Pair:
         """Return `(y1, y2)`. Called alone, a block acts as a stack of one."""
-        run = self._in_floats if is_traced() else self._on_tape
-        return run(x1, x2, f_kwargs, g_kwargs, _call)
+        if is_traced():
+            return self._in_floats(x1, x2, f_kwargs, g_kwargs, _call)
+        return self._on_tape(x1, x2, f_kwargs, g_kwargs, _call)
 
     def _in_floats(
         self, x1: Tensor, x2: Tensor, f_kwargs: Kwargs | None, g_kwargs: Kwargs | None, sign: Any

@@ -203,13 +203,11 @@ class Tape:
         samples = Samples(x) if self.grid.exact else None
         with (
             Recording.first_run(step.sublayer, [x.device], like=previous) as recording,
-            saved.first_run(partial(self._refill, index), recipes, samples),
+            saved.first_run(partial(self._refill, index), recipes, samples, drop=not self._ledger),
         ):
             update = step.sublayer(x, **kwargs)
         if self._ledger:
             self._ledger.enter(saved, step.sublayer, self.streams)
-        else:
-            saved.clear()
         report = self._add(step.name, target_bits, update, step.sign)
         input_bits = source_bits.clone() if self.memory == "checkpoint" else None
         checksums = None

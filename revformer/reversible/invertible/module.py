@@ -124,7 +124,7 @@ class _FloatCall:
         self._kwargs, self._draws = Arguments(kwargs, {}), _Draws(self._module, inputs)
         with (
             Recording.first_run(self._module, {x.device for x in inputs}) as self._recording,
-            self._saved.dropping(self._refill),
+            self._saved.first_run(self._refill),
             self._draws.recording(),
         ):
             result = self._run(*own, **kwargs)

@@ -76,7 +76,9 @@ class _Run:
         refill: Callable[[], None] | None,
         recipes: Recipes | None,
         samples: Samples | None,
+        is_brief: bool = False,
     ) -> None:
+        self._is_brief = is_brief
         self._name, self._slots, self._refill = name, iter(slots), refill
         self._recipes, self._samples = recipes, samples
         self.made: list[weakref.ref[_Slot]] = []
@@ -101,8 +103,10 @@ class _Run:
             slot.name, slot.refill = self._name, self._refill
             self.made.append(weakref.ref(slot))
         # Filled in a first run too, which may take gradients itself.
-        recipe = self._recipes and self._recipes.find(tensor)
-        slot.content = recipe or (tensor if tensor.is_leaf else tensor.detach())
+        if self._recipes and (recipe := self._recipes.find(tensor)):
+            slot.content = recipe
+        else:  # with its graph, a tensor closes a cycle that only emptying the slot breaks
+            slot.content = tensor if self._is_brief or tensor.is_leaf else tensor.detach()
         slot.version = version(tensor)
         self.layout.append((tensor.shape, tensor.dtype))
         if self._samples:
@@ -135,18 +139,18 @@ class SavedTensors:
         refill: Callable[[], None],
         recipes: Recipes | None = None,
         samples: Samples | None = None,
+        drop: bool = True,
     ) -> Iterator[None]:
-        """Once the caller has cleared the slots, a backward pass that misses one calls `refill`."""
-        with _Run(self._name, (), refill, recipes, samples) as run:
-            yield
-        self._slots, self._layout, self.is_filled = run.made, hash((*run.layout,)), True
-        run.layout.clear()
-
-    @contextmanager
-    def dropping(self, refill: Callable[[], None]) -> Iterator[None]:
-        with self.first_run(refill):
-            yield
-        self.clear()
+        """Empties the slots on exit if `drop`. A backward pass that misses one calls `refill`."""
+        run = _Run(self._name, (), refill, recipes, samples, drop)
+        try:
+            with run:
+                yield
+        finally:
+            self._slots, self._layout, self.is_filled = run.made, hash((*run.layout,)), True
+            run.layout.clear()
+            if drop:
+                self.clear()
 
     @contextmanager
     def second_run(
