@@ -1,5 +1,5 @@
 # docs/configuration.md explains every key. With no arguments, a small Reformer trains on the
-# source of Python's standard library for about two minutes on two cores.
+# source of Python's standard library for two to five minutes on two cores.
 defaults:
   - schema
   - _self_

@@ -13,7 +13,7 @@ from revformer.kernels.layout import as_read, token_major
 
 Array = Annotated[Tensor | None, "a pointer to contiguous numbers"]
 Rows = Annotated[Tensor | None, "[batch, heads, length, dim], with strides"]
-_FORMATS: dict[Any, str] = {int: "q", float: "d", Array: "Q", Rows: "Q6q"}
+_FORMATS: dict[Any, str] = {int: "q", float: "d", Array: "Q", Rows: "Q5q"}
 
 
 class CpuKernel:
@@ -32,10 +32,10 @@ class CpuKernel:
         converted = []  # held until the call has returned
         for kind, x in zip(self._kinds, problem, strict=True):
             if x is None:
-                values += [0] * (7 if kind is Rows else 1)
+                values += [0] * (6 if kind is Rows else 1)
             elif kind is Rows:
                 converted.append(x := as_read(x if x.stride(3) == 1 else x.contiguous()))
-                values += x.data_ptr(), heads, dim, *x.stride()[:3], x.dtype == torch.bfloat16
+                values += x.data_ptr(), dim, *x.stride()[:3], x.dtype == torch.bfloat16
             elif kind is Array:
                 converted.append(x := x.cpu().contiguous())
                 values.append(x.data_ptr())

@@ -11,35 +11,41 @@ struct Shape {
   int64_t batch, heads, length, dim, threads;
 };
 
+struct HeadIndex {  // counts through all sequences of the batch
+  int64_t number, sequence, head;
+  operator int64_t() const { return number; }
+};
+
 struct Rows {  // [batch, heads, length, dim] in fp32 or bf16; contiguous along dim
   void* data;
-  int64_t heads, dim, batch_stride, head_stride, token_stride, is_bf16;
+  int64_t dim, batch_stride, head_stride, token_stride, is_bf16;
 
-  // `head` counts through all sequences of the batch.
   template <typename Number = float>
-  Number* row(int64_t head, int64_t token) const {
-    return static_cast<Number*>(data) + head / heads * batch_stride + head % heads * head_stride +
+  Number* row(HeadIndex head, int64_t token) const {
+    return static_cast<Number*>(data) + head.sequence * batch_stride + head.head * head_stride +
            token * token_stride;
   }
 
-  void load(int64_t head, int64_t token, float* to) const {
+  void load(HeadIndex head, int64_t token, float* to) const {
     is_bf16 ? convert(row<Bf16>(head, token), to, dim) : convert(row(head, token), to, dim);
   }
 
-  void store(int64_t head, int64_t token, const float* from) const {
+  void store(HeadIndex head, int64_t token, const float* from) const {
     is_bf16 ? convert(from, row<Bf16>(head, token), dim) : convert(from, row(head, token), dim);
   }
 
-  void add(int64_t head, int64_t token, const float* from, float factor = 1) const {  // fp32 only
+  void add(HeadIndex head, int64_t token, const float* from, float factor = 1) const {  // fp32 only
     float* to = row(head, token);
-    for (int64_t d = 0, n = dim; d < n; d++) to[d] += factor * from[d];
+    for (int64_t d = 0, n = dim; d < n; d += LANES)
+      write_lanes(to + d, n - d, read_lanes(to + d, n - d) + factor * read_lanes(from + d, n - d));
   }
 
-  void prefetch(int64_t head, int64_t token) const {
+  void prefetch(HeadIndex head, int64_t token) const {
     if (!data) return;
     const char* from = is_bf16 ? (char*)row<Bf16>(head, token) : (char*)row(head, token);
     for (int64_t byte = 0; byte < dim * (is_bf16 ? 2 : 4); byte += 64)
       __builtin_prefetch(from + byte, 0, 2);
+    asm volatile("");  // or GCC finds that the function has no effect, and drops its calls
   }
 };
 
@@ -49,16 +55,19 @@ class Sums : public Rows {
   Sums(const Rows& output, int64_t length)
       : Rows(output), output_(output), length_(output.data ? length : 0),
         buffer_(output.is_bf16 * length * output.dim) {
-    if (is_bf16) static_cast<Rows&>(*this) = {buffer_, 1, dim, 0, 0, dim, false};
+    if (is_bf16) static_cast<Rows&>(*this) = {buffer_, dim, 0, 0, dim, false};
   }
 
-  void begin(int64_t head) const {
-    for (int64_t token = 0; token < length_; token++) std::fill_n(row(head, token), dim, 0.f);
+  void begin(HeadIndex head) const {
+    for (int64_t token = 0; token < length_; token++)
+      for (int64_t d = 0; d < dim; d += LANES)
+        write_lanes(row(head, token) + d, dim - d, Floats{});
   }
 
-  void finish(int64_t head) const {
+  void finish(HeadIndex head) const {
     if (output_.is_bf16)
-      for (int64_t token = 0; token < length_; token++) output_.store(head, token, row(head, token));
+      for (int64_t token = 0; token < length_; token++)
+        output_.store(head, token, row(head, token));
   }
 
  private:
@@ -82,8 +91,10 @@ int for_each_head(const Problem& p, bool backward) {
     try {
       Head head(p, backward);
       const int64_t end = heads * (worker + 1) / workers;
-      for (int64_t index = heads * worker / workers; index < end; index++)
-        backward ? head.backward(index) : head.forward(index);
+      for (int64_t index = heads * worker / workers; index < end; index++) {
+        const HeadIndex which{index, index / p.heads, index % p.heads};
+        backward ? head.backward(which) : head.forward(which);
+      }
     } catch (const std::exception&) {
       failed = 1;
     }

@@ -7,7 +7,7 @@
 #include "numbers.h"
 
 #if defined(__SSE__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -27,38 +27,63 @@ inline Floats& at(float* p) { return *reinterpret_cast<Floats*>(p); }
 inline Floats at(const float* p) { return *reinterpret_cast<const Floats*>(p); }
 inline Ints at(const int32_t* p) { return *reinterpret_cast<const Ints*>(p); }
 inline Floats splat(float x) { return x - Floats{}; }
-inline Floats select(Ints mask, Floats a, Floats b) {
-  return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
-}
+inline Floats select(Ints mask, Floats a, Floats b) { return mask ? a : b; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 inline float sum_lanes(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(x);
+#else
   for (int half = LANES / 2; half; half /= 2)
     for (int lane = 0; lane < half; lane++) x[lane] += x[lane + half];
   return x[0];
+#endif
 }
 inline int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 
-// Between a row of a tensor and a vector, of which only the first `count` lanes may be in the row.
-template <typename Number>
-inline Floats read_lanes(const Number* from, int64_t count) {
-  typedef Number Narrow __attribute__((vector_size(sizeof(Number) * LANES)));
-  Narrow x = {};
-  count >= LANES ? std::memcpy(&x, from, sizeof x) : std::memcpy(&x, from, sizeof(Number) * count);
-  if constexpr (sizeof(Number) == 4) return x;
-  else return (Floats)(__builtin_convertvector(x, Words) << 16);
-}
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-template <typename Number>
-inline void write_lanes(Number* to, int64_t count, Floats x) {
-  typedef Number Narrow __attribute__((vector_size(sizeof(Number) * LANES)));
-  Narrow y;
-  if constexpr (sizeof(Number) == 4) {
-    y = x;
-  } else {  // as `put` does
-    const Words word = (Words)x, rounded = (word + 0x7FFF + (word >> 16 & 1)) >> 16;
-    y = __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, Narrow);
-  }
-  count >= LANES ? std::memcpy(to, &y, sizeof y) : std::memcpy(to, &y, sizeof(Number) * count);
+// Between a row of a tensor and a vector, of which only the first `count` lanes may be in the row.
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+inline __mmask16 first_lanes(int64_t count) { return (1 << std::min<int64_t>(count, LANES)) - 1; }
+inline Floats read_lanes(const float* from, int64_t count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+inline Floats read_lanes(const Bf16* from, int64_t count) {
+  const __m256i halves = _mm256_maskz_loadu_epi16(first_lanes(count), from);
+  return (Floats)((Words)_mm512_cvtepu16_epi32(halves) << 16);
+}
+inline void write_lanes(float* to, int64_t count, Floats x) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), x);
+}
+inline void write_halves(Bf16* to, int64_t count, Words x) {
+  _mm256_mask_storeu_epi16(to, first_lanes(count), _mm512_cvtepi32_epi16((__m512i)x));
+}
+#else
+inline Floats read_lanes(const float* from, int64_t count) {
+  if (count >= LANES) return at(from);
+  Floats x = {};
+  for (int i = 0; i < count; i++) x[i] = from[i];
+  return x;
+}
+inline Floats read_lanes(const Bf16* from, int64_t count) {
+  if (count >= LANES) return (Floats)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
+  Floats x = {};
+  for (int i = 0; i < count; i++) x[i] = widen(from[i]);
+  return x;
+}
+inline void write_lanes(float* to, int64_t count, Floats x) {
+  if (count >= LANES) at(to) = x;
+  else for (int i = 0; i < count; i++) to[i] = x[i];
+}
+inline void write_halves(Bf16* to, int64_t count, Words x) {
+  if (count >= LANES) *(Halves*)to = __builtin_convertvector(x, Halves);
+  else for (int i = 0; i < count; i++) to[i] = x[i];
+}
+#endif
+
+inline void write_lanes(Bf16* to, int64_t count, Floats x) {  // rounds as `put` does
+  const Words word = (Words)x, rounded = (word + 0x7FFF + (word >> 16 & 1)) >> 16;
+  write_halves(to, count, x == x ? rounded : Words{} + 0x7FC0);
 }
 
 template <typename To, typename From>
@@ -73,6 +98,7 @@ inline Floats exp_lanes(Floats x) {
   const Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   Floats sum = splat(1.f / 5040);
+#pragma GCC unroll 7
   for (float c : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) sum = sum * r + c;
   const Floats power = (Floats)(((Words)shifted + 127) << 23);
   return select(x < -87.f, Floats{}, sum * power);

@@ -29,15 +29,16 @@ class Head {
         order(p.length), starts(p.n_buckets + 1),
         keys(capacity * width), values(capacity * width), inverse_norms(capacity),
         grad_keys(backward * capacity * width), grad_values(backward * capacity * width),
-        delta(backward * p.length),
+        delta(backward * p.length), divisors(!backward * p.length),
         queries(TILE * width), grads(TILE * width), columns(TILE * width), result(TILE * width),
         weights(most_keys * TILE), grad_weights(backward * most_keys * TILE),
         out(backward ? Rows{} : p.out, p.length), grad_q(p.grad_q, p.length),
         grad_k(p.grad_k, p.length), grad_v(p.grad_v, p.length) {}
 
-  void forward(int64_t index) {
+  void forward(HeadIndex index) {
     begin_head(index);
     std::fill_n(logsumexp, p.length, -INFINITY);
+    std::fill_n(+divisors, p.length, 0.f);
     for (int64_t round = 0; round < p.rounds; round++) {
       sort(round);
       for (int64_t first = 0; first < count; first += TILE) {
@@ -45,16 +46,16 @@ class Head {
         alignas(64) float peaks[TILE], totals[TILE];
         for (int lane = 0; lane < TILE; lane += LANES) exponentiate(lane, peaks, totals);
         multiply<false>(weights, 1, TILE, band(values), result, TILE, width, n_keys);
-        for (int64_t i = 0; i < n_queries; i++)
-          if (totals[i] != 0) merge(order[first + i], result + i * width, peaks[i], totals[i]);
+        merge(first, peaks, totals);
       }
     }
-    for (int64_t i = 0; i < count; i++)
-      if (logsumexp[order[i]] == -INFINITY) p.v.load(head, order[i], out.row(head, order[i]));
+    for (int64_t token = 0; token < p.length; token++)
+      if (divisors[token] != 0) logsumexp[token] += std::log(divisors[token]);
+      else if (is_real(token)) p.v.load(head, token, out.row(head, token));
     out.finish(head);
   }
 
-  void backward(int64_t index) {
+  void backward(HeadIndex index) {
     begin_head(index);
     for (int64_t token = 0; token < p.length; token++) {
       p.grad.load(head, token, grads);
@@ -90,7 +91,7 @@ class Head {
   }
 
  private:
-  void begin_head(int64_t index) {
+  void begin_head(HeadIndex index) {
     head = index;
     logsumexp = p.logsumexp + head * p.length;
     for (const Sums* x : {&out, &grad_q, &grad_k, &grad_v}) x->begin(head);
@@ -147,7 +148,8 @@ class Head {
       const int64_t offset = (loaded - base) * width;
       float *key = keys + offset, *value = values + offset;
       if (is_backward)
-        for (float* rows : {+grad_keys, +grad_values}) std::fill_n(rows + offset, width, 0.f);
+        for (int64_t d = offset; d < offset + width; d += LANES)
+          at(grad_keys + d) = at(grad_values + d) = Floats{};
       if (loaded >= count) {
         for (float* row : {key, value}) std::fill_n(row, width, 0.f);
         continue;
@@ -157,7 +159,8 @@ class Head {
       if (p.k.data) continue;
       const float factor = 1 / std::sqrt(dot(key, key, width) + 1e-20f);
       inverse_norms[loaded - base] = factor;
-      for (int64_t d = 0, dim = p.dim; d < dim; d++) key[d] *= factor;  // no NaN into the padding
+      for (int64_t d = 0, n = p.dim; d < n; d += LANES)  // no NaN into the padding
+        write_lanes(key + d, n - d, at(key + d) * factor);
     }
   }
 
@@ -192,49 +195,93 @@ class Head {
 
   float* band(float* window) const { return window + (low - base) * width; }
 
-  // Fold one round's unnormalised sum into a token's output.
-  void merge(int64_t token, const float* sum, float round_peak, float round_total) {
-    const float peak = std::max(logsumexp[token], round_peak);
-    const float old = std::exp(logsumexp[token] - peak), fresh = std::exp(round_peak - peak);
-    const float total = old + fresh * round_total, keep = old / total, take = fresh / total;
-    float* row = out.row(head, token);
-    for (int64_t d = 0, dim = p.dim; d < dim; d++) row[d] = keep * row[d] + take * sum[d];
-    logsumexp[token] = peak + std::log(total);
+  // Fold the tile's unnormalised sums into its tokens' outputs. Until the last round has ended,
+  // `logsumexp` holds each token's largest logit, and `divisors` its sum of weights under that.
+  void merge(int64_t first, float* peaks, float* totals) {
+    alignas(64) float old_peaks[TILE] = {}, old_totals[TILE] = {}, keep[TILE], take[TILE];
+    for (int64_t i = 0; i < n_queries; i++) {
+      old_peaks[i] = logsumexp[order[first + i]];
+      old_totals[i] = divisors[order[first + i]];
+    }
+    for (int lane = 0; lane < TILE; lane += LANES) {
+      const Floats peak = larger(at(old_peaks + lane), at(peaks + lane));
+      const Floats old = at(old_totals + lane) * exp_lanes(at(old_peaks + lane) - peak);
+      const Floats fresh = exp_lanes(at(peaks + lane) - peak);
+      const Floats total = old + fresh * at(totals + lane);
+      at(keep + lane) = old / total;
+      at(take + lane) = fresh / total;
+      at(old_peaks + lane) = peak;
+      at(old_totals + lane) = total;
+    }
+    for (int64_t i = 0; i < n_queries; i++) {
+      if (totals[i] == 0) continue;
+      const int64_t token = order[first + i];
+      logsumexp[token] = old_peaks[i];
+      divisors[token] = old_totals[i];
+      float *row = out.row(head, token), *sum = result + i * width;
+      for (int64_t d = 0, n = p.dim; d < n; d += LANES)
+        write_lanes(row + d, n - d, keep[i] * read_lanes(row + d, n - d) + take[i] * at(sum + d));
+    }
+  }
+
+  // The keys from `begin` to `end` are all that the queries in these lanes can see.
+  std::pair<int64_t, int64_t> keys_of(int lane) const {
+    if (lane >= n_queries) return {0, 0};
+    return {from[lane] - low, to[std::min<int64_t>(lane + LANES, n_queries) - 1] - low};
+  }
+
+  void clear_outside(float* tile, int lane, int64_t begin, int64_t end) const {
+    for (int64_t j = 0; j < begin; j++) at(tile + j * TILE + lane) = Floats{};
+    for (int64_t j = end; j < round_up(n_keys, ROWS); j++) at(tile + j * TILE + lane) = Floats{};
   }
 
   void exponentiate(int lane, float* peaks, float* totals) {
+    const auto [begin, end] = keys_of(lane);
+    const Visible visible = visible_from(lane);
+    float* const column = weights + lane;
     Floats peak = splat(-INFINITY), total = {};
-    for (int64_t j = 0; j < n_keys; j++) {
-      float* logit = weights + j * TILE + lane;
-      at(logit) = select(visible(j, lane), at(logit), splat(-INFINITY));
-      peak = larger(at(logit), peak);
+    for (int64_t j = begin; j < end; j++) {
+      const Floats logit = select(visible(j), at(column + j * TILE), splat(-INFINITY));
+      at(column + j * TILE) = logit;
+      peak = larger(logit, peak);
     }
     peak = select(peak == -INFINITY, Floats{}, peak);
-    for (int64_t j = 0; j < n_keys; j++) {
-      float* weight = weights + j * TILE + lane;
-      at(weight) = exp_lanes(at(weight) - peak);
-      total += at(weight);
-      if (p.dropout_keys) at(weight) *= dropout(j, lane);
+    const bool drops = p.dropout_keys;
+    for (int64_t j = begin; j < end; j++) {
+      const Floats weight = exp_lanes(at(column + j * TILE) - peak);
+      total += weight;
+      at(column + j * TILE) = drops ? weight * dropout(j, lane) : weight;
     }
+    clear_outside(weights, lane, begin, end);
     at(peaks + lane) = peak;
     at(totals + lane) = total;
   }
 
   // Turn logits into weights, and the weights' gradients into the logits' gradients.
   void differentiate(int lane, const float* shifts, const float* deltas) {
-    for (int64_t j = 0; j < round_up(n_keys, ROWS); j++) {
-      float *weight = weights + j * TILE + lane, *grad = grad_weights + j * TILE + lane;
-      const Floats kept = p.dropout_keys && j < n_keys ? dropout(j, lane) : splat(1.f);
-      const Floats probability =
-          select(visible(j, lane), exp_lanes(at(weight) - at(shifts + lane)), Floats{});
+    const auto [begin, end] = keys_of(lane);
+    const Visible visible = visible_from(lane);
+    const Floats shift = at(shifts + lane), mean = at(deltas + lane);
+    float *const column = weights + lane, *const grad_column = grad_weights + lane;
+    const bool drops = p.dropout_keys;
+    for (int64_t j = begin; j < end; j++) {
+      float *weight = column + j * TILE, *grad = grad_column + j * TILE;
+      const Floats kept = drops ? dropout(j, lane) : splat(1.f);
+      const Floats probability = select(visible(j), exp_lanes(at(weight) - shift), Floats{});
       at(weight) = probability * kept;
-      at(grad) = probability * (at(grad) * kept - at(deltas + lane));
+      at(grad) = probability * (at(grad) * kept - mean);
     }
+    for (float* tile : {+weights, +grad_weights}) clear_outside(tile, lane, begin, end);
   }
 
-  Ints visible(int64_t j, int lane) const {
-    const Ints place = Ints{} + int32_t(low + j);
-    return (place >= at(from + lane)) & (place < at(to + lane)) & (place != at(self + lane));
+  struct Visible {  // which lanes see the tile's key number j
+    Ints from, to, self;
+    Ints operator()(int32_t j) const { return (j >= from) & (j < to) & (j != self); }
+  };
+
+  Visible visible_from(int lane) const {
+    const int32_t first = low;
+    return {at(from + lane) - first, at(to + lane) - first, at(self + lane) - first};
   }
 
   Floats dropout(int64_t j, int lane) const {
@@ -258,12 +305,13 @@ class Head {
   const int64_t width, most_keys, capacity;
   std::vector<int32_t> order, starts;
   Buffer keys, values, inverse_norms, grad_keys, grad_values;     // for the window
-  Buffer delta;                                                   // for all tokens
+  Buffer delta, divisors;                                         // for all tokens
   Buffer queries, grads, columns, result, weights, grad_weights;  // for one tile
   const Sums out, grad_q, grad_k, grad_v;
   const int32_t* buckets = nullptr;
   float* logsumexp = nullptr;
-  int64_t head = 0, count = 0, n_queries = 0, n_keys = 0;
+  HeadIndex head = {};
+  int64_t count = 0, n_queries = 0, n_keys = 0;
   int64_t base = 0, retired = 0, low = 0, loaded = 0;  // places in the sorted order, ascending
   alignas(64) int32_t from[TILE], to[TILE], self[TILE], query_keys[TILE];
 };

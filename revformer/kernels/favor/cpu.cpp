@@ -41,7 +41,7 @@ class Head {
         directions[f * width + d] = p.features[f * p.dim + d] * std::sqrt(norm_factor);
   }
 
-  void forward(int64_t index) {
+  void forward(HeadIndex index) {
     head = index;
     exchange<true>(p.sums);
     border = p.log_scale[head];
@@ -67,7 +67,7 @@ class Head {
     p.log_scale[head] = border;
   }
 
-  void backward(int64_t index) {
+  void backward(HeadIndex index) {
     head = index;
     exchange<true>(p.sums);
     border = p.log_scale[head];
@@ -132,7 +132,7 @@ class Head {
     map_features(key_columns, phi_k, log_scale);
     load(p.v, values);
     for (int j = 0; j < TILE; j++) {
-      const bool is_real = j < count && (!p.mask || p.mask[head / p.heads * p.length + first + j]);
+      const bool is_real = j < count && (!p.mask || p.mask[head.sequence * p.length + first + j]);
       const float* key = rows + j * stride;
       if (!p.is_relu) log_scale[j] -= 0.5f * norm_factor * dot(key, key, width);
       if (!is_real) log_scale[j] = p.no_key;
@@ -269,7 +269,8 @@ class Head {
   Buffer rows, values, grads;                         // [token][stride]
   Buffer columns, key_columns, result;                // [dim][token]
   Buffer phi_q, phi_k, grad_phi, pairs;               // [feature or token][token]
-  int64_t head = 0, first = 0, count = 0;
+  HeadIndex head = {};
+  int64_t first = 0, count = 0;
   float border = 0;
   alignas(64) float log_scale[TILE], peak[TILE], query_weights[TILE], key_weights[TILE];
 };

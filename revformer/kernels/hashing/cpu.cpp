@@ -24,7 +24,7 @@ class Head {
     std::copy_n(p.rotations, p.rounds * p.n_directions * p.dim, +directions);
   }
 
-  void forward(int64_t head) {
+  void forward(HeadIndex head) {
     for (int64_t first = 0; first < p.length; first += TILE) {
       const int64_t count = std::min<int64_t>(TILE, p.length - first);
       for (int64_t i = 0; i < count; i++) p.q.load(head, first + i, rows + i * width);
@@ -40,7 +40,7 @@ class Head {
     }
   }
 
-  void backward(int64_t) {}  // buckets have no gradient
+  void backward(HeadIndex) {}  // buckets have no gradient
 
  private:
   // One digit for each factor: 2 * index + (value < 0) of the value with the largest magnitude.

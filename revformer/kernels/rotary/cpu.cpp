@@ -26,7 +26,8 @@ extern "C" void turn_pairs(const void* x, const float* turns, void* out, int64_t
     using Number = decltype(number);
 #pragma omp parallel for num_threads(threads_for(batch * heads * length * dim, threads))
     for (int64_t row = 0; row < batch * length; row++) {
-      const Number* from = (const Number*)x + row / length * batch_stride + row % length * token_stride;
+      const Number* from =
+          (const Number*)x + row / length * batch_stride + row % length * token_stride;
       const float* own = turns + (is_shared ? row % length : row) * dim;
       Number* to = (Number*)out + row * heads * dim;
       for (int64_t head = 0; head < heads; head++, from += head_stride, to += dim)
