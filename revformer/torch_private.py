@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -141,14 +142,19 @@ def is_observed() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether `torch.export`, `torch.jit.trace` or a transform of `torch.func` is running.
+    """Whether `torch.export`, `torch.jit.trace`, `torch.func` or forward-mode AD is running.
 
     These get PyTorch's own operators only, and no decision that depends on a value or a length.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    is_transformed = torch._C._are_functorch_transforms_active()
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return is_transformed or torch._C._is_tracing() or torch.compiler.is_exporting()
+
+
+def is_batched(grad: Any) -> bool:
+    """Whether `grad` stands for many gradients, as under `jacobian(vectorize=True)`."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def constant_when_compiled(function: _Function) -> _Function:

@@ -4,6 +4,7 @@ Queries, keys and values are [batch, heads, length, head_dim]. A `mask` is [batc
 True at real tokens. Padding counts as absent, wherever it stands, and its output is zero.
 """
 
+from revformer.attention.delta import delta_attention
 from revformer.attention.favor import draw_features, favor_attention
 from revformer.attention.full import full_attention
 from revformer.attention.local import local_attention
@@ -11,6 +12,7 @@ from revformer.attention.lsh import draw_rotations, lsh_attention
 from revformer.kernels.hashing import hash_buckets
 
 __all__ = [
+    "delta_attention",
     "draw_features",
     "draw_rotations",
     "favor_attention",

@@ -11,7 +11,7 @@ from revformer.attention.local import local_attention
 from revformer.attention.padding import Packing
 from revformer.kernels.band import backends
 from revformer.kernels.layout import zero_padding
-from revformer.torch_private import constant_when_compiled
+from revformer.torch_private import constant_when_compiled, is_traced
 
 _QUERY_BLOCK = 256
 
@@ -76,7 +76,7 @@ def _threads() -> int:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, causal: bool, dropout: float
 ) -> Tensor:
-    if not (dropout and q.is_cpu):
+    if not (dropout and q.is_cpu) or is_traced():
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal)
 
     # The CPU's fused kernel has no dropout, and its fallback would save all the weights.

@@ -48,3 +48,8 @@ class CpuKernel:
 def output_like(x: Tensor) -> Tensor:
     """Unfilled heads, in the dtype of `x` if the kernels write that."""
     return token_major(x, x.dtype if x.dtype == torch.bfloat16 else torch.float32)
+
+
+def own_floats(x: Tensor) -> Tensor:
+    """A copy that a kernel may change."""
+    return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from revformer.torch_private import direct_apply, is_observed
+from revformer.torch_private import direct_apply, is_batched, is_observed
 
 _library = torch.library.Library("revformer", "DEF")
 
@@ -64,17 +64,23 @@ def operator(
     return partial(Operator, fake=fake, flops=flops, mutates=mutates)
 
 
+def needs_plain(grad: Tensor) -> bool:
+    """Whether a backward pass must be differentiable itself, or has no single `grad` to read."""
+    return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and is_batched(grad))
+
+
 def plain_gradients(
     plain: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Any
 ) -> list[Any]:
-    """For a backward pass with `create_graph`: the gradients of `inputs` by way of the `plain`
-    form, which autograd can differentiate again."""
-    # Distinct nodes to differentiate by, which stay joined to the graph that they came from.
-    nodes = [
-        x if x is None else x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
-        for x in inputs
-    ]
-    given = [x for x in nodes if x is not None]
-    with torch.autocast(given[0].device.type, enabled=False):
-        found = iter(torch.autograd.grad(plain(*nodes), given, grads, create_graph=True))
-    return [x if x is None else next(found) for x in nodes]
+    """The gradients of `inputs` by way of the `plain` form and autograd."""
+    create_graph, given = torch.is_grad_enabled(), [x for x in inputs if x is not None]
+    with torch.enable_grad(), torch.autocast(given[0].device.type, enabled=False):
+        # Distinct nodes to differentiate by, which stay joined to the graph that they came from.
+        given = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in given]
+
+        def with_gaps(values: Sequence[Tensor]) -> list[Any]:
+            rest = iter(values)
+            return [x if x is None else next(rest) for x in inputs]
+
+        outputs = plain(*with_gaps(given))
+        return with_gaps(torch.autograd.grad(outputs, given, grads, create_graph=create_graph))

@@ -14,7 +14,7 @@ from revformer.kernels.band import plain
 from revformer.kernels.band.spec import Band, BandInputs, draw_dropout_keys
 from revformer.kernels.dispatch import Backends
 from revformer.kernels.layout import as_dtype, token_major
-from revformer.kernels.operators import operator, plain_gradients
+from revformer.kernels.operators import needs_plain, operator, plain_gradients
 
 backends = Backends(__name__)
 
@@ -83,7 +83,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     if grad is None:
         return (None,) * 11
     out, logsumexp, q, k, v, buckets, keys = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if needs_plain(grad):
         grads = plain_gradients(
             lambda q, k, v: plain.attend(BandInputs(q, k, v, buckets, keys, Band(*ctx.band))),
             (q, k, v),

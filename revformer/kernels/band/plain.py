@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from revformer.kernels.band.spec import Band, BandInputs, dropout_scale, one_bucket, unit_keys
-from revformer.kernels.operators import plain_gradients
+from revformer.kernels.operators import needs_plain, plain_gradients
 from revformer.torch_private import is_traced, never_compiled
 
 
@@ -41,7 +41,7 @@ class _RoundByRound(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, logsumexp, q, k, v, buckets, keys = ctx.saved_tensors
         rest = buckets, keys, ctx.band
-        if torch.is_grad_enabled():
+        if needs_plain(grad):
             grads = plain_gradients(
                 lambda q, k, v: _merged(q, k, v, *rest)[0].to(v.dtype), (q, k, v), grad
             )

@@ -11,7 +11,7 @@ from torch import Tensor
 from revformer.kernels.convolution import plain
 from revformer.kernels.dispatch import Backends
 from revformer.kernels.layout import as_dtype
-from revformer.kernels.operators import operator, plain_gradients
+from revformer.kernels.operators import needs_plain, operator, plain_gradients
 
 backends = Backends(__name__)
 
@@ -43,7 +43,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    if not torch.is_grad_enabled():
+    if not needs_plain(grad):
         return *_short_convolution_backward(x, weight, ctx.before, grad), None, None
 
     def convolve(x: Tensor, weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from revformer.kernels.dispatch import Backends
 from revformer.kernels.favor import plain
 from revformer.kernels.favor.spec import RunningSums, Scan
 from revformer.kernels.layout import as_dtype, token_major, zero_padding
-from revformer.kernels.operators import operator, plain_gradients
+from revformer.kernels.operators import needs_plain, operator, plain_gradients
 
 backends = Backends(__name__)
 
@@ -105,7 +105,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor, grad_sums: Tensor, __: Tensor) 
         out, after = plain.scan(Scan(q, k, v, features, ctx.feature_map, mask, state))
         return out, after.sums
 
-    if torch.is_grad_enabled():
+    if needs_plain(grad):
         grads = plain_gradients(scan, inputs[:4], (grad, grad_sums))
     else:
         grads = _favor_scan_backward(out, denominators, grad, grad_sums, *inputs, ctx.feature_map)

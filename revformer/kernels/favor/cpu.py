@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from revformer.kernels.cpu_attention import Array, CpuKernel, Rows, output_like
+from revformer.kernels.cpu_attention import Array, CpuKernel, Rows, output_like, own_floats
 from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
 
 
@@ -38,7 +38,7 @@ is_available = _kernel.is_available
 def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
     out = output_like(inputs.v)
     denominators = out.new_empty(out.shape[:3], dtype=torch.float32)
-    state = RunningSums(*map(_own_copy, inputs.state))
+    state = RunningSums(*map(own_floats, inputs.state))
     _kernel(_problem(inputs._replace(state=state), out, denominators))
     return out, denominators, state
 
@@ -46,7 +46,7 @@ def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
 def backward(
     inputs: Scan, out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor
 ) -> list[Tensor]:
-    q, k, v, sums = *map(output_like, inputs[:3]), _own_copy(grad_sums)
+    q, k, v, sums = *map(output_like, inputs[:3]), own_floats(grad_sums)
     problem = _problem(inputs, out, denominators)
     _kernel(
         problem._replace(grad=grad, grad_q=q, grad_k=k, grad_v=v, grad_sums=sums), backward=True
@@ -71,7 +71,3 @@ def _problem(inputs: Scan, out: Tensor, denominators: Tensor) -> _Problem:
         v=inputs.v,
         out=out,
     )
-
-
-def _own_copy(x: Tensor) -> Tensor:
-    return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

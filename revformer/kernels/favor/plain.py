@@ -57,7 +57,7 @@ def _scan_segment(inputs: Scan) -> tuple[Tensor, RunningSums]:
     phi_q = _query_features(q, features, feature_map)
     phi_k, log_scale = key_features(k, features, feature_map, mask)
     phi_q, phi_k, v, log_scale = (  # [batch, heads, chunks, chunk, ...]
-        x.unflatten(2, (-1, chunk)) for x in (phi_q, phi_k, v, log_scale)
+        x.unflatten(2, ((length + tail) // chunk, chunk)) for x in (phi_q, phi_k, v, log_scale)
     )
     borders = _running_maximum(torch.cat([state.log_scale[..., None], log_scale.amax(3)], 2))
     peak = _running_maximum(log_scale).maximum(borders[..., :-1, None])

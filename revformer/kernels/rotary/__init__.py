@@ -7,7 +7,7 @@ from torch import Tensor
 
 from revformer.kernels.dispatch import Backends
 from revformer.kernels.layout import as_dtype, token_major
-from revformer.kernels.operators import operator
+from revformer.kernels.operators import needs_plain, operator
 from revformer.torch_private import is_traced
 
 _backends = Backends(__name__)
@@ -16,18 +16,22 @@ _backends = Backends(__name__)
 def turn_pairs(x: Tensor, turns: Tensor) -> Tensor:
     """`turns` is [batch or 1, length, dim / 2, (cos, sin)], in fp32 or wider."""
     if torch.compiler.is_compiling() or is_traced():  # neither has complex numbers
-        (a, b), (cos, sin) = _pairs(x, turns).unbind(-1), turns[:, :, None].unbind(-1)
-        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-    elif _backends.take(x, turns) and turns.shape[:2] in [(n, x.shape[2]) for n in (1, x.shape[0])]:
+        return _in_reals(x, turns, 1)
+    if _backends.take(x, turns) and turns.shape[:2] in [(n, x.shape[2]) for n in (1, x.shape[0])]:
         return _turn_pairs(x, turns, 1)
-    else:
-        factors = torch.view_as_complex(_pairs(x, turns)), torch.view_as_complex(turns[:, :, None])
-        turned = torch.view_as_real(factors[0] * factors[1])
-    return turned.flatten(-2).to(x.dtype).transpose(1, 2)
+    pairs = x.transpose(1, 2).to(turns.dtype).contiguous().unflatten(-1, (-1, 2))
+    turned = torch.view_as_complex(pairs) * torch.view_as_complex(turns[:, :, None])
+    return torch.view_as_real(turned).flatten(-2).to(x.dtype).transpose(1, 2)
 
 
-def _pairs(x: Tensor, turns: Tensor) -> Tensor:
-    return x.transpose(1, 2).to(turns.dtype).contiguous().unflatten(-1, (-1, 2))
+def _in_reals(x: Tensor, turns: Tensor, sign: int) -> Tensor:
+    a, b, cos, sin = (
+        x[..., ::2],
+        x[..., 1::2],
+        turns[:, None, ..., 0],
+        sign * turns[:, None, ..., 1],
+    )
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape).to(x.dtype)
 
 
 @operator(lambda x, *_: token_major(x, x.dtype))
@@ -41,7 +45,8 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return _turn_pairs(grad, *ctx.saved_tensors, -ctx.sign), None, None
+    turn: Any = _in_reals if needs_plain(grad) else _turn_pairs
+    return turn(grad, *ctx.saved_tensors, -ctx.sign), None, None
 
 
 _turn_pairs.register_autograd(_save, _backward)

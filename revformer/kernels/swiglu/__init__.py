@@ -8,7 +8,7 @@ from torch import Tensor
 
 from revformer.kernels.dispatch import Backends
 from revformer.kernels.layout import as_dtype
-from revformer.kernels.operators import operator, plain_gradients
+from revformer.kernels.operators import needs_plain, operator, plain_gradients
 
 _backends = Backends(__name__)
 
@@ -34,7 +34,7 @@ def _swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
+    if needs_plain(grad):
         return plain_gradients(plain, ctx.saved_tensors, grad)[0]
     return _swiglu_backward(*ctx.saved_tensors, grad)
 

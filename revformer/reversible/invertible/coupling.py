@@ -14,7 +14,7 @@ from revformer.reversible.invertible.module import SelfInverting, call_invertibl
 from revformer.reversible.streams import Grid, check_fraction_bits
 from revformer.reversible.tape import Step, Tape
 from revformer.reversible.widening import FixedPoint
-from revformer.torch_private import graph_is_retained, never_compiled
+from revformer.torch_private import graph_is_retained, is_traced, never_compiled
 
 
 class _Coupling(SelfInverting):
@@ -60,6 +60,12 @@ class AdditiveCoupling(_Coupling, FixedPoint):
 
     @never_compiled
     def _run(self, x: Tensor, sign: int, settings: Any, kwargs: dict[str, Any]) -> Tensor:
+        if is_traced():  # in floats, as a stack does
+            halves = self._halves(x)
+            for target, sublayer in [(0, self.f), (1, self.g)][::sign]:
+                update = sublayer(halves[1 - target].clone(), **kwargs)
+                halves[target] = halves[target] + sign * update
+            return torch.cat(halves, self.dim)
         grid = Grid.for_dtype(x.dtype, self.fraction_bits, exact=True)
         tape = _CouplingTape(grid, settings.memory, self.dim, settings.tolerance, self._watch)
         proxies = tape.begin(x, self._halves(x))

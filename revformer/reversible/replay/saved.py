@@ -12,7 +12,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from revformer.errors import ReplayError
 from revformer.reversible.replay.recipes import Recipes, follow
 from revformer.reversible.replay.repetition import Samples
-from revformer.torch_private import after_backward, backward_id, graph_is_retained, version
+from revformer.torch_private import (
+    after_backward,
+    backward_id,
+    graph_is_retained,
+    is_traced,
+    version,
+)
 
 
 class _ThreadState(threading.local):
@@ -24,8 +30,8 @@ _thread = _ThreadState()
 
 
 def effective_memory(memory: str) -> str:
-    """There is nothing to free without gradients, or where an enclosing module frees it all."""
-    return memory if torch.is_grad_enabled() and not _thread.depth else "store"
+    """Nothing is freed without gradients, in a trace, or where an enclosing module frees it all."""
+    return memory if torch.is_grad_enabled() and not (_thread.depth or is_traced()) else "store"
 
 
 @contextmanager

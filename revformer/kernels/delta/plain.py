@@ -1,0 +1,89 @@
+"""The gated delta rule in plain PyTorch, as matrix products on chunks of tokens.
+
+In a chunk that starts from the state S, let g be the running product of the decays, and D[i, j] the
+decay from token j to token i. Each token adds k u' to the state, where
+
+    U = (I + A)^-1 diag(b) (V - diag(g) K S),   A = the strictly lower part of diag(b) (K K' * D)
+    O = diag(g) Q S + (Q K' * D) U
+    S <- g[last] S + (diag(D[last]) K)' U
+
+Only the last line runs one chunk after another.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from revformer.kernels.delta.spec import Rule, unit
+from revformer.torch_private import is_traced
+
+_CHUNK = 32
+_TRACED_DOUBLINGS = 16  # a traced model takes up to _CHUNK << 16 tokens
+
+
+def delta_rule(inputs: Rule) -> tuple[Tensor, Tensor]:
+    dtype, length = inputs.v.dtype, inputs.v.shape[2]
+    if is_traced():  # a trace takes a size of 0 or 1 for a constant
+        chunk, tail = _CHUNK, (length // _CHUNK + 2) * _CHUNK - length
+    else:
+        chunk = 1 if length == 1 else _CHUNK
+        tail = -length % chunk
+
+    def chunks(x: Tensor) -> Tensor:  # [batch, heads, chunks, chunk, ...]
+        wide = x.to(torch.promote_types(dtype, torch.float32))
+        return F.pad(wide, (0, 0, 0, tail)).unflatten(2, ((length + tail) // chunk, chunk))
+
+    q, k, v = unit(chunks(inputs.q)), unit(chunks(inputs.k)), chunks(inputs.v)
+    log_decay, rate = chunks(inputs.log_decay[..., None]), chunks(inputs.rate[..., None])
+    state = (
+        k.new_zeros(*k.shape[:2], k.shape[4], v.shape[4]) if inputs.state is None else inputs.state
+    )
+
+    places = torch.arange(chunk, device=v.device)
+    is_earlier = places < places[:, None]
+    # Summed from each j on: a difference of running sums would lose small decays.
+    decay = torch.where(is_earlier, log_decay, 0).cumsum(-2).exp() * (places <= places[:, None])
+    g = log_decay.cumsum(-2).exp()
+    solve = _inverse(rate * (k @ k.mT) * decay, places) * rate.mT
+    fresh, reading = solve @ v, solve @ (g * k)
+    writing = (k * decay[..., -1:, :].mT).mT
+
+    walk = _by_doubling if is_traced() else _in_turn
+    before, state = walk(state.to(v.dtype), g[..., -1:, :], writing, fresh, reading)
+    out = (g * q) @ before + (q @ k.mT * decay) @ (fresh - reading @ before)
+    return out.flatten(2, 3)[:, :, :length].to(dtype), state
+
+
+def _inverse(a: Tensor, places: Tensor) -> Tensor:
+    """(I + the strictly lower part of a)^-1, by joining diagonal blocks of doubling size."""
+    inverse = (places == places[:, None]).to(a.dtype).expand_as(a)
+    for level in range((int(places.shape[0]) - 1).bit_length()):
+        block = places // 2**level
+        corner = torch.where((block[:, None] == block + 1) & (block % 2 == 0), a, 0)
+        inverse = inverse - (inverse @ corner @ inverse if level else corner)
+    return inverse
+
+
+def _in_turn(state: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+    """The state before each chunk, and after the last."""
+    before = []
+    for decay, writing, fresh, reading in zip(*(x.unbind(2) for x in parts), strict=True):
+        before.append(state)
+        state = decay * state + writing @ (fresh - reading @ state)
+    return torch.stack(before, 2), state
+
+
+def _by_doubling(
+    state: Tensor, decay: Tensor, writing: Tensor, fresh: Tensor, reading: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same in a fixed number of steps, by composing the chunks' maps S -> factor S + addend."""
+    identity = torch.eye(state.shape[2], dtype=state.dtype, device=state.device)
+    factor, addend = decay * identity - writing @ reading, writing @ fresh
+    numbers = torch.arange(fresh.shape[2], device=state.device)
+    for level in range(_TRACED_DOUBLINGS):
+        earlier, exists = (numbers - 2**level).clamp(min=0), (numbers >= 2**level)[:, None, None]
+        addend = torch.where(exists, factor @ addend.index_select(2, earlier) + addend, addend)
+        factor = torch.where(exists, factor @ factor.index_select(2, earlier), factor)
+    after = factor @ state[:, :, None] + addend
+    before = after.index_select(2, (numbers - 1).clamp(min=0))
+    return torch.where((numbers == 0)[:, None, None], state[:, :, None], before), after[:, :, -1]
