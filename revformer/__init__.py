@@ -14,13 +14,14 @@ from revformer.errors import (
     StreamOverflowError,
 )
 from revformer.models.attention.cross import CrossAttention
+from revformer.models.attention.delta import DeltaAttention
 from revformer.models.attention.favor import FavorAttention, redraw_features
 from revformer.models.attention.full import FullAttention
 from revformer.models.attention.local import LocalAttention
 from revformer.models.attention.lsh import LSHAttention
 from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
-from revformer.models.language_model import MaskedLM, PerformerLM, ReformerLM
+from revformer.models.language_model import DeltaLM, MaskedLM, PerformerLM, ReformerLM
 from revformer.models.stack import Performer, Reformer
 from revformer.registry import register
 from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
@@ -48,6 +49,8 @@ __all__ = [
     "CrossAttention",
     "DataError",
     "DatasetTask",
+    "DeltaAttention",
+    "DeltaLM",
     "DivergedError",
     "EncoderDecoder",
     "FavorAttention",

@@ -71,6 +71,8 @@ class ModelConfig(Section):
 
     feed_forward: str = setting("mlp", Rules(is_recent=True))
     options: dict[str, Any] = setting({}, Rules(is_recent=True))
+    grow_buckets: bool = setting(False, Rules(is_recent=True))
+    tie_embeddings: bool = setting(False, Rules(of_task=True, is_recent=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -52,18 +52,17 @@ def decode(
     sampling: Sampling,
     has_cache: bool,
 ) -> Iterator[Tensor]:
-    """Yield new tokens. With a cache, `hidden` takes each token once; without, all every time."""
+    """Yield new tokens. `hidden` gives [batch, dim] at each row's last real token. With a cache, it
+    takes each token once; without, all every time."""
     require_at_least(0, max_new_tokens=max_new_tokens)
     generator = None
     if sampling.seed is not None:
         generator = torch.Generator(prompt.device).manual_seed(sampling.seed % 2**64)
-    rows = torch.arange(len(prompt), device=prompt.device)
-    stopped = torch.zeros_like(rows, dtype=torch.bool)
+    stopped = prompt.new_zeros(len(prompt), dtype=torch.bool)
     tokens = prompt
     for _ in range(max_new_tokens):
         with evaluating(model):  # not across the yield, where the caller's code runs
-            last = -1 if mask is None else mask.cumsum(1).argmax(1)
-            drawn = sampling.draw(head(hidden(tokens, mask)[rows, last]), generator)
+            drawn = sampling.draw(head(hidden(tokens, mask)), generator)
         if sampling.stop_token is not None:
             drawn = drawn.masked_fill(stopped, sampling.stop_token)
             stopped = drawn == sampling.stop_token
@@ -75,6 +74,11 @@ def decode(
         else:
             tokens = torch.cat([tokens, drawn[:, None]], 1)
             mask = None if mask is None else F.pad(mask, (0, 1), value=True)
+
+
+def at_last_token(hidden: Tensor, mask: Tensor | None) -> Tensor:
+    rows = torch.arange(len(hidden), device=hidden.device)
+    return hidden[rows, -1 if mask is None else mask.cumsum(1).argmax(1)]
 
 
 @contextmanager

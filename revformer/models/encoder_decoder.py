@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from revformer.attention.padding import as_mask
 from revformer.kernels.linear import linear
@@ -23,7 +23,7 @@ class EncoderDecoder(TokenModel):
         config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
         super().__init__(replace(config, causal=False))
         self.decoder = Stack(replace(config, causal=True), cross_attention=True)
-        self.head = nn.Linear(config.dim, self.vocab_size)
+        self.head = self._output_layer(self.decoder)
         self.memory_budget = config.memory_budget
 
     def _read(self, name: str) -> Any:
@@ -84,7 +84,7 @@ class EncoderDecoder(TokenModel):
         def hidden(tokens: Tensor, _: Tensor | None) -> Tensor:
             if not context:
                 context.update(self._encode(source, source_mask))
-            return self.decoder(self.embed(tokens), None, caches, **context)
+            return self.decoder(self.embed(tokens), None, caches, **context)[:, -1]
 
         start = source.new_full((len(source), 1), start_token, dtype=torch.long)
         return decode(self, hidden, self.head, start, None, max_new_tokens, sampling, bool(caches))

@@ -1,20 +1,21 @@
 """One language model over any stack, and its presets."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from revformer.attention.padding import as_mask
 from revformer.errors import InputError
 from revformer.kernels.linear import linear
 from revformer.models.config import ModelConfig
-from revformer.models.decoding import Sampling, decode, left_pad
+from revformer.models.decoding import Sampling, at_last_token, decode, left_pad
+from revformer.models.slice_reader import continuing, sliced_hidden_states
 from revformer.models.slicing import sliced_loss
-from revformer.models.stack import PERFORMER, REFORMER
+from revformer.models.stack import DELTA, PERFORMER, REFORMER
 from revformer.models.token_model import TokenModel
+from revformer.torch_private import is_traced
 
 
 class LanguageModel(TokenModel):
@@ -22,7 +23,7 @@ class LanguageModel(TokenModel):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.head = nn.Linear(config.dim, self.vocab_size)
+        self.head = self._output_layer(self.stack)
 
     def forward(
         self,
@@ -30,20 +31,36 @@ class LanguageModel(TokenModel):
         mask: Tensor | None = None,
         targets: Tensor | None = None,
         reduction: str = "mean",
+        *,
+        documents: Tensor | None = None,
     ) -> Tensor:
         """Return logits [batch, length, vocab_size] or, given `targets`, the loss in nats.
 
-        `targets[i]` is scored against `logits[i]`, unshifted. Targets of -100 and targets at
-        padding are ignored. `mask` is True at real tokens. With `slice_len`, the loss is taken
-        slice by slice.
+        Args:
+            mask: True at real tokens.
+            targets: `targets[i]` is scored against `logits[i]`, unshifted. Targets of -100 and
+                targets at padding are ignored.
+            reduction: "mean", "sum", or "none" for [batch, length] with zeros where ignored.
+            documents: Integers as [batch, length]. Runs of equal ones do not see each other.
         """
         mask = as_mask(mask, tokens.shape)
-        if targets is not None and tokens.shape[-1] > (self.config.slice_len or math.inf):
-            return sliced_loss(self, tokens, mask, targets, reduction)
-        hidden = self.stack(self.embed(tokens, mask), mask)
+        if targets is not None and self._is_sliced(tokens):
+            return sliced_loss(self, tokens, mask, targets, reduction, documents)
+        hidden = self.hidden_states(tokens, mask, documents=documents)
         if targets is None:
             return linear(self.head, hidden)
         return self.score(self.head, hidden, mask, targets, reduction)
+
+    def hidden_states(
+        self, tokens: Tensor, mask: Tensor | None = None, *, documents: Tensor | None = None
+    ) -> Tensor:
+        if self._is_sliced(tokens):
+            return sliced_hidden_states(self, tokens, as_mask(mask, tokens.shape), documents)
+        return super().hidden_states(tokens, mask, documents=documents)
+
+    def _is_sliced(self, tokens: Tensor) -> bool:
+        size = self.config.slice_len
+        return bool(size and not is_traced() and tokens.dim() == 2 and tokens.shape[1] > size)
 
     def generate(
         self,
@@ -78,11 +95,16 @@ class LanguageModel(TokenModel):
         """Yield the next token of every row, [batch], as soon as it is drawn."""
         if not self.config.causal:
             raise InputError("A model with causal=False cannot generate; train with causal=True.")
+        if self._is_sliced(prompt):
+            if self.stack.positions:
+                self.stack.positions.check_length(prompt.shape[1] + max_new_tokens - 1)
+            last = continuing(self, mask)
+            return decode(self, last, self.head, prompt, mask, max_new_tokens, sampling, True)
         longest = prompt.shape[1] + max(max_new_tokens - 1, 0)
         caches = self.stack.new_caches(longest) if self.stack._can_cache() else None
 
         def hidden(tokens: Tensor, mask: Tensor | None) -> Tensor:
-            return self.stack(self.embed(tokens, mask), mask, caches)
+            return at_last_token(self.stack(self.embed(tokens, mask), mask, caches), mask)
 
         return decode(self, hidden, self.head, prompt, mask, max_new_tokens, sampling, bool(caches))
 
@@ -99,6 +121,13 @@ class PerformerLM(LanguageModel):
 
     def __init__(self, vocab_size: int = 256, **options: Any) -> None:
         super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **PERFORMER | options))
+
+
+class DeltaLM(LanguageModel):
+    """The delta rule and local attention in turn. The options are the fields of `ModelConfig`."""
+
+    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
+        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **DELTA | options))
 
 
 class MaskedLM(LanguageModel):

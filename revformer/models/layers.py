@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from revformer.models.documents import Documents
 from revformer.reversible.replay.recipes import rebuildable
 from revformer.torch_private import is_traced
 
@@ -41,5 +42,13 @@ class Sublayer(nn.Module):
         self.layer = layer
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
-        return self.dropout(self.layer(self.norm(x), **kwargs))
+    def forward(self, x: Tensor, documents: Documents | None = None, **kwargs: Any) -> Tensor:
+        if documents is None:
+            return self.dropout(self.layer(self.norm(x), **kwargs))
+
+        def layer(rows: Tensor, mask: Tensor) -> Tensor:
+            # Only a layer that looks ahead is given a mask, and needs one.
+            own = {} if kwargs.get("mask") is None else {"mask": mask}
+            return self.layer(self.norm(rows), **kwargs | own)
+
+        return self.dropout(documents.apart(layer, x))

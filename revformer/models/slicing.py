@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from revformer.attention.padding import Packing
 from revformer.errors import ConfigError, ReplayError
-from revformer.models.caches import Carry
-from revformer.models.token_model import IGNORED, checked_targets, reduce
+from revformer.models.slice_reader import Carries, one_slice, without_gaps
+from revformer.models.token_model import checked_targets, reduce
 from revformer.reversible.auxiliary import count_auxiliary_losses
 from revformer.reversible.guards import check
 from revformer.reversible.replay.recording import RandomState, Recording
@@ -33,29 +32,30 @@ from revformer.torch_private import (
 
 SNAPSHOTS = 16
 
-Carries = list[dict[str, Tensor]]  # for each layer
-
 
 @never_compiled
 def sliced_loss(
-    model: Any, tokens: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
+    model: Any,
+    tokens: Tensor,
+    mask: Tensor | None,
+    targets: Tensor,
+    reduction: str,
+    documents: Tensor | None,
 ) -> Tensor:
-    if tokens.dim() != 2:
-        model.embed(tokens)  # raises
     model.stack._check_sliceable()
     targets = checked_targets(targets, tokens.shape, mask, reduction)
-    if mask is not None:  # at the end, where causality hides it
-        packing = Packing(mask)
-        tokens = packing.pack(tokens)
-        targets = packing.pack(targets).masked_fill(~packing.mask, IGNORED)
     if is_replica(model) or any(map(is_sharded, model.parameters())):
         raise ConfigError("slice_len does not work under FSDP or DataParallel; use DDP.")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     n_auxiliary = count_auxiliary_losses()
-    total = _SlicedLoss.apply(_Slices(model, tokens.clone(), targets.clone()), *trained)
-    if total.requires_grad and count_auxiliary_losses() > n_auxiliary:
+
+    def each_loss(tokens: Tensor, targets: Tensor) -> Tensor:
+        return _SlicedLoss.apply(_Slices(model, tokens.clone(), targets.clone()), *trained)
+
+    losses = without_gaps(each_loss, [tokens, targets], mask, documents, model.config.slice_len)
+    if losses.requires_grad and count_auxiliary_losses() > n_auxiliary:
         raise ConfigError("In slices, auxiliary losses get no gradient; set slice_len to None.")
-    return reduce(total, targets, reduction)
+    return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
 
 
 class _Slices(nn.Module):
@@ -68,11 +68,10 @@ class _Slices(nn.Module):
         self.tokens, self.targets = tokens.split(size, 1), targets.split(size, 1)
 
     def forward(self, index: int, before: Carries) -> tuple[Tensor, Carries]:
+        """The loss of each of a slice's tokens."""
         model = self.model
-        carries = [Carry(index * self.size, tensors, {}) for tensors in before]
-        hidden = model.stack(model.embed(self.tokens[index]), None, carries)
-        loss = model.score(model.head, hidden, None, self.targets[index], "sum")
-        return loss, [carry.after for carry in carries]
+        hidden, after = one_slice(model, self.tokens[index], index * self.size, before)
+        return model.score(model.head, hidden, None, self.targets[index], "none"), after
 
 
 class _Border(NamedTuple):
@@ -104,10 +103,10 @@ class _SlicedLoss(torch.autograd.Function):
             ctx.snapshots = Snapshots(first, SNAPSHOTS if any(ctx.needs_input_grad) else 0)
             step(last, ctx.snapshots.seek(last, step))
         ctx.slices, ctx.identities = slices, [*map(id, parameters)]
-        is_half = slices.model.head.weight.element_size() < 4
+        is_half = any(parameter.element_size() < 4 for parameter in slices.parameters())
         ctx.is_coarse = is_half or torch.is_autocast_enabled(slices.device.type)
-        ctx.save_for_backward(torch.stack(losses), *parameters)
-        return torch.stack(losses).sum()
+        ctx.save_for_backward(torch.stack([loss.sum() for loss in losses]), *parameters)
+        return torch.cat(losses, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,7 +117,7 @@ class _SlicedLoss(torch.autograd.Function):
         stand_ins = dict(zip(ctx.identities, weights, strict=True))
         totals: list[Tensor | None] = [None] * len(weights)
         later: Carries = [{} for _ in slices.model.stack.layers]
-        repeated = torch.empty_like(losses)
+        repeated, grads = torch.empty_like(losses), grad.split(slices.size, 1)
         for index in reversed(range(len(losses))):
             with ctx.recording.second_run(alone=False), _substituted(slices, stand_ins):
                 border = ctx.snapshots.seek(index, lambda i, at: _cross(slices, i, at)[1])
@@ -127,7 +126,8 @@ class _SlicedLoss(torch.autograd.Function):
                 loss, after = slices(index, before)
             if index == len(losses) - 1:
                 _refuse_other_leaves(loss, [*weights, *tree_leaves(before)])
-            repeated[index], later = loss.detach(), _backward(loss, grad, before, after, later)
+            repeated[index] = loss.detach().sum()
+            later = _backward(loss, grads[index], before, after, later)
             totals = [*map(_collect, totals, weights)]
         # Not to the bit: with gradients on, PyTorch may pick kernels that round otherwise.
         tolerance = 2e-3 if ctx.is_coarse else 1e-5

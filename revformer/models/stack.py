@@ -1,4 +1,4 @@
-"""The reversible Transformer body, and its two presets."""
+"""The reversible Transformer body, and its presets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,18 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, InputError
+from revformer.kernels.layout import zero_padding
 from revformer.models.adjustable import Adjustable
 from revformer.models.attention.base import check_embeddings
 from revformer.models.block import build_block
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
+from revformer.models.documents import check_documents, find_documents
 from revformer.models.positions import AbsolutePositions, default_axial_shape
 from revformer.reversible.blocks import ReversibleSequence
 
-# Local layers in between learn text much faster than either global kind does alone.
+# Local layers in between learn text much faster than any global kind does alone.
 REFORMER: dict[str, Any] = {"pattern": ["lsh", "local"]}
 PERFORMER: dict[str, Any] = {"pattern": ["favor", "local"]}
+DELTA: dict[str, Any] = {"pattern": ["delta", "local"]}
 
 
 class Stack(Adjustable):
@@ -49,14 +52,22 @@ class Stack(Adjustable):
         x: Tensor,
         mask: Tensor | None = None,
         caches: Sequence[LayerCache | Carry] | None = None,
+        *,
+        documents: Tensor | None = None,
         **context: Tensor | None,
     ) -> Tensor:
         """[batch, length, dim] -> the same. `mask` is True at real tokens; padding gives zeros.
 
-        A stack with cross-attention also takes `context` and `context_mask`.
+        Runs of equal integers in `documents` [batch, length] do not see each other. A stack with
+        cross-attention also takes `context` and `context_mask`.
         """
         check_embeddings(x, self.config.dim)
-        if (mask := as_mask(mask, x.shape[:2])) is None:
+        mask = as_mask(mask, x.shape[:2])
+        if documents is not None:
+            if caches or context:
+                raise InputError("documents cannot be combined with caches or with a context.")
+            return self._with_documents(x, mask, documents)
+        if mask is None:
             return self._packed(x, None, caches, context)
         packing = Packing(mask)
         needs_mask = caches is not None or not self.config.causal
@@ -77,11 +88,15 @@ class Stack(Adjustable):
     def _can_cache(self) -> bool:
         return self._is_position_wise and self._all_attention("can_cache")
 
+    def _can_slice(self) -> bool:
+        is_plain = self.config.causal and not self.config.layer_dropout
+        return is_plain and self._is_position_wise and self._all_attention("can_slice")
+
     def _check_sliceable(self) -> None:
         if not self._all_attention("can_slice"):
             raise ConfigError(
-                "model.slice_len needs attention that declares can_slice. Of our kinds only favor "
-                f"and local do, as in model=performer; this model has {self.config.pattern}."
+                "model.slice_len needs attention that declares can_slice. Of our kinds only delta, "
+                f"favor and local do, as in model=delta; this model has {self.config.pattern}."
             )
         if not self._is_position_wise:
             raise ConfigError(
@@ -98,6 +113,17 @@ class Stack(Adjustable):
         super()._adjust(name, value)
         if hasattr(self.layers, name):
             setattr(self.layers, name, value)
+
+    def _with_documents(self, x: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
+        check_documents(ids, x.shape[:2])
+        documents, x = find_documents(ids, mask), zero_padding(x, mask)
+        if self.positions:
+            self.positions.check_length(documents.masks[0].shape[1])
+            x = x + self.positions(documents.positions)
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+        f_kwargs = {"documents": documents, "mask": None if self.config.causal else real}
+        g_kwargs = None if self._is_position_wise else {"documents": documents}
+        return zero_padding(self.norm(self.layers(x, f_kwargs, g_kwargs)), mask)
 
     def _packed(
         self, x: Tensor, mask: Tensor | None, caches: Sequence | None, context: dict

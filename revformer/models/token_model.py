@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from revformer.attention.padding import as_mask
 from revformer.errors import InputError, TokenRangeError, require_choice
 from revformer.kernels.linear import linear
 from revformer.models.adjustable import Adjustable
@@ -15,12 +16,13 @@ from revformer.models.block import automatic_chunks
 from revformer.models.config import ModelConfig
 from revformer.models.stack import Stack
 from revformer.reversible.replay.module_state import ModuleState
-from revformer.torch_private import backward_id, never_compiled
+from revformer.torch_private import backward_id, is_traced, never_compiled
 
 if TYPE_CHECKING:
     from revformer.data.tokenizer import Tokenizer
 
 IGNORED = -100
+REDUCTIONS = "mean", "sum", "none"
 
 
 class TokenModel(Adjustable):
@@ -61,42 +63,68 @@ class TokenModel(Adjustable):
                 f"vocab_size={self.vocab_size} allows 0 to {self.vocab_size - 1}."
             ) from None
 
+    def hidden_states(
+        self, tokens: Tensor, mask: Tensor | None = None, *, documents: Tensor | None = None
+    ) -> Tensor:
+        """[batch, length, dim] after the final norm, with zeros at padding."""
+        mask = as_mask(mask, tokens.shape)
+        return self.stack(self.embed(tokens, mask), mask, documents=documents)
+
+    def _output_layer(self, stack: Stack) -> nn.Linear:
+        head = nn.Linear(self.config.dim, self.vocab_size)
+        if self.config.tie_embeddings:
+            head.weight = self.embedding.weight
+            # Or each token would start with a logit of about `scale` for itself.
+            scale = self.config.dim * self.config.embedding_std
+            nn.init.constant_(stack.norm.weight, min(1, 4 / (scale or 1)))
+        return head
+
     def score(
         self, head: nn.Module, hidden: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
     ) -> Tensor:
         """The cross-entropy of `head(hidden)`, with only one piece's logits in memory."""
         targets = checked_targets(targets, hidden.shape[:2], mask, reduction)
-        hidden, targets = hidden.flatten(0, 1), targets.flatten()
+        shape, hidden, targets = targets.shape, hidden.flatten(0, 1), targets.flatten()
+        how = "none" if reduction == "none" else "sum"
 
         # A piece also reads the whole output matrix, so it should have as many rows as that.
-        automatic = automatic_chunks(hidden, self.vocab_size, self.config.memory_budget)
-        automatic = min(automatic, len(hidden) // hidden.shape[1])
-        if (chunks := self.config.loss_chunks or automatic) <= 1:
-            total = cross_entropy(linear(head, hidden), targets, "sum")
+        chunks = (
+            1
+            if is_traced()
+            else self.config.loss_chunks
+            or min(
+                automatic_chunks(hidden, self.vocab_size, self.config.memory_budget),
+                len(hidden) // hidden.shape[1],
+            )
+        )
+        if chunks <= 1:
+            total = cross_entropy(linear(head, hidden), targets, how)
         else:
-            total = _loss_in_pieces(head, hidden, targets, chunks)
-        return reduce(total, targets, reduction)
+            total = _loss_in_pieces(head, hidden, targets, chunks, how)
+        return total.view(shape) if reduction == "none" else reduce(total, targets, reduction)
 
 
 @never_compiled
-def _loss_in_pieces(head: nn.Module, hidden: Tensor, targets: Tensor, chunks: int) -> Tensor:
+def _loss_in_pieces(
+    head: nn.Module, hidden: Tensor, targets: Tensor, chunks: int, reduction: str
+) -> Tensor:
     state = ModuleState(head)
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         # By the backward pass, `functional_call` has taken its weights out of the head again.
         with nullcontext() if backward_id() is None else state.restored():
-            return cross_entropy(linear(head, hidden), targets, "sum")
+            return cross_entropy(linear(head, hidden), targets, reduction)
 
     pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
     losses = [checkpoint(loss, *piece, use_reentrant=False) for piece in pieces]
     state.settle()
-    return torch.stack(losses).sum()
+    return torch.cat(losses) if reduction == "none" else torch.stack(losses).sum()
 
 
 def checked_targets(
     targets: Tensor, shape: torch.Size, mask: Tensor | None, reduction: str
 ) -> Tensor:
-    require_choice(("mean", "sum"), reduction=reduction)
+    require_choice(REDUCTIONS, reduction=reduction)
     if targets.shape != shape:
         raise InputError(
             f"targets has shape {tuple(targets.shape)} and tokens {tuple(shape)}; "
@@ -106,7 +134,7 @@ def checked_targets(
 
 
 def reduce(total: Tensor, targets: Tensor, reduction: str) -> Tensor:
-    return total if reduction == "sum" else total / (targets != IGNORED).sum().clamp(min=1)
+    return total / (targets != IGNORED).sum().clamp(min=1) if reduction == "mean" else total
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:

@@ -23,8 +23,11 @@ def assert_operators_pass_opcheck(dtype):
                 calls[operator, absent] = tree_map_only(torch.Tensor, torch.clone, args)
             return operator(*args, **(kwargs or {}))
 
-    sizes = {"dim": 16, "depth": 3, "heads": 2, "bucket_size": 4, "max_len": 32, "n_features": 8}
-    model, x = ReformerLM(pattern=["lsh", "local", "favor"], **sizes), torch.randint(9, (2, 11))
+    sizes = {"dim": 16, "depth": 4, "heads": 2, "bucket_size": 4, "max_len": 32, "n_features": 8}
+    model, x = (
+        ReformerLM(pattern=["lsh", "local", "favor", "delta"], **sizes),
+        torch.randint(9, (2, 11)),
+    )
     with Noting(), torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
         model(x, targets=x).backward()
     for (operator, _), arguments in calls.items():

@@ -22,6 +22,7 @@ KINDS = {
     "favor-relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned"},
     "local": {"pattern": ["local"], "conv_taps": 4},
     "full": {"pattern": ["full"], "conv_taps": 0},
+    "delta": {"pattern": ["delta"]},
     "local heads": {"pattern": ["favor", "lsh"], "local_heads": 1},
     "mixed": {"pattern": ["local", "lsh"], "depth": 4, "tie_layers": True, "positions": "axial"},
 }
@@ -29,6 +30,10 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def small(kind, **options):
+    if kind == "delta" and not options.get("causal", True):
+        with pytest.raises(ConfigError, match="is causal"):
+            ReformerLM(pattern=["delta"], causal=False)
+        pytest.skip("the delta rule is causal")
     sizes = {"dim": 16, "depth": 2, "heads": 2, "max_len": 200, "n_hashes": 2, "bucket_size": 4}
     sizes |= {"n_buckets": 6, "n_features": 16, "window": 9, "local_heads": 0}
     return ReformerLM(50, **sizes | KINDS[kind] | options)
@@ -39,7 +44,7 @@ def tokens(*shape):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("kind", ["lsh", "favor"])
+@pytest.mark.parametrize("kind", ["lsh", "favor", "delta"])
 def test_reversible_gradients_equal_stored_ones_at_depth_48(kind, autocast, kernels, device):
     model, x = small(kind, depth=48, dropout=0.1, attn_dropout=0.1, ff_chunks=2), tokens(2, 70)
 
@@ -265,3 +270,14 @@ def test_mistakes_are_explained(mistake, message):
     with pytest.raises((ConfigError, TypeError, ValueError, IndexError), match=message) as caught:
         mistake()
     assert isinstance(caught.value, revformer.RevformerError)
+
+
+def test_growing_buckets_follow_the_length_in_training_only():
+    growing = small("lsh", max_len=64, n_buckets=16, grow_buckets=True)
+    for length, training, n_buckets in (16, True, 4), (3, True, 1), (99, True, 16), (16, False, 16):
+        fixed, x, logits = small("lsh", n_buckets=n_buckets), tokens(1, length), []
+        fixed.load_state_dict(growing.state_dict())
+        for model in growing, fixed:
+            torch.manual_seed(1)
+            logits.append(model.train(training)(x))
+        assert_equal(*logits)

@@ -14,6 +14,7 @@ from tests.support import assert_equal, assert_modes_agree, grads, peak_tensor_b
 
 VARIANTS = {
     "preset": {},
+    "delta": {"pattern": ["delta", "local"], "tie_embeddings": True},
     "relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned", "conv_taps": 1},
     "local": {"pattern": ["local"], "conv_taps": 5, "positions": "axial"},
     "local heads": {"pattern": ["favor"], "local_heads": 1, "tie_layers": True, "conv_taps": 0},
@@ -135,7 +136,7 @@ def test_slices_under_ddp_match_one_process_without_slices():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pattern": ["lsh", "local"]}, "only favor and local"),
+        ({"pattern": ["lsh", "local"]}, "only delta, favor and local"),
         ({"causal": False}, "needs a causal model"),
         ({"layer_dropout": 0.1}, "set it to 0"),
     ],

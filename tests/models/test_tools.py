@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.export import Dim
 from torch.utils.flop_counter import FlopCounterMode
 
-from revformer import EncoderDecoder, MaskedLM, ReformerLM
+from revformer import AdditiveCoupling, AffineCoupling, EncoderDecoder, MaskedLM, ReformerLM
 from tests.support import assert_equal, assert_modes_agree, grads, make_stack, relative_error
 
-KINDS = ["lsh", "local", "favor", "full"]
+KINDS = ["lsh", "local", "favor", "full", "delta"]
 SIZES = {"dim": 16, "depth": 2, "heads": 2, "max_len": 64, "bucket_size": 4, "window": 8}
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
@@ -38,8 +40,8 @@ def test_dynamic_quantization_converts_every_linear_layer_and_generates(model):
 @pytest.mark.slow
 @pytest.mark.parametrize("causal", [True, False])
 def test_an_exported_program_has_none_of_our_operators_and_takes_other_sizes(causal):
-    model = small(*KINDS, depth=4, causal=causal).eval()
-    axes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    model = small(*KINDS[: 4 + causal], depth=4 + causal, causal=causal).eval()
+    axes = {0: Dim("batch"), 1: Dim.DYNAMIC if causal else Dim("length", max=4096)}
     example = tokens(2, 20), torch.ones(2, 20, dtype=torch.bool)
     program = torch.export.export(model, example, dynamic_shapes=(axes, axes))
     assert not any("revformer" in str(node.target) for node in program.graph.nodes)
@@ -49,14 +51,15 @@ def test_an_exported_program_has_none_of_our_operators_and_takes_other_sizes(cau
 
 @pytest.mark.slow
 def test_a_strict_export_gives_the_same_logits():
-    model, x = small(*KINDS, depth=4).eval(), tokens(2, 30)
+    model, x = small(*KINDS, depth=5).eval(), tokens(2, 30)
     program = torch.export.export(model, (tokens(2, 30),), strict=True)
     torch.testing.assert_close(program.module()(x), model(x), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model", [ReformerLM, MaskedLM])
 def test_a_saved_trace_takes_other_tokens_and_sizes(model, tmp_path):
-    model, x = small(*KINDS, model=model, depth=4).eval(), tokens(3, 150)
+    kinds = KINDS[: 4 + (model is ReformerLM)]
+    model, x = small(*kinds, model=model, depth=len(kinds)).eval(), tokens(3, 150)
     torch.jit.trace(model, tokens(2, 20)).save(tmp_path / "model.pt")
     torch.testing.assert_close(
         torch.jit.load(tmp_path / "model.pt")(x), model(x), atol=1e-4, rtol=0
@@ -66,7 +69,8 @@ def test_a_saved_trace_takes_other_tokens_and_sizes(model, tmp_path):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("kind", KINDS)
 def test_torch_func_gives_each_examples_gradients(kind):
-    model, x = small(kind).eval(), tokens(2, 1, 20)
+    model, x = small(kind, loss_chunks=2).eval(), tokens(2, 1, 20)
+    model.slice_len = 8 if kind == "delta" else None
 
     def loss(weights, x):
         return torch.func.functional_call(model, weights, (x, None, x))
@@ -82,6 +86,29 @@ def test_the_inverse_of_a_stack_can_be_traced():
     torch.testing.assert_close(traced, stack.inverse(pair), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("coupling", "width"), [(AdditiveCoupling, 2), (AffineCoupling, 4)])
+def test_a_coupling_is_exported_in_floats(coupling, width):
+    model, x = coupling(nn.Sequential(nn.Linear(2, width), nn.Tanh()), dim=-1), torch.randn(3, 4)
+    program = torch.export.export(model, (x,)).module()
+    torch.testing.assert_close(program(x), model(x), atol=1e-4, rtol=0)
+    assert program(x * 1e6).abs().max() > 1e5
+
+
+@pytest.mark.parametrize("kind", ["lsh", "local", "favor", "delta"])
+def test_forward_mode_and_batched_gradients_give_the_jacobian(kind):
+    block, (x, tangent) = small(kind).eval().stack.layers[0], torch.randn(2, 1, 5, 16)
+
+    def function(x):
+        return x + block.g(x + block.f(x))
+
+    jacobian = torch.autograd.functional.jacobian(function, x)
+    batched = torch.autograd.functional.jacobian(function, x, vectorize=True)
+    torch.testing.assert_close(batched, jacobian, atol=1e-4, rtol=0)
+    with torch.no_grad(), forward_ad.dual_level():
+        pushed = forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
+    torch.testing.assert_close(pushed, (jacobian * tangent).sum((3, 4, 5)), atol=1e-4, rtol=0)
+
+
 def count_flops(model, x):
     with FlopCounterMode(display=False) as counter:
         model(x, targets=x).backward()
@@ -93,6 +120,7 @@ def count_flops(model, x):
     [
         ("local", 3 * 4 * 16 * 8),  # two products over a window of 8, forward and twice backward
         ("lsh", 3 * 4 * 16 * 2 * 7 + 2 * 16 * 2 * 4),  # 2 rounds of 7 places, and 4 directions
+        ("delta", 3 * 6 * 16 * 8),
         ("favor", 3 * 2 * (8 * 16 * 8 + 2 * 32 * (16 + 8))),
     ],
 )
@@ -110,7 +138,7 @@ def test_being_observed_in_one_pass_only_changes_no_bit(kind):
         torch.manual_seed(1)
         model.zero_grad()
         loss = model(x, targets=x)
-        with FlopCounterMode(display=False) if is_observed else torch.enable_grad():
+        with torch.profiler.profile() if is_observed else torch.enable_grad():
             loss.backward()
         results.append(grads(model))
     assert_equal(*results)
@@ -130,7 +158,9 @@ def test_a_pass_on_fake_tensors_leaves_nothing_behind_for_real_ones(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sublayer_compiles_into_one_graph(kind, training):
     torch.compiler.reset()
-    model = small(kind, depth=1, causal=training, dropout=0.1, attn_dropout=0.1).train(training)
+    model = small(
+        kind, depth=1, causal=training or kind == "delta", dropout=0.1, attn_dropout=0.1
+    ).train(training)
     block, x, mask = model.stack.layers[0], tokens(2, 40), torch.rand(2, 40) < 0.8
     graphs, expected = [], model(x, mask)
 

@@ -21,7 +21,8 @@ from revformer.torch_private import constant_when_compiled
 class LSHAttention(SelfAttention):
     """Reformer attention. Rotations are fresh in training, and fixed by `seed` in evaluation.
 
-    `n_buckets` follows from `max_len` by default, never from the length of an input.
+    `n_buckets` follows from `max_len` by default, never from the length of an input. Only in
+    training, `grow_buckets` gives shorter inputs fewer in proportion, so that buckets are as full.
     """
 
     projections = 2  # shared queries and keys, and values
@@ -36,6 +37,7 @@ class LSHAttention(SelfAttention):
         bucket_size: int = 64,
         n_buckets: int | None = None,
         max_len: int = DEFAULT_MAX_LEN,
+        grow_buckets: bool = False,
         seed: int = 0,
         **options: Any,
     ) -> None:
@@ -43,17 +45,19 @@ class LSHAttention(SelfAttention):
         require_at_least(1, n_hashes=n_hashes, bucket_size=bucket_size, max_len=max_len)
         self.n_hashes, self.bucket_size, self.seed = n_hashes, bucket_size, seed
         self.n_buckets = default_n_buckets(max_len, bucket_size) if n_buckets is None else n_buckets
+        self._grows_until = max_len if grow_buckets else 0
         bucket_factors(self.n_buckets)
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         qk, v = heads
-        buckets = hash_buckets(qk, self._rotations(qk.device), self.n_buckets)
-        band = lsh_band(self.n_buckets, self.bucket_size, self.causal, dropout)
+        n_buckets = self._n_buckets_at(qk.shape[2])
+        buckets = hash_buckets(qk, self._rotations(n_buckets, qk.device), n_buckets)
+        band = lsh_band(n_buckets, self.bucket_size, self.causal, dropout)
         return attend_in_buckets(qk, v, buckets, mask, band)
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         qk, v = heads
-        rotations = self._rotations(qk.device)
+        rotations = self._rotations(self.n_buckets, qk.device)
         buckets = hash_buckets(qk, rotations, self.n_buckets)
         window = lsh_band(self.n_buckets, self.bucket_size, causal=True).before
         return rotations, KeysByBucket(qk, v, buckets, lengths, capacity, self.n_buckets, window)
@@ -62,8 +66,13 @@ class LSHAttention(SelfAttention):
         (qk, v), (rotations, keys) = heads, cache.memory
         return keys.attend(qk, v, hash_buckets(qk, rotations, self.n_buckets), cache.lengths)
 
-    def _rotations(self, device: torch.device) -> Tensor:
-        sizes = self.n_hashes, self.n_buckets, self.head_dim
+    def _n_buckets_at(self, length: int) -> int:
+        if not (self.training and self._grows_until and length < self._grows_until):
+            return self.n_buckets
+        return max(1, self.n_buckets * length // self._grows_until // 2 * 2)
+
+    def _rotations(self, n_buckets: int, device: torch.device) -> Tensor:
+        sizes = self.n_hashes, n_buckets, self.head_dim
         if self.training:
             return draw_rotations(*sizes, device=device)
         return _fixed_rotations(*sizes, self.seed, device)
@@ -127,6 +136,7 @@ def _build(config: ModelConfig, index: int) -> LSHAttention:
         bucket_size=config.bucket_size,
         n_buckets=config.n_buckets,
         max_len=config.max_len or DEFAULT_MAX_LEN,
+        grow_buckets=config.grow_buckets,
         seed=index,
         **shared_options(config),
     )

@@ -1,0 +1,1 @@
+pattern: [delta, local]
