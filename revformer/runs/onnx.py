@@ -30,6 +30,8 @@ def export_onnx(model: nn.Module, path: Path, with_mask: bool) -> float:
         )
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"{path} cannot be written; give --output a file in an existing folder.")
+    if path.suffix != ".onnx":  # other suffixes choose formats that onnxruntime does not read
+        raise ConfigError(f"{path} must end in .onnx; give --output such a name.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
         draft = Path(scratch, path.name)
         _trace(model, _examples(model, 2, 37, with_mask)).save(draft)
@@ -83,11 +85,11 @@ def _trace(model: TokenModel, inputs: dict[str, Tensor]) -> Any:
 def _error(model: nn.Module, path: Path, inputs: dict[str, Tensor]) -> float:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         (logits,) = session.run(None, {name: x.numpy() for name, x in inputs.items()})
     except Exception as error:  # its errors have no common class
-        raise UnsupportedError(f"The exported model fails at another length: {error}") from error
+        raise UnsupportedError(f"The exported model fails in onnxruntime: {error}") from error
     with torch.no_grad():
         expected = model(**inputs)
     return float((torch.from_numpy(logits) - expected).norm() / expected.norm())

@@ -8,7 +8,8 @@ its outputs. Random numbers are fresh, since a replay starts from the generator'
 import logging
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,7 +51,9 @@ def _capture_on_cuda(work: Callable[[], Outputs]) -> tuple[Callable[[], None], O
         torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.current_stream().wait_stream(stream)
     # The threads of NCCL and of data loaders go on calling CUDA meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    # The outer context leaves the stream even if the end of the capture fails.
+    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    with torch.cuda.stream(stream), capture:
         outputs = work()
     return graph.replay, outputs
 
@@ -88,7 +91,7 @@ class GraphedPass:
 
     def __init__(self, model: nn.Module, device: torch.device, run: Pass) -> None:
         self._model, self._device, self._run = model, device, run
-        self._is_given_up = False
+        self._parameters, self._is_given_up = list(model.parameters()), False
         self.discard()
 
     def discard(self) -> None:
@@ -96,6 +99,7 @@ class GraphedPass:
         self._layout: Any = None
         self._graph: _Graph | None = None
         self._is_checked, self._misfits = False, 0
+        self._recent: deque[Any] = deque(maxlen=4)
 
     def __call__(self, batch: Any, watch: Watch) -> Outputs:
         if not self._is_given_up:
@@ -117,8 +121,11 @@ class GraphedPass:
             self._layout = layout
             return None
         self._misfits += 1 if layout != self._layout else -1
+        self._recent.append(layout)
         if layout != self._layout:
-            if self._misfits > _MOST_MISFITS:
+            if self._recent.count(layout) == self._recent.maxlen:  # as when the length has grown
+                self.discard()
+            elif self._misfits > _MOST_MISFITS:
                 raise UnsupportedError("the micro-batches differ in shape")
             return None
         if self._graph is None:
@@ -128,6 +135,8 @@ class GraphedPass:
                 if self._host_generators() != before:
                     raise UnsupportedError("the pass draws random numbers on the host")
             return None
+        if self._graph.anchors != _anchors(self._parameters, self._graph.tables):
+            raise UnsupportedError("a parameter has been replaced or frozen, or a buffer resized")
         self._is_checked = self._is_checked or self._agrees(self._graph, batch)
         return self._graph if self._is_checked else None
 
@@ -180,7 +189,9 @@ class _Graph:
         self._batch = _cloned(batch)
         run(_cloned(batch))  # allocates the gradients, to which the captured pass then adds
         self._grads = [(p, p.grad) for p in model.parameters() if p.grad is not None]
-        tables = [own_buffers(module) for module in model.modules() if own_buffers(module)]
+        self.tables = tables = [
+            own_buffers(module) for module in model.modules() if own_buffers(module)
+        ]
 
         def buffers() -> list[tuple[dict, str, Tensor]]:
             return [(t, name, x) for t in tables for name, x in t.items() if x is not None]
@@ -193,6 +204,7 @@ class _Graph:
             return outputs
 
         self._replay, self._outputs = CAPTURES[device.type](work)
+        self.anchors = _anchors(model.parameters(), tables)
 
     @torch.no_grad()
     def replay(self, batch: Any) -> Outputs:
@@ -212,6 +224,12 @@ class _Graph:
         for table, name, own in self._written:
             table[name] = own
         return self._outputs
+
+
+def _anchors(parameters: Iterable[Tensor], tables: list[dict]) -> list[Any]:
+    """What must stay as it was at the capture."""
+    shapes = [x is not None and (x.shape, x.dtype) for table in tables for x in table.values()]
+    return [*((p.data_ptr(), p.requires_grad) for p in parameters), *shapes]
 
 
 def _layout_of(batch: Any) -> Any:

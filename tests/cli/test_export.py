@@ -21,7 +21,9 @@ def assert_runs_alike(path, model, **inputs):
 
 
 def test_a_run_is_exported_for_any_batch_size_and_length(tmp_path):
-    run = train(tmp_path / "run", "trainer.steps=1", "model.max_len=64")
+    run = train(
+        tmp_path / "run", "trainer.steps=1", "model.max_len=64", "model.pattern=[lsh,delta]"
+    )
     done = command("revformer.export", run, "--format", "onnx", cwd=tmp_path)
     assert done.stdout.startswith(f"{run / 'model.onnx'}: ")
     for shape in (1, 1), (5, 2), (1, 700):

@@ -49,6 +49,7 @@ def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precisi
         "model=performer model.redraw_every=2 trainer.precision=bf16",
         "model=performer model.slice_len=12 trainer.batch_size=5",
         "model.pattern=[full] model.memory=auto model.positions=axial trainer.precision=fp16",
+        "model=delta data.start_len=16 data.growth_steps=2 trainer.steps=7",
         "task=mlm model.tie_layers=true model.depth=4",
     ],
 )
@@ -145,3 +146,28 @@ def test_on_a_gpu_replays_train_as_ordinary_passes_do(model, tmp_path, caplog):
     eager, graphed = train(tmp_path / "a", *options), train(tmp_path / "b", *options, GRAPHS)
     assert "cuda_graphs" not in caplog.text
     assert column(graphed) == pytest.approx(column(eager), abs=1e-4)
+
+
+def test_an_optimizer_that_replaces_the_weights_tensors_ends_the_replays(tmp_path, caplog):
+    class Rebinding(torch.optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.data = p.data - 0.1 * p.grad
+
+    eager, graphed = (model := make_model()), copy.deepcopy(model)
+    options = {"task": Dense(), "optimizers": lambda m: Rebinding(m.parameters()), "batch_size": 8}
+    fit(eager, tmp_path / "eager", **options)
+    fit(graphed, tmp_path / "graphed", **options, cuda_graphs=True)
+    assert "a parameter has been replaced" in caplog.text
+    assert_equal(graphed.state_dict(), eager.state_dict())
+
+
+def test_a_buffer_that_grows_between_steps_ends_the_replays(tmp_path, caplog):
+    class Growing(Dense):
+        def measure(self, model, batch):
+            model.table = torch.zeros(len(model.table) + 1)
+            return super().measure(model, batch)
+
+    (model := make_model()).register_buffer("table", torch.zeros(1))
+    fit(model, tmp_path, Growing(), cuda_graphs=True, eval_every=2)
+    assert "a buffer resized" in caplog.text
