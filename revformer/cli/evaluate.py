@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from revformer.cli.console import add_import_flag, cell, is_first_rank, run_command, table
-from revformer.errors import RevformerError
-from revformer.runs.evaluate import EvaluationOptions, Scores, evaluate
+from revformer.cli.figures import new_figure, save_figure
+from revformer.errors import ConfigError, RevformerError
+from revformer.runs.evaluate import EvaluationOptions, Scores, evaluate, evaluate_contexts
 from revformer.runs.sweep import runs_in
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,16 @@ def main() -> None:
     add("--encoding", metavar="NAME", help="of the text in --data")
     add("--tokens", type=int, metavar="N", help="score only N tokens, as trainer.eval_tokens does")
     add("--seq-len", type=int, metavar="N", help="another length than in training")
+    add(
+        "--context",
+        dest="contexts",
+        type=int,
+        nargs="+",
+        default=(),
+        metavar="N",
+        help="score the same tokens after each of these lengths of context",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw the loss by position, or by --context")
     add("--stride", type=int, metavar="N", help="slide the window by N tokens, for more context")
     add("--n-hashes", type=int, metavar="N", help="another number of LSH rounds")
     add("--batch-size", type=int, metavar="N", help="sequences in a forward pass")
@@ -35,22 +46,42 @@ def main() -> None:
     add_import_flag(parser)
     add("--json", action="store_true", help="print one JSON object")
     flags = vars(parser.parse_args())
-    path, as_json = flags.pop("path").expanduser(), flags.pop("json")
-    run_command(lambda: _report(path, EvaluationOptions(**flags), as_json))
+    path, as_json, plot = flags.pop("path").expanduser(), flags.pop("json"), flags.pop("plot")
+    flags["by_position"] = bool(plot and not flags["contexts"])
+    run_command(lambda: _report(path, EvaluationOptions(**flags), as_json, plot))
 
 
-def _report(path: Path, options: EvaluationOptions, as_json: bool) -> None:
+def _report(path: Path, options: EvaluationOptions, as_json: bool, plot: Path | None) -> None:
+    figure, points = plot and new_figure(), {}
+    record: dict[str, Any]
     if runs := runs_in(path):
+        if plot or options.contexts:
+            raise ConfigError(f"{path} is a sweep; --context and --plot take one of its runs.")
         results = _evaluate_runs(path, runs, options)
-        columns = [key for key in results[0] if key != "checkpoint"]
-        text = table(columns, [[result.get(key) for key in columns] for result in results])
-        record: dict[str, Any] = {"runs": list(map(_strict, results))}
+        text, record = _table(results), {"runs": list(map(_strict, results))}
+    elif options.contexts:
+        results = evaluate_contexts(path, options)
+        text, record = _table(results), {"contexts": list(map(_strict, results))}
+        points = {result["context"]: result["loss"] for result in results}
     else:
-        result = evaluate(path, options)
+        record = _strict(result := evaluate(path, options))
+        if isinstance(stretches := result.pop("by_position", None), list):
+            points = {(part["first"] + part["last"]) / 2: part["loss"] for part in stretches}
         text = "\n".join(f"{key:<11} {cell(value)}" for key, value in result.items())
-        record = _strict(result)
-    if is_first_rank():
-        print(json.dumps(record) if as_json else text)
+    if not is_first_rank():
+        return
+    print(json.dumps(record) if as_json else text)
+    if plot and figure:
+        (axes := figure.subplots()).plot(points.keys(), points.values(), marker=".")
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="context" if options.contexts else "position", ylabel="loss in nats")
+        axes.grid(alpha=0.3)
+        save_figure(figure, plot.expanduser())
+
+
+def _table(results: list[Scores]) -> str:
+    columns = [key for key in results[0] if key != "checkpoint"]
+    return table(columns, [[result.get(key) for key in columns] for result in results])
 
 
 def _evaluate_runs(sweep: Path, runs: dict[Path, str], options: EvaluationOptions) -> list[Scores]:

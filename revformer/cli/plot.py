@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from revformer.cli.console import run_command
+from revformer.cli.figures import new_figure, save_figure
 from revformer.errors import RevformerError
 from revformer.runs.sweep import runs_in
 from revformer.training.reporting.metrics import read_metrics
@@ -20,11 +21,7 @@ def main() -> None:
 
 
 def _plot(paths: list[Path], metrics: list[str] | None, output: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise RevformerError("Plots need matplotlib: pip install matplotlib.") from None
-    curves = []
+    figure, curves = new_figure(), []
     for path in paths:
         found = [
             (label, read_metrics(run))
@@ -39,7 +36,7 @@ def _plot(paths: list[Path], metrics: list[str] | None, output: Path) -> None:
     for metric in set(metrics) - keys:
         raise RevformerError(f"No run has logged {metric}; use one of {', '.join(sorted(keys))}.")
 
-    figure = Figure(figsize=(5.5 * len(metrics), 4 + 0.2 * len(curves)), layout="constrained")
+    figure.set_size_inches(5.5 * len(metrics), 4 + 0.2 * len(curves))
     for axes, metric in zip(
         figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
     ):
@@ -53,8 +50,5 @@ def _plot(paths: list[Path], metrics: list[str] | None, output: Path) -> None:
     legend = figure.legend(lines, [label for label, _ in curves], loc="outside lower center")
     for text in legend.get_texts():
         text.set_parse_math(False)
-    try:
-        figure.savefig(output, dpi=130)
-    except (OSError, ValueError) as error:
-        raise RevformerError(f"{output} cannot be written: {error}") from None
+    save_figure(figure, output)
     print(output)

@@ -24,6 +24,9 @@ class DataConfig(Section):
     url: str | None = setting(None, Rules(is_text=True, resume="free"))
     checksum: str | None = setting(None, Rules(resume="free"))
     dir: str = setting("data", _PLACE)
+    start_len: int | None = setting(None, Rules(least=1, is_recent=True))
+    growth_steps: int | None = setting(None, Rules(least=1, is_recent=True))
+    isolate_documents: bool = setting(False, Rules(is_recent=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,3 +44,10 @@ class DataConfig(Section):
                 ) from None
         if self.tokenizer == "bytes":
             self.tokenizer = None
+        if self.start_len and self.seq_len % self.start_len:
+            raise ConfigError(
+                f"data.seq_len={self.seq_len} is no multiple of data.start_len={self.start_len}, "
+                "so steps could not have the same number of tokens; make it one."
+            )
+        if self.growth_steps and not self.start_len:
+            raise ConfigError("data.growth_steps has no effect without data.start_len; set that.")

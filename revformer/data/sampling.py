@@ -34,6 +34,14 @@ def training_window(tokens: range, length: int, index: int, seed: int) -> range:
     return tokens[start : start + length]
 
 
+def length_at(step: int, start: int, end: int, growth_steps: int) -> int:
+    """The length doubles from `start` for as long as it divides `end`, in stages of equal numbers
+    of steps. From `growth_steps` on it is `end`."""
+    stages = [start << n for n in range(end.bit_length()) if end % (start << n) == 0]
+    stages = [length for length in stages if length < end]
+    return stages[step * len(stages) // growth_steps] if stages and step < growth_steps else end
+
+
 @dataclass(frozen=True)
 class ScoringWindows:
     """Windows of at most `length` tokens that score each token exactly once.
@@ -61,3 +69,27 @@ class ScoringWindows:
 
     def _count(self, n_tokens: int) -> int:
         return 1 + max(0, -(-(n_tokens - self.length) // self.stride))
+
+
+@dataclass(frozen=True)
+class ContextWindows:
+    """`count` windows of `length` tokens, spread evenly, of which the last `block` are scored.
+
+    The scored tokens are the same for every `length` up to `longest`.
+    """
+
+    tokens: range
+    length: int
+    longest: int
+    block: int
+    count: int
+
+    def __len__(self) -> int:
+        return min(self.count, len(self._ends()))
+
+    def __getitem__(self, index: int) -> tuple[range, range]:
+        end = self._ends()[range(len(self))[index] * len(self._ends()) // len(self)]
+        return self.tokens[end - self.length : end], self.tokens[end - self.block : end]
+
+    def _ends(self) -> range:
+        return range(self.longest, len(self.tokens) + 1, self.block)

@@ -28,6 +28,9 @@ class TaskConfig(Section):
     label_field: str = setting("label", Rules(is_text=True))
     labels: list[str] | None = None
     options: dict[str, Any] = setting({}, Rules(is_recent=True))
+    pairs: int = setting(16, Rules(least=1, most=2**16, is_recent=True))
+    pair_span: float = setting(0.0, Rules(least=0, most=1, is_recent=True))
+    query_span: float = setting(0.5, Rules(least=0, most=1, is_recent=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +45,10 @@ class Scoring:
     split: str = "val"
     limit: int | None = None  # of tokens
     stride: int | None = None
+    contexts: tuple[
+        int, ...
+    ] = ()  # the lengths, data.seq_len among them, that score the same tokens
+    by_position: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, tokens=self.limit, stride=self.stride)

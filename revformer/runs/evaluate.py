@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from revformer.errors import ConfigError, DataError, require_at_least
+from revformer.models.language_model import LanguageModel
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.load import restore_model, saved_tokenizer
 from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
@@ -16,6 +17,8 @@ from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.world import World, is_launched, tuned_process
 from revformer.training.validation import validate
+
+_SLICE_LEN = {"cpu": 1 << 14, "cuda": 1 << 17}  # for models that were trained without slices
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class EvaluationOptions:
     device: str = "auto"
     nproc: int = 1
     imports: Sequence[str] = ()
+    contexts: Sequence[int] = ()  # of which `seq_len` is one
+    by_position: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
@@ -62,12 +67,25 @@ def evaluate(path: Path, options: EvaluationOptions) -> Scores:
     return scores
 
 
+def evaluate_contexts(path: Path, options: EvaluationOptions) -> list[Scores]:
+    """The scores of the same tokens in windows of each of `options.contexts`."""
+    if options.seq_len:
+        raise ConfigError("--context gives the lengths; leave out --seq-len.")
+    require_at_least(1, context=min(options.contexts))
+    path = find_checkpoint(path, options.best).path  # which stays the same while a run goes on
+    each = [replace(options, seq_len=n, best=False) for n in sorted(set(options.contexts))]
+    import_modules(options.imports)
+    for one in each:  # so that a length is refused before any time is spent
+        _open_task(find_checkpoint(path), one)
+    return [Scores({"context": one.seq_len} | evaluate(path, one)) for one in each]
+
+
 def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[OpenTask, str]:
     config = RunConfig.from_checkpoint(checkpoint)
     reading = _given(
         seq_len=options.seq_len, text_field=options.text_field, encoding=options.encoding
     )
-    data = replace(config.data, **reading)
+    data = replace(config.data, start_len=None, growth_steps=None, **reading)
     if not Path(data.dir).is_dir():  # the checkpoint has come from another machine
         data = replace(data, dir="data")
     model = replace(config.model, **_given(n_hashes=options.n_hashes))
@@ -78,9 +96,13 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
             "--tokens and --stride, or give its constructor an argument `scoring`."
         )
 
+    if (options.contexts or options.by_position) and config.task.name != "lm":
+        raise ConfigError(f"--context and --plot need task=lm, and this is {config.task.name}.")
+
     def open_split(split: str, **changes: Any) -> tuple[OpenTask, str]:
         changed = replace(config, model=model, data=replace(data, **changes)).with_absolute_paths()
-        scoring = Scoring(split if can_choose else "val", options.tokens, options.stride)
+        how = options.tokens, options.stride, tuple(options.contexts), options.by_position
+        scoring = Scoring(split if can_choose else "val", *how)
         return construct_task(changed, saved_tokenizer(checkpoint), scoring), scoring.split
 
     def is_known(found: tuple[OpenTask, str], **changes: Any) -> bool:
@@ -116,6 +138,8 @@ def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions)
     model = restore_model(checkpoint, opened.config).to(world.device)
     if options.n_hashes and not any(hasattr(module, "n_hashes") for module in model.modules()):
         raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
+    if isinstance(model, LanguageModel) and model.stack._can_slice() and not model.slice_len:
+        model.slice_len = _SLICE_LEN[world.device.type]
     precision = world.resolve_precision(options.precision or trainer.precision)
     batch_size = options.batch_size or trainer.micro_batch_size
     with tuned_process(world.device, deterministic=trainer.deterministic):

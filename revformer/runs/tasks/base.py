@@ -3,13 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revformer.data.sampling import length_at
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
+from revformer.models.slice_reader import SliceReader
 from revformer.models.token_model import IGNORED, cross_entropy
 from revformer.runs.config import RunConfig, Scoring
 from revformer.training.task import Task
@@ -18,8 +21,19 @@ from revformer.training.task import Task
 class ConfiguredTask(Task):
     """Opens the data and completes `config` with the values that follow from it."""
 
+    extras: tuple[str, ...] = ()  # which of data.start_len and data.isolate_documents it follows
+
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        self.config, self.tokenizer, self.scoring = config, tokenizer, scoring
+        data = config.data
+        for key, value in (
+            ("start_len", data.start_len),
+            ("isolate_documents", data.isolate_documents),
+        ):
+            if value and key not in self.extras:
+                raise ConfigError(f"task={config.task.name} has no use for data.{key}; unset it.")
+        if data.start_len and not data.growth_steps:  # saved, so that more steps make no jump
+            data = replace(data, growth_steps=max(1, config.trainer.steps * 3 // 4))
+        self.config, self.tokenizer, self.scoring = replace(config, data=data), tokenizer, scoring
 
     @staticmethod
     @abstractmethod
@@ -30,6 +44,11 @@ class ConfiguredTask(Task):
         """For a dry run."""
         tokens = random_tokens(model, config, batch_size, length)
         return model(tokens, targets=tokens)
+
+    def training_length(self, indices: range) -> int:
+        """Of the rows into which these examples are cut, while the length grows."""
+        data, step = self.config.data, indices[0] // self.config.trainer.batch_size
+        return length_at(step, data.start_len or data.seq_len, data.seq_len, data.growth_steps or 1)
 
     def check_trainable(self) -> None:
         """Raise if there is too little data to train on."""
@@ -78,6 +97,24 @@ def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]
         "count": (targets != IGNORED).sum(),
         "correct": (logits.argmax(-1) == targets).sum(),
     }
+
+
+def accuracy_at_targets(model: Any, tokens: Tensor, targets: Tensor) -> dict[str, Tensor | float]:
+    """Of a language model. If it goes in slices, the other positions never get logits."""
+    if not model.config.slice_len:
+        return token_accuracy(model(tokens), targets)
+    scored = targets != IGNORED
+    parts = [
+        (hidden[wanted], part[wanted])
+        for hidden, wanted, part in zip(
+            SliceReader(model).read(tokens),
+            scored.split(model.config.slice_len, 1),
+            targets.split(model.config.slice_len, 1),
+            strict=True,
+        )
+    ]
+    hidden, targets = map(torch.cat, zip(*parts, strict=True))
+    return token_accuracy(model.head(hidden), targets)
 
 
 def padded(rows: Sequence[np.ndarray], fill: int = 0) -> tuple[Tensor, Tensor]:

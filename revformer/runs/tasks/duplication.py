@@ -14,7 +14,7 @@ from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.base import ConfiguredTask, token_accuracy
+from revformer.runs.tasks.base import ConfiguredTask, accuracy_at_targets
 
 _DEFAULT_TOKENS = 131_072
 
@@ -54,7 +54,7 @@ class Duplication(ConfiguredTask):
         return model(**batch, reduction="sum"), len(batch["tokens"]) * self.targets_per_example
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
-        return token_accuracy(model(batch["tokens"]), batch["targets"])
+        return accuracy_at_targets(model, **batch)
 
     def _batch(self, indices: range, seed: int) -> dict[str, Tensor]:
         rows = torch.from_numpy(np.stack([duplication(self.length, seed, i) for i in indices]))

@@ -1,6 +1,7 @@
 """Next-token prediction."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.data.corpus import open_corpus
-from revformer.data.sampling import ScoringWindows, training_window
+from revformer.data.sampling import ContextWindows, ScoringWindows, training_window
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.language_model import LanguageModel
@@ -17,10 +18,12 @@ from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import ConfiguredTask
 
+_CONTEXT_WINDOWS = 128
+
 
 @register("task", "lm")
 class NextToken(ConfiguredTask):
-    objective = "bpb"
+    objective, extras = "bpb", ("start_len", "isolate_documents")
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         super().__init__(config, tokenizer, scoring)
@@ -30,8 +33,32 @@ class NextToken(ConfiguredTask):
         self.corpus = open_corpus(config.data, tokenizer)
         self.fingerprint = self.corpus.fingerprint
         self.val = self.corpus.split(scoring.split)
-        self.windows = ScoringWindows(self.val.tokens, self.length, stride, scoring.limit)
+        self.windows: ScoringWindows | ContextWindows = (
+            self._context_windows()
+            if scoring.contexts
+            else ScoringWindows(self.val.tokens, self.length, stride, scoring.limit)
+        )
         self.complete_vocabulary()
+        if (
+            config.data.isolate_documents
+            and not self.corpus.has_documents
+            and scoring.split != "all"
+        ):
+            raise ConfigError(
+                f"{self.corpus.label} is a single text, so data.isolate_documents has nothing to "
+                "keep apart; unset it, or give a folder or JSON Lines."
+            )
+
+    def _context_windows(self) -> ContextWindows:
+        tokens, scoring, longest = self.val.tokens, self.scoring, max(self.scoring.contexts)
+        if len(tokens) < longest:
+            raise DataError(
+                f"The {scoring.split} split has {len(tokens)} tokens, fewer than a context of "
+                f"{longest}; give a shorter one, or more text with --data."
+            )
+        block = min(scoring.stride or max(1, min(scoring.contexts) // 4), scoring.limit or longest)
+        count = scoring.limit // block if scoring.limit else _CONTEXT_WINDOWS
+        return ContextWindows(tokens, self.length, longest, block, count)
 
     def complete_vocabulary(self) -> None:
         self.complete_model(n_special=int(self.corpus.has_documents))
@@ -49,8 +76,15 @@ class NextToken(ConfiguredTask):
         self.corpus.check_shares(self.config.data.split)
 
     def train_batch(self, indices: range) -> dict[str, Any]:
-        rows = self.training_rows(indices)
-        return {"tokens": rows[:, :-1], "targets": rows[:, 1:]}
+        rows, length = self.training_rows(indices), self.training_length(indices)
+        tokens, targets = rows[:, :-1].reshape(-1, length), rows[:, 1:].reshape(-1, length)
+        return {"tokens": tokens, "targets": targets} | self.documents_of(tokens)
+
+    def documents_of(self, tokens: Tensor) -> dict[str, Tensor]:
+        """A separator is the first input of the document that follows it."""
+        if not self.config.data.isolate_documents:
+            return {}
+        return {"documents": (tokens == self.tokenizer.separator).cumsum(1)}
 
     def training_rows(self, indices: range) -> Tensor:
         """[batch, 1 + length]: each window after the token that precedes it."""
@@ -71,18 +105,36 @@ class NextToken(ConfiguredTask):
             tokens[index, : len(window)] = row[:-1]
             targets[index, len(window) - len(scored) : len(window)] = row[-len(scored) :]
         n_bytes = sum(self.val.store.bytes_between(s.start, s.stop) for _, s in windows)
-        return {"tokens": tokens, "targets": targets, "bytes": n_bytes}
+        return {"tokens": tokens, "targets": targets, "bytes": n_bytes} | self.documents_of(tokens)
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        loss = model(batch["tokens"], batch.get("mask"), targets=batch["targets"], reduction="sum")
-        return loss, (batch["targets"] != IGNORED).sum()
+        return _losses(model, batch, "sum"), (batch["targets"] != IGNORED).sum()
 
     def measure(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor | float]:
-        return super().measure(model, batch) | {"bytes": batch["bytes"]}
+        if not self.scoring.by_position:
+            return super().measure(model, batch) | {"bytes": batch["bytes"]}
+        losses, scored = _losses(model, batch, "none").double(), batch["targets"] != IGNORED
+        totals = {"loss": losses.sum(), "count": scored.sum(), "bytes": batch["bytes"]}
+        for start, end in self._stretches():
+            totals[f"loss {end}"] = losses[:, start:end].sum()
+            totals[f"count {end}"] = scored[:, start:end].sum()
+        return totals
 
     def metrics(self, totals: dict[str, float]) -> dict[str, float]:
         bpb = totals["loss"] / math.log(2) / max(totals["bytes"], 1)
-        return super().metrics(totals) | {"bpb": bpb}
+        metrics: dict[str, Any] = super().metrics(totals) | {"bpb": bpb}
+        if self.scoring.by_position:
+            metrics["by_position"] = [
+                {"first": start + 1, "last": end, "loss": totals[f"loss {end}"] / count}
+                for start, end in self._stretches()
+                if (count := totals[f"count {end}"])
+            ]
+        return metrics
+
+    def _stretches(self) -> list[tuple[int, int]]:
+        """Of a window's positions, two for each doubling."""
+        ends = (round(2 ** (n / 2)) for n in range(2 * self.length.bit_length() + 1))
+        return [*pairwise(sorted({0, *(min(end, self.length) for end in ends)}))]
 
     def sample(self, model: Any) -> str | None:
         room = self.length if model.stack.positions else math.inf
@@ -95,3 +147,8 @@ class NextToken(ConfiguredTask):
 
     def read(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self.val.store.read(start, stop, self.tokenizer.separator))
+
+
+def _losses(model: nn.Module, batch: dict[str, Any], reduction: str) -> Tensor:
+    inputs = {key: batch[key] for key in ("mask", "targets", "documents") if key in batch}
+    return model(batch["tokens"], **inputs, reduction=reduction)

@@ -28,14 +28,18 @@ class MaskedTokens(NextToken):
 
     def train_batch(self, indices: range) -> dict[str, Any]:
         rows = self.training_rows(indices)[:, 1:]
-        return self._masked(rows, (mix(self.config.seed, index) for index in indices))
+        batch = self._masked(rows, (mix(self.config.seed, index) for index in indices))
+        return {key: x.view(-1, self.training_length(indices)) for key, x in batch.items()}
 
     def val_batch(self, indices: range) -> dict[str, Any]:
         windows = (self.windows[index][0] for index in indices)
         return self._masked([self.read(window.start, window.stop) for window in windows], indices)
 
     def measure(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor | float]:
-        return token_accuracy(model(batch["tokens"], batch["mask"]), batch["targets"])
+        return token_accuracy(
+            model(batch["tokens"], batch["mask"], documents=batch.get("documents")),
+            batch["targets"],
+        )
 
     def metrics(self, totals: dict[str, float]) -> dict[str, float]:
         return ConfiguredTask.metrics(self, totals)
@@ -55,4 +59,6 @@ class MaskedTokens(NextToken):
             inputs.append(np.where(chosen, changed, original))
             targets.append(np.where(chosen, original, IGNORED))
         tokens, mask = padded(inputs)
-        return {"tokens": tokens, "mask": mask, "targets": padded(targets, IGNORED)[0]}
+        wanted = padded(targets, IGNORED)[0]
+        batch = {"tokens": tokens, "mask": mask, "targets": wanted}
+        return batch | self.documents_of(tokens.where(wanted == IGNORED, wanted))

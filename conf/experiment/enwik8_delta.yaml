@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - enwik8
+  - override /model: delta

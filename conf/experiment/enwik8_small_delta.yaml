@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - enwik8_small
+  - override /model: delta

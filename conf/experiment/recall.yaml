@@ -1,0 +1,26 @@
+# @package _global_
+# 16 keys and values across filler, at a length that grows from 64 tokens.
+defaults:
+  - override /model: delta
+  - override /task: recall
+  - override /optim: muon
+
+model:
+  dim: 64
+  depth: 2
+  heads: 2
+  window: 32
+  n_hashes: 8
+  grow_buckets: true
+  memory: store # two layers leave little to save
+data:
+  start_len: 64
+  seq_len: 16384
+trainer:
+  steps: 1500
+  batch_size: 1
+  micro_batch_size: 1
+  eval_every: 500
+  eval_tokens: 256
+optim:
+  lr: 2e-2
