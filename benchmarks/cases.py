@@ -29,6 +29,7 @@ MODELS = {
     "LSH, store": Model(partial(ours, "lsh", memory="store"), "lsh", 1),
     "FAVOR+": Model(partial(ours, "favor"), "favor"),
     "FAVOR+, sliced": Model(partial(ours, "favor", slice_len=8192), "favor", 4),
+    "delta": Model(partial(ours, "delta"), "delta"),
     "reformer-pytorch": Model(peers.reformer_pytorch, "lsh"),
     "reformer-pytorch, chunked": Model(
         partial(peers.reformer_pytorch, ff_chunks=8, attn_chunks=8), "lsh"
@@ -65,7 +66,9 @@ class Case:
         """Of the matrix products that the method needs, with a backward pass as two forward."""
         _, kind, forward_runs = MODELS[self.model]
         linear = (11 if kind == "lsh" else 12) * self.dim
-        attention = {"lsh": 2 * 4 * 64, "favor": 4 * 256, "full": self.length}[kind]
+        attention = {"lsh": 2 * 4 * 64, "favor": 4 * 256, "delta": 3 * 64, "full": self.length}[
+            kind
+        ]
         layers = (forward_runs + 2) * self.depth * (linear + attention)
         return 2 * self.length * self.dim * (layers + 3 * 256)
 
@@ -87,7 +90,11 @@ def suites(precisions: list[str], device: str = "cpu") -> dict[str, list[tuple[C
     return {
         "peers": [
             *((Case(name, p), Case("LSH", p)) for p in precisions for name in ["LSH", *rivals]),
-            *((Case("FAVOR+", p), Case("FAVOR+", precisions[0])) for p in precisions),
+            *(
+                (Case(name, p), Case("FAVOR+", p))
+                for p in precisions
+                for name in ("FAVOR+", "delta")
+            ),
             # performer-pytorch is slower in bf16.
             *((Case(name), Case("FAVOR+", precisions[0])) for name in performers),
         ],

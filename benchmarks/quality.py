@@ -1,7 +1,7 @@
 """Do the models learn as well as an ordinary Transformer, and as their peers?
 
 Trains each at about 1M parameters on the same 3M tokens, with 1,024 tokens of context, the same
-optimizer, a learning rate picked by short runs, and two seeds. Started again, it resumes.
+optimizer, a learning rate picked by short runs, and three seeds. Started again, it resumes.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import peers
 import torch
 from matplotlib.figure import Figure
 
-from revformer import OptimConfig, PerformerLM, ReformerLM, Trainer, TrainerConfig
+from revformer import DeltaLM, OptimConfig, PerformerLM, ReformerLM, Trainer, TrainerConfig
 from revformer.cli.console import run_command, table
 from revformer.data.config import DataConfig
 from revformer.data.tokenizer import Tokenizer
@@ -42,6 +42,7 @@ MODELS = {
     "transformer": partial(ReformerLM, pattern=["full"], ff_dim=480, **OURS),
     "reformer": partial(ReformerLM, ff_dim=496, **OURS),
     "performer": partial(PerformerLM, ff_dim=480, **OURS),
+    "delta": partial(DeltaLM, ff_dim=478, **OURS),
     "reformer-pytorch": partial(
         peers.reformer_pytorch, length=LENGTH, n_hashes=2, bucket_size=32, ff_mult=6,
         n_local_attn_heads=2, **SIZE,
@@ -191,7 +192,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="a text file, such as the first 1 MB of enwik8")
     parser.add_argument("--output", type=Path, default=Path("outputs/quality"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--tokens", type=int, default=3_000_000)
     parser.add_argument("--peer-seconds", type=float, default=200, help="the peers' time limit")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")

@@ -1,0 +1,65 @@
+"""Train `+experiment=recall` with each kind of attention, and draw accuracy against length.
+
+Started again, it resumes. Every figure is from 16 sequences of 16 pairs.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from revformer.cli.console import run_command, table
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+
+LENGTHS = [256 << 2 * n for n in range(7)]
+# For each preset: the length that it trains up to, and the longest that it is evaluated on.
+PRESETS = {
+    "delta": (16_384, 1 << 20),
+    "reformer": (4096, 1 << 16),
+    "performer": (4096, 1 << 16),
+    "transformer": (4096, 1 << 14),
+}
+
+
+def train(run: Path) -> None:
+    settings = f"model={run.name}", f"data.seq_len={PRESETS[run.name][0]}", f"hydra.run.dir={run}"
+    command = [sys.executable, "-m", "revformer.train", "+experiment=recall", *settings]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+
+def report(runs: list[Path], output: Path) -> None:
+    figure, rows = Figure(figsize=(6.5, 3.8), layout="constrained"), []
+    axes = figure.subplots()
+    for run in runs:
+        lengths = [length for length in LENGTHS if length <= PRESETS[run.name][1]]
+        scores = (evaluate(run, EvaluationOptions(seq_len=n, tokens=256)) for n in lengths)
+        percent = [100 * score["accuracy"] for score in scores]
+        axes.plot(lengths, percent, marker="o", label=run.name)
+        cells = [f"{value:.1f}" for value in percent] + [None] * (len(LENGTHS) - len(lengths))
+        rows.append([run.name, PRESETS[run.name][0], *cells])
+    print(table(["accuracy in %", "trained up to", *map(str, LENGTHS)], rows))
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(LENGTHS, [f"{length:,}" for length in LENGTHS])
+    axes.set(xlabel="tokens", ylabel="values recalled, in %", ylim=(0, 103))
+    axes.legend(frameon=False)
+    figure.savefig(output / "recall.svg", metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("outputs/recall"))
+    parser.add_argument("--models", nargs="+", choices=PRESETS, default=list(PRESETS))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs side by side")
+    flags = parser.parse_args()
+    runs = [flags.output / name for name in flags.models]
+    with ThreadPoolExecutor(flags.jobs) as pool:
+        list(pool.map(train, runs))
+    run_command(lambda: report(runs, flags.output))
+
+
+if __name__ == "__main__":
+    main()
