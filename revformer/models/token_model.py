@@ -68,7 +68,8 @@ class TokenModel(Adjustable):
     ) -> Tensor:
         """[batch, length, dim] after the final norm, with zeros at padding."""
         mask = as_mask(mask, tokens.shape)
-        return self.stack(self.embed(tokens, mask), mask, documents=documents)
+        packed = {} if documents is None else {"documents": documents}  # a user's stack has none
+        return self.stack(self.embed(tokens, mask), mask, **packed)
 
     def _output_layer(self, stack: Stack) -> nn.Linear:
         head = nn.Linear(self.config.dim, self.vocab_size)
