@@ -31,6 +31,7 @@ from revformer.reversible.grad_cache import GradCache, cached_backward, cached_f
 from revformer.reversible.invertible.coupling import AdditiveCoupling, AffineCoupling
 from revformer.reversible.invertible.module import Invertible, check_inverse
 from revformer.reversible.replay.recording import is_replaying
+from revformer.rewinding import rewind, undo_rewind
 
 if TYPE_CHECKING:
     from revformer.runs.load import load
@@ -86,6 +87,8 @@ __all__ = [
     "load",
     "redraw_features",
     "register",
+    "rewind",
+    "undo_rewind",
     "unused_parameters",
     "verify",
 ]

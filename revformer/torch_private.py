@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -60,22 +61,46 @@ def end_workers(batches: Any) -> None:
     batches._shutdown_workers()
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
+def has_forward_hooks(module: nn.Module, with_forward: bool = True) -> bool:
+    """`with_forward` counts a `forward` that has been set on the instance."""
     shared = nn.modules.module
-    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    own: Any = module._forward_hooks or module._forward_pre_hooks
+    own = own or (with_forward and "forward" in vars(module))
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, with_forward: bool = True) -> bool:
     shared = nn.modules.module
     backward = module._backward_hooks or module._backward_pre_hooks
     shared_backward = shared._global_backward_hooks or shared._global_backward_pre_hooks
-    return bool(backward or shared_backward) or has_forward_hooks(module)
+    return bool(backward or shared_backward) or has_forward_hooks(module, with_forward)
 
 
 def is_replica(module: nn.Module) -> bool:
     """Whether `module` is one of the copies that `DataParallel` makes for a call."""
     return getattr(module, "_is_replica", False)
+
+
+def on_replication(module: nn.Module, action: Callable[[nn.Module], None] | None) -> None:
+    """Have `DataParallel` pass each copy of `module` to `action`. None ends that."""
+    vars(module).pop("_replicate_for_data_parallel", None)
+    if action:
+        vars(module)["_replicate_for_data_parallel"] = partial(_replicate, module, action)
+
+
+def _replicate(module: nn.Module, action: Callable[[nn.Module], None]) -> nn.Module:
+    action(replica := type(module)._replicate_for_data_parallel(module))
+    return replica
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_under_fsdp1(module: nn.Module) -> bool:
+    """It marks the parameters that it has flattened, or takes them out of the module."""
+    flattened = (getattr(p, "_fsdp_flattened", False) for p in module.parameters())
+    return is_under_fsdp(module) and next(flattened, True)
 
 
 def uncompiled_name(name: str) -> str:
@@ -87,6 +112,11 @@ def storages_in(nest: object) -> dict[int, torch.UntypedStorage]:
     """The distinct storages of the dense tensors in `nest`, by identity."""
     dense = (x for x in tree_leaves(nest) if isinstance(x, Tensor) and x.layout == torch.strided)
     return {id(storage): storage for storage in (x.untyped_storage() for x in dense)}
+
+
+def is_plain(x: object) -> bool:
+    """Whether `x` is a dense tensor of no subclass."""
+    return type(x) is Tensor and x.layout == torch.strided and not x.is_nested
 
 
 def version(tensor: Tensor) -> int:

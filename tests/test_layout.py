@@ -18,7 +18,8 @@ FLOORS = [
     {"kernels", "data"},
     {"attention", "reversible", "allocator"},
     {"models"},
-    {"training"},
+    {"training", "hf"},
+    {"rewinding"},
     {"runs"},
     {"cli"},
     {"__init__", "train", "evaluate", "export", "generate", "plot"},
@@ -49,6 +50,7 @@ def test_imports_point_downwards():
 
 def test_each_of_these_libraries_has_one_home():
     assert importers_of("hydra|omegaconf") == {"cli"}
+    assert importers_of("transformers|peft") == {"hf"}
     assert importers_of("triton") == {"kernels"}
     assert "data" not in importers_of("torch")
 
@@ -74,7 +76,11 @@ def test_importing_the_package_loads_neither_the_trainer_nor_its_libraries():
 
 def test_every_error_that_is_raised_on_purpose_is_ours():
     """Apart from those that Python's protocols ask for, and those that their own file catches."""
-    protocols = {("__init__.py", "AttributeError"), ("data/sampling.py", "IndexError")}
+    protocols = {
+        ("__init__.py", "AttributeError"),
+        ("data/sampling.py", "IndexError"),
+        ("hf/logits.py", "AttributeError"),
+    }
     foreign = set()
     for path, source in SOURCES.items():
         for name in re.findall(r"raise (\w+Error)\b", source):

@@ -1,12 +1,10 @@
 """What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from revformer.attention.padding import as_mask
 from revformer.errors import InputError, TokenRangeError, require_choice
@@ -15,8 +13,8 @@ from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
 from revformer.models.config import ModelConfig
 from revformer.models.stack import Stack
-from revformer.reversible.replay.module_state import ModuleState
-from revformer.torch_private import backward_id, is_traced, never_compiled
+from revformer.reversible.rewind.pieces import in_pieces
+from revformer.torch_private import is_traced
 
 if TYPE_CHECKING:
     from revformer.data.tokenizer import Tokenizer
@@ -101,25 +99,13 @@ class TokenModel(Adjustable):
         if chunks <= 1:
             total = cross_entropy(linear(head, hidden), targets, how)
         else:
-            total = _loss_in_pieces(head, hidden, targets, chunks, how)
+
+            def losses(hidden: Tensor, targets: Tensor) -> Tensor:
+                return cross_entropy(linear(head, hidden), targets, how).view(-1)
+
+            total = in_pieces(head, losses, [hidden, targets], chunks, self.stack.layers._watch)
+            total = total if reduction == "none" else total.sum()
         return total.view(shape) if reduction == "none" else reduce(total, targets, reduction)
-
-
-@never_compiled
-def _loss_in_pieces(
-    head: nn.Module, hidden: Tensor, targets: Tensor, chunks: int, reduction: str
-) -> Tensor:
-    state = ModuleState(head)
-
-    def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        # By the backward pass, `functional_call` has taken its weights out of the head again.
-        with nullcontext() if backward_id() is None else state.restored():
-            return cross_entropy(linear(head, hidden), targets, reduction)
-
-    pieces = zip(hidden.chunk(chunks), targets.chunk(chunks), strict=True)
-    losses = [checkpoint(loss, *piece, use_reentrant=False) for piece in pieces]
-    state.settle()
-    return torch.cat(losses) if reduction == "none" else torch.stack(losses).sum()
 
 
 def checked_targets(

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from revformer.errors import ConfigError
 from revformer.reversible.replay.saved import SavedTensors
-from revformer.torch_private import storages_in
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + ending: base**power
@@ -89,9 +88,7 @@ class Ledger:
     def enter(self, saved: SavedTensors, sublayer: nn.Module, streams: Sequence[Tensor]) -> None:
         if self._budget is None:
             self._budget = default_budget(streams[0].device)
-        held_anyway = storages_in([*sublayer.parameters(), *sublayer.buffers()])
-        storages = storages_in(saved.tensors())
-        size = sum(storages[key].nbytes() for key in storages.keys() - held_anyway.keys())
+        size = saved.count_bytes(sublayer)
         self._largest = max(self._largest, size)
         if self.is_open:
             self._kept.append((saved, size))

@@ -1,6 +1,7 @@
 """Checks that users can run on their own models."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from revformer.errors import InputError
 from revformer.reversible.replay.recording import Recording
+from revformer.reversible.replay.saved import storing
+from revformer.reversible.rewind.chain import rewound_layers
 from revformer.reversible.tape import MemoryMode
 from revformer.torch_private import graph_leaves
 
@@ -54,15 +57,15 @@ def verify(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verification:
     """
     modes = {module: module.memory for module in model.modules() if isinstance(module, MemoryMode)}
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not modes or not parameters:
+    if not (parameters and (modes or rewound_layers(model))):
         raise InputError(
             "There is nothing to verify: the model needs trainable parameters, and a "
-            "ReversibleSequence or an Invertible."
+            "ReversibleSequence, an Invertible or rewound layers."
         )
     recording = Recording(model, {parameter.device for parameter in parameters.values()})
 
     def gradients(memory: str) -> tuple[Tensor, ...]:
-        with recording.restored():
+        with recording.restored(), storing() if memory == "store" else nullcontext():
             for module in modes:
                 module.memory = memory  # undone on exit, with all other plain attributes
             loss = loss_fn(model)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import RevformerError
+from revformer.reversible.rewind.forwards import Forward, forwards_of
 from revformer.torch_private import has_values
 
 Explain = Callable[[list[bool]], RevformerError]  # from the flags, of which some are set
@@ -51,7 +52,8 @@ class Guarded(nn.Module):
 
 @contextmanager
 def watching(model: nn.Module) -> Iterator[Watch]:
-    modules, watch = [m for m in model.modules() if isinstance(m, Guarded)], Watch()
+    parts = (part for module in model.modules() for part in (module, *forwards_of(module)))
+    modules, watch = [part for part in parts if isinstance(part, Guarded | Forward)], Watch()
     before = [module._watch for module in modules]
     for module in modules:
         module._watch = watch

@@ -5,6 +5,8 @@ times, a chain of C(s + r, s) states can be reversed.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from math import comb
 from typing import Generic, TypeVar
 
@@ -15,7 +17,29 @@ class Snapshots(Generic[State]):
     """Holds the first state and at most `capacity` later ones."""
 
     def __init__(self, first: State, capacity: int) -> None:
-        self._held, self._capacity = [(0, first)], capacity
+        self._held, self.capacity = [(0, first)], capacity
+
+    def append(self, state: State, expected: int) -> None:
+        """Follow a first pass that someone else takes. The newest state is held beside the others.
+
+        Up to `expected` states, the snapshots are the best ones for a chain of that length. Beyond,
+        the one goes whose loss costs the fewest steps if the chain ends here.
+        """
+        newest = self._held[-1][0]
+        if 0 < newest < expected - 1 and newest not in _plan(expected, self.capacity):
+            self._held.pop()
+        self._held.append((newest + 1, state))
+        while len(self._held) > self.capacity + 2:
+            del self._held[_least_needed([position for position, _ in self._held])]
+
+    def widen_for_one_repeat(self) -> None:
+        """Raise the capacity until no step has to be taken more than once again."""
+        gaps = pairwise(position for position, _ in self._held)
+        needs = (number + end - start - 2 for number, (start, end) in enumerate(gaps))
+        self.capacity = max(self.capacity, max(needs, default=0))
+
+    def forget(self, is_spoilt: Callable[[State], bool]) -> None:
+        self._held[1:] = [pair for pair in self._held[1:] if not is_spoilt(pair[1])]
 
     def seek(self, index: int, step: Callable[[int, State], State]) -> State:
         """State `index`, where `step(i, state i)` is state i + 1. Forgets all later states."""
@@ -23,7 +47,7 @@ class Snapshots(Generic[State]):
             self._held.pop()
         position, state = self._held[-1]
         while position < index:
-            free = self._capacity + 1 - len(self._held)
+            free = self.capacity + 1 - len(self._held)
             stop = position + _steps_to_next_snapshot(index + 1 - position, free)
             for number in range(position, stop):
                 state = step(number, state)
@@ -33,12 +57,63 @@ class Snapshots(Generic[State]):
         return state
 
 
+def fewest_for_one_repeat(n_states: int) -> int:
+    """Snapshots, with the first state, at which no step is taken more than twice in all."""
+    snapshots = 1
+    while comb(snapshots + 2, 2) < n_states:
+        snapshots += 1
+    return snapshots
+
+
+def _repeats(n_states: int, snapshots: int) -> int:
+    repeats = 1
+    while comb(snapshots + repeats, repeats) < n_states:
+        repeats += 1
+    return repeats
+
+
 def _steps_to_next_snapshot(n_states: int, free: int) -> int:
     if not free:
         return n_states - 1
-    snapshots, repeats = free + 1, 1  # with the one that we start from
-    while comb(snapshots + repeats, repeats) < n_states:
-        repeats += 1
+    snapshots = free + 1  # with the one that we start from
+    repeats = _repeats(n_states, snapshots)
     # What lies beyond the next must do with one fewer; what lies before has been stepped once.
     beyond = comb(free + repeats, repeats)
     return max(1, n_states - beyond, comb(snapshots + repeats - 2, snapshots))
+
+
+@lru_cache(maxsize=64)
+def _plan(n_states: int, capacity: int) -> frozenset[int]:
+    """The positions that a first pass should hold."""
+    positions = [0]
+    while positions[-1] < n_states - 1:
+        free = capacity + 1 - len(positions)
+        positions.append(positions[-1] + _steps_to_next_snapshot(n_states - positions[-1], free))
+    return frozenset(positions)
+
+
+@lru_cache(maxsize=4096)
+def _steps_to_reverse(n_states: int, snapshots: int) -> int:
+    repeats = _repeats(n_states, snapshots)
+    return max(0, repeats * n_states - comb(snapshots + repeats, snapshots + 1))
+
+
+def _least_needed(positions: list[int]) -> int:
+    """The number of the snapshot to give up, which is neither the first nor the last."""
+    gaps = [end - start for start, end in pairwise(positions)]
+    room = len(gaps) - 1  # for the first gap; each later one has a snapshot fewer
+    # The gaps that come after the loss gain one.
+    gains = (
+        _steps_to_reverse(gap, room - j) - _steps_to_reverse(gap, room - j + 1)
+        for j, gap in enumerate(gaps[:-1])
+    )
+    unwon = [*accumulate(gains, initial=0)]
+
+    def cost(k: int) -> int:
+        merged = _steps_to_reverse(gaps[k - 1] + gaps[k], room - k + 1)
+        apart = _steps_to_reverse(gaps[k - 1], room - k + 2) + _steps_to_reverse(
+            gaps[k], room - k + 1
+        )
+        return unwon[k - 1] + merged - apart
+
+    return min(range(1, len(gaps)), key=cost)

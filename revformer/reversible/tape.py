@@ -30,15 +30,13 @@ from revformer.reversible.replay.recipes import Recipes
 from revformer.reversible.replay.recording import Recording, uncached_autocast
 from revformer.reversible.replay.repetition import (
     Checksums,
+    Repeats,
     Samples,
-    compare,
     not_repeated,
 )
 from revformer.reversible.replay.saved import SavedTensors, effective_memory
 from revformer.reversible.streams import Grid, join, proxy_of
 from revformer.torch_private import (
-    after_backward,
-    backward_id,
     graph_is_retained,
     has_values,
     never_compiled,
@@ -110,8 +108,7 @@ class Tape:
         self._position = 0  # the streams stand after this many entries
         self._filled: int | None = None  # the entry whose saved tensors are in place
         self._final: list[Tensor] | None = None  # kept while the graph is retained
-        self._backward: int | None = None
-        self._repeats: list[tuple[str, Checksums, Checksums]] = []  # of both runs
+        self._repeats = Repeats(watch)
         self._verify = grid.exact
         self.is_poisoned = False
 
@@ -255,28 +252,21 @@ class Tape:
     def _refill(self, index: int) -> None:
         """Put the saved tensors of entry `index` in place."""
         with self._lock, torch.no_grad():
-            self._begin_backward()
+            is_backward = self._repeats.begin(self._end_backward)
             if self._entries[index].saved.is_filled:
                 return
             if self.memory == "reversible":
                 self._seek(index + 1)
             self._run_again(index, direction=-1)
-            if self._backward is None:
-                self._check(self._watch)
+            if not is_backward:
+                self._repeats.judge()
             if self._position == 0:
                 self._on_rewound()
 
-    def _begin_backward(self) -> None:
-        current = backward_id()
-        if current is not None and current != self._backward:
-            after_backward(self._end_backward)
-        self._backward = current
-
     def _end_backward(self) -> None:
         with self._lock:
-            self._backward = None
             self._empty_slots()
-            self._check(self._watch)
+            self._repeats.judge()
 
     def _seek(self, position: int) -> None:
         if not self.streams or (position > self._position and self._can_restart()):
@@ -321,7 +311,7 @@ class Tape:
             entry.recording.require_same_weights(step.name, update)
             update = update.detach()
         if not entry.saved.is_filled:
-            self._check(None)  # an earlier mismatch would be the cause of this one
+            self._repeats.judge(at_once=True)  # an earlier mismatch would be the cause of this one
             raise not_repeated(step.name, "saved other tensors")
         if target_bits is None:  # only the checksum is of use
             report = self.grid.add(self.grid.zeros_like(update), update, step.sign)
@@ -330,20 +320,13 @@ class Tape:
             self._position += direction
         if entry.checksums and samples and report is not None:
             again = Checksums(report, samples.numbers(), samples.choice)
-            self._repeats.append((step.name, entry.checksums, again))
+            self._repeats.add(step.name, entry.checksums, again)
         self._filled = index
 
     def _empty_slots(self) -> None:
         if self._filled is not None:
             self._entries[self._filled].saved.clear()
             self._filled = None
-
-    def _check(self, watch: Watch | None) -> None:
-        """Judge every checksum at once: without a watch, the only wait in a backward pass."""
-        if self._repeats:
-            compare(self._repeats, watch)
-        # After an error they stay: the streams are spoilt, so another pass must fail too.
-        self._repeats.clear()
 
 
 def _check_update(name: str, update: Any, shape: torch.Size) -> None:

@@ -1,6 +1,7 @@
 """Hold the tensors that a call was given, for its second run."""
 
 import weakref
+from collections.abc import MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -33,7 +34,7 @@ class _Backup:
         return self._tensor if version(self._tensor) == self._version else self._copy
 
 
-Backups = dict[tuple[int, int], _Backup]
+Backups = MutableMapping[tuple[int, int], _Backup]
 
 
 class Arguments:
@@ -61,9 +62,7 @@ class Arguments:
         if backups is None:
             return leaf
         key = id(leaf), version(leaf)
-        if key not in backups:
-            backups[key] = _Backup(leaf)
-        return backups[key]
+        return backups.get(key) or backups.setdefault(key, _Backup(leaf))
 
     def get(self) -> Any:
         leaves = dict(self._leaves)

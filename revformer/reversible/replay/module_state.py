@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -95,15 +96,15 @@ class _Buffers:
         # Some batch-norm kernels write their statistics without counting a version.
         self._changes_unseen = isinstance(module, NormWithStatistics)
         self._copies = {
-            name: (copy_of(buffer), version(buffer))
+            name: (buffer if _is_quantised(buffer) else copy_of(buffer), version(buffer))
             for name, buffer in self._buffers.items()
             if buffer is not None and not nn.parameter.is_lazy(buffer)
         }
 
     def settle(self) -> None:
         for name, (copy, before) in list(self._copies.items()):
-            is_small = copy.numel() * copy.element_size() < _SMALL_BUFFER_BYTES
-            if not (is_small or self._changes_unseen or version(self._buffers[name]) != before):
+            is_changed = self._changes_unseen or version(self._buffers[name]) != before
+            if not (is_changed or _is_small(copy)):
                 del self._copies[name]
 
     def swap_in(self, undo: Undo) -> None:
@@ -111,3 +112,14 @@ class _Buffers:
         for name, buffer in self._buffers.items():
             # Swapped, not copied into: other graphs may have saved the live buffer.
             self._table[name] = copy_of(self._copies[name][0]) if name in self._copies else buffer
+
+
+def _is_small(buffer: Tensor) -> bool:
+    return buffer.numel() * buffer.element_size() < _SMALL_BUFFER_BYTES
+
+
+def _is_quantised(buffer: Tensor) -> bool:
+    """Such weights are not copied even for the length of a run. If one does change, the second run
+    gets a copy of its new value, and the checksums tell whether that mattered."""
+    is_bytes = buffer.element_size() == 1 and buffer.dtype != torch.bool
+    return (is_bytes or buffer.dtype == torch.int32) and not _is_small(buffer)

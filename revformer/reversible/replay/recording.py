@@ -57,6 +57,14 @@ class RandomState:
             if device.type not in ("cpu", "meta"):
                 self._others[device] = torch.get_device_module(device).get_rng_state(device)
 
+    def is_current(self) -> bool:
+        """Whether nothing has been drawn since."""
+        now = RandomState(self._others)
+        pairs = zip(
+            (self._cpu, *self._others.values()), (now._cpu, *now._others.values()), strict=True
+        )
+        return all(torch.equal(*pair) for pair in pairs)
+
     def restore(self) -> None:
         torch.default_generator.set_state(self._cpu)
         for device, state in self._others.items():

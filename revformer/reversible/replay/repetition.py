@@ -6,7 +6,7 @@ too.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -17,9 +17,10 @@ from torch import Tensor
 from revformer.errors import ReplayError
 from revformer.kernels.tables import table_scope
 from revformer.reversible.guards import Watch, check
-from revformer.torch_private import base_of
+from revformer.torch_private import after_backward, backward_id, base_of, is_plain
 
 _SIZE = 64
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
 
 
@@ -57,8 +58,7 @@ class Samples:
         return torch.cat(self._taken) if self._taken else None
 
     def _can_take(self, x: Tensor) -> bool:
-        is_dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
-        return is_dense and x.device == self._device and x.dtype in _DTYPES
+        return is_plain(x) and x.device == self._device and x.dtype in _DTYPES
 
 
 def sample(x: Tensor, count: int) -> Tensor:
@@ -76,18 +76,53 @@ def _places(scope: object, size: int, count: int, device: torch.device) -> Tenso
 class Checksums(NamedTuple):
     """Of one run."""
 
-    report: Tensor  # of its addition to the stream
+    report: Tensor  # its last number is the checksum of the output
     samples: Tensor | None
     choice: int  # of the sampled tensors
 
 
-def compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch | None) -> None:
-    """Of each named sublayer, its first run with its second."""
+def report_on(outputs: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The sum of their bits as integers, for outputs that no stream adds up."""
+    total = torch.zeros(1, dtype=torch.int32, device=device)
+    for y in filter(is_plain, outputs):
+        if integers := _INTEGERS.get(y.element_size() * (not y.is_complex())):
+            total += y.detach().view(integers).sum(dtype=integers).to(device, torch.int32)
+    return total
+
+
+class Repeats:
+    """The checksums of both runs of each module, until the backward pass ends."""
+
+    def __init__(self, watch: Watch | None) -> None:
+        self._watch = watch
+        self._pairs: dict[torch.device, list[tuple[str, Checksums, Checksums]]] = {}
+        self._backward: int | None = None
+
+    def begin(self, on_end: Callable[[], None]) -> bool:
+        """Have `on_end` called once, after the running backward pass. False if there is none."""
+        current = backward_id()
+        if current is not None and current != self._backward:
+            after_backward(on_end)
+        self._backward = current
+        return current is not None
+
+    def add(self, name: str, first: Checksums, again: Checksums) -> None:
+        self._pairs.setdefault(first.report.device, []).append((name, first, again))
+
+    def judge(self, at_once: bool = False) -> None:
+        """All in one wait, which is left to the watch if there is one, unless `at_once`."""
+        for pairs in self._pairs.values():
+            _compare(pairs, None if at_once else self._watch)
+        # After an error they stay: what was rebuilt is spoilt, so another pass must fail too.
+        self._pairs.clear()
+
+
+def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch | None) -> None:
     names, *runs = zip(*repeats, strict=True)
     sizes = [0 if run.samples is None else run.samples.numel() for run in runs[0]]
 
     def bits(side: Sequence[Checksums]) -> Tensor:
-        sums = torch.stack([run.report for run in side])[:, 1].double()
+        sums = torch.stack([run.report for run in side])[:, -1].double()
         samples = [run.samples for run in side if run.samples is not None]
         return torch.cat([sums, torch.cat(samples).double()] if samples else [sums]).view(
             torch.int64
@@ -107,5 +142,5 @@ def not_repeated(name: str, symptom: str) -> ReplayError:
         "backward pass are wrong. Between forward and backward, change no weight, hook, submodule "
         "or object that it uses. Draw random numbers from torch's default generator, use "
         "deterministic operations (torch.use_deterministic_algorithms, no cudnn.benchmark), and "
-        'run lazy modules once beforehand. Otherwise set memory="store".'
+        'run lazy modules once beforehand. Otherwise set memory="store", or do not rewind it.'
     )

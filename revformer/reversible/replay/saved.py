@@ -3,10 +3,10 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.errors import ReplayError
@@ -17,13 +17,15 @@ from revformer.torch_private import (
     backward_id,
     graph_is_retained,
     is_traced,
+    storages_in,
     version,
 )
 
 
 class _ThreadState(threading.local):
-    depth = 0
-    retained: "weakref.ref[SavedTensors] | None" = None
+    def __init__(self) -> None:
+        self.runs: list[_Run | None] = []  # those under way, and None for each `storing`
+        self.retained: dict[int, weakref.ref[SavedTensors]] = {}  # by the runs around their own
 
 
 _thread = _ThreadState()
@@ -31,17 +33,39 @@ _thread = _ThreadState()
 
 def effective_memory(memory: str) -> str:
     """Nothing is freed without gradients, in a trace, or where an enclosing module frees it all."""
-    return memory if torch.is_grad_enabled() and not (_thread.depth or is_traced()) else "store"
+    return memory if torch.is_grad_enabled() and not (_thread.runs or is_traced()) else "store"
+
+
+def is_storing() -> bool:
+    """Whether even a module that drops tensors inside another's run should save them as usual."""
+    return not torch.is_grad_enabled() or is_traced() or _thread.runs[-1:] == [None]
 
 
 @contextmanager
 def storing() -> Iterator[None]:
     """Make the reversible modules that are called inside save tensors as any other module does."""
-    _thread.depth += 1
+    _thread.runs.append(None)
     try:
         yield
     finally:
-        _thread.depth -= 1
+        _thread.runs.pop()
+
+
+def save(name: str, tensor: Tensor) -> Callable[[], Tensor]:
+    """Save a tensor as autograd would, so inside a run it is dropped. Returns how to get it back.
+
+    A second run that is only there to fill slots ends here if this was the last one.
+    """
+    run = _thread.runs[-1] if _thread.runs else None
+    with torch.no_grad():
+        slot = (run or _Run(name, (), None, None, None)).pack(tensor)
+    if run and len(run.layout) == run.enough:
+        raise _FilledError
+    return slot.unpack
+
+
+class _FilledError(Exception):
+    """Ends a second run."""
 
 
 class _Slot:
@@ -85,24 +109,25 @@ class _Run:
         is_brief: bool = False,
     ) -> None:
         self._is_brief = is_brief
+        self.enough: int | None = None  # slots, after which `save` ends the run
         self._name, self._slots, self._refill = name, iter(slots), refill
         self._recipes, self._samples = recipes, samples
         self.made: list[weakref.ref[_Slot]] = []
         self.layout: list[tuple[torch.Size, torch.dtype]] = []
 
     def __enter__(self) -> "_Run":
-        saved_tensors_hooks(self._pack, _Slot.unpack).__enter__()
+        saved_tensors_hooks(self.pack, _Slot.unpack).__enter__()
         self._outer = follow(self._recipes)
-        _thread.depth += 1
+        _thread.runs.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _thread.depth -= 1
+        _thread.runs.pop()
         follow(self._outer)
-        saved_tensors_hooks(self._pack, _Slot.unpack).__exit__()
+        saved_tensors_hooks(self.pack, _Slot.unpack).__exit__()
         self._recipes = self._samples = self._outer = None  # the graph keeps this object
 
-    def _pack(self, tensor: Tensor) -> _Slot:
+    def pack(self, tensor: Tensor) -> _Slot:
         reference = next(self._slots, None)
         if (slot := reference() if reference else None) is None:
             slot = _Slot()
@@ -123,10 +148,10 @@ class _Run:
 class SavedTensors:
     """The slots of one run of a module, in the order in which autograd saved them."""
 
-    __slots__ = ("__weakref__", "_layout", "_name", "_slots", "is_filled")
+    __slots__ = ("__weakref__", "_layout", "_level", "_name", "_slots", "is_filled")
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self._name, self._level = name, len(_thread.runs)
         self._slots: list[weakref.ref[_Slot]] = []
         self._layout = 0  # a hash of all shapes and dtypes
         self.is_filled = False
@@ -135,9 +160,12 @@ class SavedTensors:
     def is_empty(self) -> bool:
         return not self._slots
 
-    def tensors(self) -> list[Tensor]:
+    def count_bytes(self, module: nn.Module) -> int:
+        """What the slots hold now, beyond the weights and buffers of `module`."""
         slots = (reference() for reference in self._slots)
-        return [slot.content for slot in slots if slot and isinstance(slot.content, Tensor)]
+        storages = storages_in([slot.content for slot in slots if slot])
+        held_anyway = storages_in([*module.parameters(), *module.buffers()])
+        return sum(storages[key].nbytes() for key in storages.keys() - held_anyway.keys())
 
     @contextmanager
     def first_run(
@@ -160,18 +188,24 @@ class SavedTensors:
 
     @contextmanager
     def second_run(
-        self, recipes: Recipes | None = None, samples: Samples | None = None
+        self, recipes: Recipes | None = None, samples: Samples | None = None, may_end: bool = False
     ) -> Iterator[None]:
-        """Afterwards, `is_filled` says whether this run saved what the first did."""
+        """Afterwards, `is_filled` says whether this run saved what the first did.
+
+        With `may_end`, the body may be left early: see `save`.
+        """
         self.is_filled = False
         # A retained graph frees no slots by itself, so each refill empties the one before.
-        if _thread.retained and (previous := _thread.retained()):
+        if (before := _thread.retained.pop(self._level, None)) and (previous := before()):
             previous.clear()
-        _thread.retained = weakref.ref(self) if graph_is_retained() else None
-        if _thread.retained and backward_id() is not None:
-            after_backward(self.clear)
+        if graph_is_retained():
+            _thread.retained[self._level] = weakref.ref(self)
+            if backward_id() is not None:
+                after_backward(self.clear)
+        run = _Run(self._name, self._slots, None, recipes, samples)
+        run.enough = len(self._slots) if may_end else None
         try:
-            with _Run(self._name, self._slots, None, recipes, samples) as run:
+            with suppress(_FilledError), run:
                 yield
             self.is_filled = hash((*run.layout,)) == self._layout
         finally:

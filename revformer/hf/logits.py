@@ -1,0 +1,186 @@
+"""Logits that are not computed until their loss is, and then a piece at a time.
+
+A model's own code still runs. What it does between its head and its cross-entropy, such as scaling,
+capping or shifting, is noted, and done to each piece. Anything else that it asks of the logits
+makes them whole first, so no architecture can get another function.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, partialmethod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from revformer.errors import UnsupportedError
+from revformer.hf.rows import count_pieces, may_split, on_rows
+from revformer.reversible.guards import Watch
+from revformer.reversible.rewind.forwards import Forward
+from revformer.reversible.rewind.pieces import in_pieces
+from revformer.torch_private import tree_map
+
+_PIECE_SIZE = (
+    4  # times that of the hidden states. Three such tensors weigh about as much as a layer.
+)
+_ARITHMETIC = "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "div", "neg"
+_POINTWISE = {*_ARITHMETIC, "tanh", "sigmoid", "float", "to", "contiguous"}
+
+Change = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def deferred(head: nn.Module, watch: Watch | None) -> Iterator[None]:
+    """Inside, `head` returns `Logits` in place of a tensor that would be large."""
+    forward = _DeferringHead(head)
+    forward._watch = watch
+    try:
+        yield
+    finally:
+        forward.remove()
+
+
+class _DeferringHead(Forward):
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        width = getattr(self.module, "out_features", 0)
+        is_large = isinstance(x, Tensor) and x.dim() > 1 and count_pieces(x, width, _PIECE_SIZE) > 1
+        if not (is_large and may_split(self.module, self.inner, args[0])):
+            return self.inner(*args, **kwargs)
+        change = partial(on_rows, self.inner, dims=args[0].dim())
+        with torch.no_grad():
+            row = change(args[0].flatten(0, -2)[:1])
+        return Logits(self, args[0], (change,), row, [])
+
+
+class Logits:
+    """Stands for `changes`, applied in turn to each row of `hidden`."""
+
+    def __init__(
+        self, head: Forward, hidden: Tensor, changes: tuple[Change, ...], row: Tensor, scored: list
+    ) -> None:
+        self._head, self._hidden, self._changes = head, hidden, changes
+        self._row = row  # one real row, for its size, dtype and device
+        self._scored = scored  # shared with all that derive from the same call of the head
+        self._whole: Tensor | None = None
+        self._has_gradients = torch.is_grad_enabled()
+        self.shape = torch.Size([*hidden.shape[:-1], row.shape[-1]])
+        self.dtype, self.device, self.ndim = row.dtype, row.device, hidden.dim()
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def for_output(self) -> Tensor | None:
+        """Nothing, if they have served a loss without ever being whole."""
+        return None if self._scored and self._whole is None else self.whole()
+
+    def whole(self) -> Tensor:
+        if self._whole is None:
+            if self._has_gradients and not torch.is_grad_enabled():
+                raise UnsupportedError(
+                    "This model uses its logits where gradients are off, so rewind cannot defer "
+                    "them; call it without labels, and take the loss from its logits."
+                )
+            self._whole = _apply(self._changes, self._hidden.flatten(0, -2)).view(self.shape)
+        return self._whole
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        is_method = callable(getattr(Tensor, name, None))
+        return partial(self._method, name) if is_method else getattr(self.whole(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        first, kwargs = args[0] if args else None, kwargs or {}
+        if isinstance(first, Logits) and first._whole is None:
+            if func is F.cross_entropy and (loss := first._loss(*args[1:], **kwargs)) is not None:
+                return loss
+            if func in (torch.tanh, torch.sigmoid):
+                return first._method(func.__name__, *args[1:], **kwargs)
+        args, kwargs = tree_map(_made_whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self._whole is None:
+            if name.strip("_") in _POINTWISE and all(
+                map(self._is_constant, (*args, *kwargs.values()))
+            ):
+                change = operator.methodcaller(name, *args, **kwargs)
+                return self._derive(self._hidden, change)
+            if not kwargs and (hidden := self._rearranged(name, args)) is not None:
+                return self._derive(hidden)
+        args, kwargs = tree_map(_made_whole, (args, kwargs))
+        return getattr(self.whole(), name)(*args, **kwargs)
+
+    def _derive(self, hidden: Tensor, *more: Change) -> "Logits":
+        row = _apply(more, self._row)
+        return Logits(self._head, hidden, self._changes + more, row, self._scored)
+
+    def _is_constant(self, value: Any) -> bool:
+        """The same for every row, and without a gradient."""
+        if isinstance(value, Tensor):
+            is_row = value.dim() <= 2 and value.shape[:-1].numel() == 1
+            return is_row and not value.requires_grad
+        return isinstance(value, int | float | str | torch.dtype | torch.device)
+
+    def _rearranged(self, name: str, args: tuple) -> Tensor | None:
+        """The hidden states after a method that only picks or regroups rows."""
+        if name in ("view", "reshape"):
+            sizes = args[0] if isinstance(args[0], tuple | list) else args
+            if len(sizes) > 1 and sizes[-1] == self.shape[-1]:
+                return self._hidden.reshape(*sizes[:-1], self._hidden.shape[-1])
+        if name == "flatten" and len(args) == 2 and args[1] % self.ndim < self.ndim - 1:
+            return self._hidden.flatten(*args)
+        if name == "__getitem__" and isinstance(index := args[0], tuple):
+            is_slices = all(part is ... or isinstance(part, slice) for part in index)
+            if is_slices and (
+                index[-1] == slice(None) or (... not in index and len(index) < self.ndim)
+            ):
+                return self._hidden[index]
+        return None
+
+    def _loss(self, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor | None:
+        is_usual = self.ndim == 2 and target.shape == self.shape[:1] and len(target) > 0
+        if not is_usual or any(
+            options.get(k) is not None for k in ("weight", "size_average", "reduce")
+        ):
+            return None
+        changes = self._changes  # without `self`, whose graph the pieces must not hold
+
+        def losses(rows: Tensor, targets: Tensor) -> Tensor:
+            return F.cross_entropy(_apply(changes, rows), targets, reduction="none", **options)
+
+        count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)
+        each = in_pieces(
+            self._head.module, losses, [self._hidden, target], count, self._head._watch
+        )
+        self._scored.append(True)
+        if reduction == "none":
+            return each
+        total = each.sum(dtype=torch.promote_types(each.dtype, torch.float32))
+        if reduction == "mean":
+            total = total / (target != options.get("ignore_index", -100)).sum()
+        return total.to(each.dtype)
+
+
+for _name in (
+    *_ARITHMETIC, "getitem", "setitem", "len", "iter", "matmul", "pow", "rtruediv", "abs",
+    "lt", "le", "gt", "ge", "eq", "ne",
+):  # fmt: skip
+    setattr(Logits, f"__{_name}__", partialmethod(Logits._method, f"__{_name}__"))
+
+
+def _apply(changes: tuple[Change, ...], rows: Tensor) -> Tensor:
+    for change in changes:
+        rows = change(rows)
+    return rows
+
+
+def _made_whole(value: Any) -> Any:
+    return value.whole() if isinstance(value, Logits) else value

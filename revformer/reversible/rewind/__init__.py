@@ -1,0 +1,1 @@
+"""Ordinary modules, unchanged, whose inputs come back from snapshots instead of an inverse."""

@@ -1,0 +1,70 @@
+"""Put something in front of one module's `forward`, so that it can be taken away again."""
+
+import copy
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from revformer.torch_private import on_replication
+
+_KEY = "_rewinders"
+
+
+class Forward(ABC):
+    """Becomes `module.forward`. The module keeps its class, and can be copied and pickled."""
+
+    _watch: Any = None  # as that of a `Guarded` module
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._before = module, vars(module).get("forward")
+        self._is_removed = False
+        vars(module).update({"forward": self, _KEY: _Installed([*forwards_of(module), self])})
+        on_replication(module, _follow_replica)
+
+    @abstractmethod
+    def run(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self.inner if self._is_removed else self.run)(*args, **kwargs)
+
+    @property
+    def inner(self) -> Callable[..., Any]:
+        """The `forward` that the module would have without this one."""
+        return self._before or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers reads it, to choose the arguments that it passes."""
+        return inspect.signature(self.inner)
+
+    def remove(self) -> None:
+        """If another library has wrapped this one meanwhile, it stays, and only passes calls on."""
+        self._is_removed, own = True, vars(self.module)
+        own[_KEY].remove(self)
+        if not own[_KEY]:
+            del own[_KEY]
+            on_replication(self.module, None)
+        if own.get("forward") is self:
+            del own["forward"]
+            own.update({"forward": self._before} if self._before else {})
+
+
+class _Installed(list[Forward]):
+    """No plain list, whose items each recording of the module would copy."""
+
+
+def forwards_of(module: nn.Module) -> list[Forward]:
+    """The innermost first."""
+    return list(vars(module).get(_KEY, ()))
+
+
+def _follow_replica(replica: nn.Module) -> None:
+    """`DataParallel` copies a module's attributes, so they would still call the original."""
+    own, before = vars(replica), None
+    own[_KEY] = twins = _Installed(map(copy.copy, own[_KEY]))
+    for twin in twins:
+        twin.module, twin._before = replica, before or twin._before
+        own["forward"] = before = twin

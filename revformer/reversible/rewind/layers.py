@@ -1,0 +1,62 @@
+"""Find the repeated layers of a model."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import jit, nn
+
+from revformer.errors import InputError, InputTypeError
+from revformer.reversible.blocks import ReversibleBlock
+
+_LISTS = nn.ModuleList, nn.Sequential
+
+
+def find_stacks(model: nn.Module, layer_class: type | None = None) -> list[list[nn.Module]]:
+    """The outermost lists of alike modules, or of those of `layer_class` if there are any."""
+    if isinstance(model, _LISTS):
+        return [_checked(model)]
+    found = [*_lists(model, layer_class)] if layer_class else []
+    return [*map(_checked, found or _lists(model, None))]
+
+
+def given_stack(model: nn.Module, layers: nn.Module | Iterable[nn.Module]) -> list[nn.Module]:
+    is_one = isinstance(layers, nn.Module) and not isinstance(layers, (*_LISTS, nn.ModuleDict))
+    stack = _checked([layers] if is_one or not isinstance(layers, Iterable) else layers)
+    own = set(model.modules())
+    for layer in stack:
+        if layer not in own:
+            raise InputError(
+                f"The {type(layer).__name__} in `layers` is no part of this "
+                f"{type(model).__name__}; pass submodules of the model."
+            )
+    return stack
+
+
+def _lists(module: nn.Module, layer_class: type | None) -> Iterator[Iterable[nn.Module]]:
+    if isinstance(module, _LISTS):
+        if layer_class:
+            is_stack = any(isinstance(child, layer_class) for child in module)
+        else:
+            has_weights = any(True for _ in module.parameters())
+            is_stack = len(module) > 1 and len(set(map(type, module))) == 1 and has_weights
+        if is_stack:
+            yield module
+            return
+    for child in module.children():
+        yield from _lists(child, layer_class)
+
+
+def _checked(modules: Iterable[object]) -> list[nn.Module]:
+    """A list has no `forward`, so its members stand in its place."""
+    layers = []
+    for module in modules.values() if isinstance(modules, nn.ModuleDict) else modules:
+        if not isinstance(module, nn.Module) or isinstance(module, jit.ScriptModule):
+            raise InputTypeError(
+                f"A {type(module).__name__} cannot be rewound; pass ordinary nn.Modules as layers."
+            )
+        if isinstance(module, ReversibleBlock):
+            raise InputError("Reversible blocks already rebuild their inputs; leave out rewind.")
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        layers += _checked(module) if is_list else [module]  # type: ignore[arg-type]
+    if not layers:
+        raise InputError("There are no layers to rewind; pass at least one.")
+    return layers

@@ -1,0 +1,285 @@
+"""`rewind` on transformers models. The oracle is the same model without it."""
+
+import copy
+import inspect
+from collections import Counter
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as tf
+from torch import nn
+
+import revformer
+from revformer import rewind, undo_rewind
+from revformer.hf import rows
+from revformer.hf.logits import Logits, deferred
+from tests.hf.tiny import ARCHITECTURES, VOCABULARY, batch_for, build, download
+from tests.support import assert_equal, grads, peak_tensor_bytes, relative_error
+
+
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    monkeypatch.setitem(rows.SMALLEST_PIECE, "cpu", 1)
+    monkeypatch.setattr(rows, "_reported", set())
+
+
+def run(model, batch, **options):
+    torch.manual_seed(1)
+    model.zero_grad()
+    output = model(**batch, **options)
+    output.loss.backward()
+    return output, grads(model), torch.rand(3)
+
+
+def assert_like_plain(model, batch, counts=(1, 2, None, 99), **options):
+    """Returns the outputs of the plain and of the rewound model."""
+    plain, expected, after = run(model, batch, **options)
+    results = [run(rewind(model, snapshots=count), batch, **options) for count in counts]
+    output, gradients, random = results[0]
+    assert_equal(random, after)
+    torch.testing.assert_close(output.loss, plain.loss, rtol=1e-6, atol=0)
+    assert relative_error(gradients, expected) < 1e-5
+    for other in results[1:]:
+        assert_equal([other[0].loss, other[1]], [output.loss, gradients])
+    return plain, output
+
+
+def with_lora(model, **options):
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options
+    )
+    return peft.get_peft_model(model, config).train()
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_keeps_its_loss_and_gradients_with_dropout_and_padding(name):
+    model, batch = build(name), batch_for(name)
+    _, output = assert_like_plain(model, batch)
+    assert (output.logits is None) == (name != "vit")
+    assert revformer.verify(model, lambda model: model(**batch).loss)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_layers_of_each_architecture_form_a_chain(name):
+    model = rewind(build(name), snapshots=1)
+    first = next(m for m in model.modules() if isinstance(m, tf.GradientCheckpointingLayer))
+    runs = []
+    for part in first.modules():
+        part.register_forward_pre_hook(lambda part, _: runs.append(part))
+    run(model, batch_for(name))
+    assert max(Counter(runs).values()) >= 3
+
+
+@pytest.mark.parametrize(("name", "runs_of_a_piece"), [("llama", 2), ("gemma2", 3)])
+def test_an_mlp_runs_in_pieces_and_no_third_time_if_it_comes_last(name, runs_of_a_piece):
+    class Noting(nn.SiLU):
+        def forward(self, x):
+            sizes.append(x.shape[:-1].numel())
+            return super().forward(x)
+
+    model, sizes = build(name), []
+    model.model.layers[2].mlp.act_fn = Noting()
+    run(rewind(model, snapshots=99), batch_for(name))
+    sizes.clear()
+    run(model, batch_for(name))
+    assert sizes == [3 * 24 // 3] * 3 * runs_of_a_piece
+
+
+def test_memory_is_far_below_checkpointing_and_does_not_grow_with_depth():
+    def peak(depth, prepare):
+        model = with_lora(
+            build("llama", num_hidden_layers=depth, vocab_size=2000, attention_dropout=0.0)
+        )
+        prepare(model)
+        tokens = batch_for("llama", 512)["input_ids"]
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        return peak_tensor_bytes(lambda: model(input_ids=tokens, labels=tokens).loss.backward())
+
+    shallow, deep = (peak(depth, lambda model: rewind(model, snapshots=3)) for depth in (5, 12))
+    assert deep < 1.1 * shallow
+    assert deep < peak(5, lambda model: model.activation_checkpointing_enable()) / 10
+
+
+def test_hidden_states_routers_losses_and_the_count_of_items_keep_working():
+    options = {"output_hidden_states": True, "num_items_in_batch": torch.tensor(500)}
+    plain, output = assert_like_plain(build("mixtral"), batch_for("mixtral"), [2], **options)
+    for name in "hidden_states", "router_logits", "aux_loss":
+        assert_equal(output[name], plain[name])
+    assert output.loss < 1
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("is_rewound_first", [False, True])
+def test_lora_may_be_added_before_or_after(is_rewound_first, dropout):
+    def prepare(model):
+        torch.manual_seed(2)
+        return with_lora(model, lora_dropout=dropout)
+
+    batch = batch_for("llama")
+    _, expected, _ = run(prepare(build("llama")), batch)
+    model = prepare(rewind(build("llama"))) if is_rewound_first else rewind(prepare(build("llama")))
+    output, gradients, _ = run(model, batch)
+    assert output.logits is None
+    assert relative_error(gradients, expected) < 1e-5
+
+
+def test_checkpointing_autocast_and_retained_graphs_may_come_on_top():
+    model, batch = rewind(build("gemma2"), snapshots=2), batch_for("gemma2")
+
+    def loss(model):
+        with torch.autocast("cpu"):
+            return model(**batch).loss
+
+    assert revformer.verify(model, loss)
+    _, expected, _ = run(model, batch)
+    torch.manual_seed(1)
+    kept = model(**batch).loss
+    for _ in range(2):
+        model.zero_grad()
+        kept.backward(retain_graph=True)
+        assert_equal(grads(model), expected)
+    model.activation_checkpointing_enable()
+    assert relative_error(run(model, batch)[1], expected) < 1e-6
+
+
+def test_evaluation_generation_saving_and_the_signature_stay_as_they_were(tmp_path):
+    model, batch = build("llama"), batch_for("llama")
+    plain = copy.deepcopy(model).eval()
+    rewind(model).eval()
+    assert inspect.signature(model.forward) == inspect.signature(plain.forward)
+    assert_equal(model(**batch).logits, plain(**batch).logits)
+    assert model(**batch).cache.get_seq_length() == 24
+    prompt = {"input_ids": batch["input_ids"], "max_new_tokens": 5, "do_sample": False}
+    assert_equal(model.generate(**prompt), plain.generate(**prompt))
+    model.save_pretrained(tmp_path)
+    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_equal(loaded.state_dict(), plain.state_dict())
+    assert run(undo_rewind(model).train(), batch)[0].logits is not None
+
+
+def test_without_labels_the_logits_are_returned_and_tuples_work():
+    model, batch = rewind(build("llama")), batch_for("llama")
+    assert model(batch["input_ids"]).logits.shape == (3, 24, VOCABULARY)
+    loss, logits = model(**batch, return_dict=False)
+    assert loss.requires_grad
+    assert logits is None
+
+
+def test_a_prefix_in_the_cache_is_stored_and_right():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(build("llama"), config).train()
+    assert_like_plain(model, batch_for("llama"), [2])
+
+
+class Mixing(nn.SiLU):
+    def forward(self, x):
+        return super().forward(x).cumsum(-2)
+
+
+def first_position_only(module, args, output):
+    return torch.cat([2 * output[:, :1], output[:, 1:]], 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: setattr(m.model.layers[1].mlp, "act_fn", Mixing()), "mixes positions"),
+        (
+            lambda m: m.model.layers[1].mlp.up_proj.register_forward_hook(first_position_only),
+            "hooks",
+        ),
+        (lambda m: m.lm_head.register_forward_hook(first_position_only), "Linear stays whole"),
+    ],
+)
+def test_what_is_not_position_wise_stays_whole_and_says_so(change, message, caplog):
+    change(model := build("llama"))
+    assert_like_plain(model, batch_for("llama"), [2])
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("llama", "5 x LlamaDecoderLayer from 2 snapshots; in chunks: LlamaMLP, the loss."),
+        ("gpt2", "in chunks: the loss; left whole: GPT2MLP (its dropout would draw other masks)."),
+        ("mixtral", "left whole: MixtralSparseMoeBlock (it routes tokens)."),
+    ],
+)
+def test_one_line_says_what_was_done(name, line, caplog):
+    run(rewind(build(name)), batch_for(name))
+    (said,) = [r.message for r in caplog.records if r.name.startswith("revformer")]
+    assert said.endswith(line)
+
+
+def overwritten(logits):
+    logits[..., 3] = -1.0
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("change", "stays_deferred"),
+    [
+        (lambda x: torch.tanh(x / 3) * 3, True),
+        (lambda x: (0.5 * x.float() + torch.arange(50.0)[None])[..., :-1, :].contiguous(), True),
+        (lambda x: x[:, 1:].to(torch.float64), True),
+        (lambda x: x[..., :40], False),
+        (lambda x: x - x.mean(1, keepdim=True), False),
+        (lambda x: x * torch.arange(6.0)[:, None], False),
+        (lambda x: torch.cat([x, x]), False),
+        (lambda x: x.transpose(0, 1), False),
+        (overwritten, False),
+    ],
+)
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "sum", "label_smoothing": 0.1, "ignore_index": 2}]
+)
+def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(change, stays_deferred, options):
+    head, hidden = nn.Linear(4, 50), torch.randn(2, 6, 4, requires_grad=True)
+
+    def loss_of(logits):
+        logits = logits.reshape(-1, logits.size(-1))
+        loss = F.cross_entropy(logits, torch.arange(logits.shape[0]) % 7, **options)
+        return loss, torch.autograd.grad(loss, [hidden, *head.parameters()])
+
+    with deferred(head, None):
+        logits = change(head(hidden))
+    assert (isinstance(logits, Logits) and logits._whole is None) == stays_deferred
+    torch.testing.assert_close(loss_of(logits), loss_of(change(head(hidden))))
+
+
+def test_a_gradient_cache_takes_a_rewound_encoder():
+    def gradients(encoder):
+        torch.manual_seed(1)
+        encoder.zero_grad()
+        tokens = batch_for("bert")["input_ids"]
+        revformer.GradCache(
+            encoder,
+            2,
+            lambda a, b: F.cross_entropy(a @ b.T, torch.arange(len(a))),
+            represent=lambda output: output.last_hidden_state[:, 0],
+        )(tokens, tokens.flip(1))
+        return grads(encoder)
+
+    encoder = build("bert").bert
+    expected = gradients(encoder)
+    assert_equal(gradients(rewind(encoder, snapshots=2)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_real_models_keep_their_loss_and_gradients(name):
+    download(name)
+    tokenizer = tf.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = [
+        "A river runs down to the sea, and the rain fills it again. " * 3,
+        "Two and two are four.",
+    ]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    plain, output = assert_like_plain(model, batch, [3, None])
+    assert plain.loss < 4
+    assert output.logits is None
