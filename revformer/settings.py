@@ -32,6 +32,7 @@ class Rules:
     is_text: bool = False  # free text, which the command line need not quote
     is_path: bool = False  # of data: text too, saved as absolute, and always known to `resume`
     of_task: bool = False  # `init_from` inherits all of a model's keys, but these only in its task
+    of_pretrained: bool = False  # one of the few `model.*` keys that apply to a pretrained model
     is_recent: bool = False  # newer than sweep job format 1, whose digest skips it at its default
 
     def check(self, key: str, value: Any) -> None:

@@ -34,6 +34,8 @@ def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:
             inherited = _model_keys(values, saved)
         for key in inherited - given:
             values[key] = _with_given(key, saved[key], values[key], given)
+    if values["model.pretrained"]:
+        _refuse_unused_by_pretrained(overrides)
     return RunConfig.from_keys(values)
 
 
@@ -43,7 +45,11 @@ def _resumed_keys(choices: list[str]) -> set[str]:
     if "experiment" in chosen:
         chosen |= {"model", "data", "task"}
     keys = {key for key in RULES if "." in key and key.partition(".")[0] not in chosen}
-    return keys | {key for key in RULES if RULES[key].is_path} | {"seed", "model.vocab_size"}
+    return (
+        keys
+        | {key for key in RULES if RULES[key].is_path}
+        | {"seed", "model.vocab_size", "model.revision"}
+    )
 
 
 def _model_keys(values: dict[str, Any], saved: dict[str, Any]) -> set[str]:
@@ -76,6 +82,12 @@ def _with_given(key: str, saved: Any, composed: Any, given: set[str]) -> Any:
         elif any(other.startswith(f"{inner}.") for other in given):
             merged[name] = _with_given(inner, saved.get(name, {}), composed[name], given)
     return merged
+
+
+def _refuse_unused_by_pretrained(overrides: list[str]) -> None:
+    for key in map(key_of, overrides):
+        if key.startswith("model.") and key in RULES and not RULES[key].of_pretrained:
+            raise ConfigError(f"{key} has no effect on a pretrained model; leave it out.")
 
 
 def _checked(composed: DictConfig) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from revformer.cli.console import add_import_flag, run_command
+from revformer.errors import ConfigError
 from revformer.runs.load import load
 from revformer.runs.onnx import export_onnx
 from revformer.runs.registry import import_modules
@@ -13,17 +14,28 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m revformer.export", description=__doc__)
     add = parser.add_argument
     add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
-    add("--format", choices=["onnx"], required=True)
-    add("--output", type=Path, metavar="PATH", help="DIR/model.onnx by default")
+    add("--format", choices=["onnx", "transformers"], required=True)
+    add("--output", type=Path, metavar="PATH", help="DIR/model.onnx or DIR/transformers by default")
     add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
-    add("--mask", action="store_true", help="also take a mask, True at real tokens")
+    add("--mask", action="store_true", help="for ONNX: also take a mask, True at real tokens")
     add_import_flag(parser)
     flags = parser.parse_args()
-    run_command(lambda: _run(flags))
+    run_command(lambda: (_to_onnx if flags.format == "onnx" else _to_transformers)(flags))
 
 
-def _run(flags: argparse.Namespace) -> None:
+def _to_onnx(flags: argparse.Namespace) -> None:
     import_modules(flags.imports)
     output = (flags.output or flags.path / "model.onnx").expanduser()
     error = export_onnx(load(flags.path, best=flags.best), output, flags.mask)
     print(f"{output}: in onnxruntime, its logits have a relative error of {error:.1e}.")
+
+
+def _to_transformers(flags: argparse.Namespace) -> None:
+    if flags.mask:
+        raise ConfigError("A transformers model always takes an attention_mask; leave out --mask.")
+    from revformer.hf.export import export_transformers
+
+    import_modules(flags.imports)
+    output = (flags.output or flags.path / "transformers").expanduser()
+    error = export_transformers(load(flags.path, best=flags.best), output)
+    print(f"{output}: in transformers, its logits have a relative error of {error:.1e}.")

@@ -67,7 +67,7 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
             "your own class a method `generate`."
         )
     tokenizer = model.tokenizer
-    prompt = tokenizer.encode(flags.prompt) or [tokenizer.separator]
+    prompt = tokenizer.prompt(flags.prompt)
     count = flags.max_new_tokens
     if count is None:
         positions = model.stack.positions
@@ -81,7 +81,7 @@ def _ask_own_model(model: Any, flags: argparse.Namespace, device: torch.device) 
     """A user's class is called as `ReformerLM.generate` is, with the flags that are given."""
     options = {"top_k": flags.top_k, "top_p": flags.top_p, "stop_token": flags.stop_token}
     options = {name: value for name, value in options.items() if value is not None}
-    prompt = model.tokenizer.encode(flags.prompt) or [model.tokenizer.separator]
+    prompt = _prompt_for(model.tokenizer, flags.prompt)
     count = 256 if flags.max_new_tokens is None else flags.max_new_tokens
     arguments = torch.tensor([prompt], device=device), count, flags.temperature
     try:
@@ -98,8 +98,16 @@ def _ask_own_model(model: Any, flags: argparse.Namespace, device: torch.device) 
         raise ConfigError(
             f"{type(model).__name__}.generate must return the prompt followed by the new tokens."
         )
-    sys.stdout.write(printable(flags.prompt))
+    if getattr(model.tokenizer, "continues_prompt", True):
+        sys.stdout.write(printable(flags.prompt))
     _print(model.tokenizer, prompt, row[len(prompt) :], flags.stop_token)
+
+
+def _prompt_for(tokenizer: Any, text: str) -> list[int]:
+    """A user's model may bring a tokenizer of another class."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.prompt(text)
+    return tokenizer.encode(text) or [tokenizer.separator]
 
 
 def _translate(model: EncoderDecoder, flags: argparse.Namespace, sampling: Sampling) -> None:

@@ -60,13 +60,19 @@ def _run_hydra() -> None:
 
 
 def register(arguments: list[str]) -> None:
-    """Give Hydra the schema, and the names of the default directories."""
+    """Give Hydra the schema, the names of the default directories, and a conditional."""
     ConfigStore.instance().store("schema", RunConfig)
-    for name, resolver in {
+    resolvers: dict[str, Any] = {
         "run_directory": partial(_run_directory, _fresh_directory()),
+        "if_set": _if_set,
         "sweep_directory": partial(str, _sweep_directory(arguments)),
-    }.items():
+    }
+    for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(f"revformer.{name}", resolver, replace=True)
+
+
+def _if_set(value: Any, then: Any, otherwise: Any) -> Any:
+    return otherwise if value is None else then
 
 
 def job(composed: DictConfig) -> float:

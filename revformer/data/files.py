@@ -3,6 +3,7 @@
 import bz2
 import glob
 import gzip
+import hashlib
 import io
 import lzma
 import os
@@ -79,6 +80,14 @@ def open_members(path: Path, on_read: Callable[[int], Any] = lambda _: None) -> 
                         yield _member(f"{path}:{name}", name, entry, is_alone=len(names) == 1)
     except _DAMAGE as error:
         raise _unreadable(str(path), error) from None
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(BLOCK):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def plain_name(name: str) -> str:

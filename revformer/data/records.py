@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,11 +32,42 @@ class Reading:
     def needs_json(self) -> bool:
         return len(self.fields) > 1 or self.label_field is not None
 
+    def text_of(self, record: dict[str, Any], field: str) -> str:
+        return _get(record, field, str)
+
+
+class ChatReading(Reading):
+    """The field holds a list of messages, which is handed on as JSON."""
+
+    @classmethod
+    def of(cls, text_field: str) -> "ChatReading":
+        return cls(fields=("messages" if text_field == "text" else text_field,))
+
+    @property
+    def needs_json(self) -> bool:
+        return True
+
+    def text_of(self, record: dict[str, Any], field: str) -> str:
+        messages = _get(record, field, list)
+        for number, message in enumerate(messages, 1):
+            is_message = isinstance(message, dict) and isinstance(message.get("role"), str)
+            if not (
+                is_message
+                and (isinstance(message.get("content"), str) or message.get("tool_calls"))
+            ):
+                raise ValueError(
+                    f'message {number} must be as {{"role": "user", "content": "text"}}.'
+                )
+        if not any(message["role"] == "assistant" for message in messages):
+            raise ValueError('no message has the role "assistant", so there is nothing to learn.')
+        return json.dumps({"messages": messages, "tools": record.get("tools")}, ensure_ascii=False)
+
 
 @dataclass(frozen=True)
 class Record:
     documents: list[Iterable[str] | Iterable[bytes]]  # one for each field, in blocks
     label: str | None = None
+    place: str = ""  # the file and the line, for messages
 
 
 def read_records(
@@ -61,6 +93,16 @@ def read_records(
             yield Record([text])
 
 
+def holds_chats(files: list[Path], encoding: str | None, text_field: str) -> bool:
+    """Going by the first line of the first file that has any text."""
+    for member in (member for file in files for member in open_members(file)):
+        with suppress(NotTextError):
+            if start := next(decode(member.label, member.blocks, encoding)).lstrip():
+                name = re.escape(json.dumps(ChatReading.of(text_field).fields[0]))
+                return bool(re.match(rf"\{{(.*,)?\s*{name}\s*:\s*\[", start.partition("\n")[0]))
+    return False
+
+
 def _is_json_lines(member: Member, start: str, reading: Reading) -> bool:
     if reading.needs_json or reading.format != "auto":
         return reading.needs_json or reading.format == "jsonl"
@@ -82,7 +124,7 @@ def _json_records(label: str, text: Iterable[str], reading: Reading) -> Iterator
         try:
             if line[0] == "[":
                 raise ValueError("found an array; put one object on each line (jq -c .[]).")
-            record = _record(parse(line), reading)
+            record = _record(parse(line), reading, f"{label}:{number}")
         except json.JSONDecodeError as error:
             raise DataError(
                 f"{label}:{number}: not valid JSON ({error.msg}, column {error.colno}); "
@@ -94,28 +136,29 @@ def _json_records(label: str, text: Iterable[str], reading: Reading) -> Iterator
             yield record
 
 
-def _record(value: Any, reading: Reading) -> Record:
+def _record(value: Any, reading: Reading, place: str) -> Record:
     if not isinstance(value, dict):
         raise ValueError(f"found {_describe(value)}; JSON Lines has one object on each line.")
-
-    def get(field: str, *types: type) -> Any:
-        if field not in value:
-            raise ValueError(
-                f'there is no field "{field}", only {json.dumps(list(value)[:12])}; mend the line, '
-                "or name the right field in data.text_field or the task's *_field keys."
-            )
-        if not isinstance(value[field], types):
-            raise ValueError(f'"{field}" is {_describe(value[field])}; it must be a string.')
-        return value[field]
-
-    texts = [get(field, str) for field in reading.fields]
+    texts = [reading.text_of(value, field) for field in reading.fields]
     if any(not text.isascii() and re.search("[\ud800-\udfff]", text) for text in texts):
         raise ValueError("the text holds half of a surrogate pair; mend or remove the line.")
     label = None
     if reading.label_field is not None:
-        label = get(reading.label_field, str, int, float)
+        label = _get(value, reading.label_field, str, int, float)
         label = str(int(label) if isinstance(label, float) and label.is_integer() else label)
-    return Record([[text] for text in texts], label)
+    return Record([[text] for text in texts], label, place)
+
+
+def _get(record: dict[str, Any], field: str, *types: type) -> Any:
+    if field not in record:
+        raise ValueError(
+            f'there is no field "{field}", only {json.dumps(list(record)[:12])}; mend the line, '
+            "or name the right field in data.text_field or the task's *_field keys."
+        )
+    if not isinstance(record[field], types):
+        wanted = _describe(types[0]())
+        raise ValueError(f'"{field}" is {_describe(record[field])}; it must be {wanted}.')
+    return record[field]
 
 
 def _describe(value: Any) -> str:

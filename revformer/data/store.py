@@ -89,7 +89,7 @@ class TokenStore:
 def open_store(files: list[Path], reading: Reading, tokenizer: Tokenizer, root: Path) -> TokenStore:
     """Open the store of these files under `root`. The first process to ask prepares it."""
     stats = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-    key = json.dumps([FORMAT, stats, asdict(reading), tokenizer.definition])
+    key = json.dumps([FORMAT, stats, asdict(reading), tokenizer.key])
     folder = root / hashlib.sha256(key.encode()).hexdigest()[:24]
     if store := _try_open(folder):
         return store
@@ -129,8 +129,13 @@ def _write(folder: Path, records: Iterable[Record], reading: Reading, tokenizer:
         writer = _Writer(folder, tokenizer, stack)
         labels: dict[str, int] = {}
         for record in records:
-            for document in record.documents:
-                writer.add_document(document)
+            try:
+                for document in record.documents:
+                    writer.add_document(document)
+            except DataError as error:
+                if not record.place:
+                    raise
+                raise DataError(f"{record.place}: {error}") from None
             if record.label is not None:
                 writer.write(
                     "labels.bin", struct.pack("<i", labels.setdefault(record.label, len(labels)))

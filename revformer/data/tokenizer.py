@@ -21,9 +21,15 @@ class Tokenizer:
 
     base_size = 256
     definition: str | None = None  # the contents of the tokenizer's file
+    start: int | None = None  # the token that a model expects at the start of a text
 
     def __init__(self, n_special: int = 0) -> None:
         self.n_special = n_special
+
+    @property
+    def key(self) -> Any:
+        """All that decides how it prepares a corpus, as JSON values."""
+        return self.definition
 
     @property
     def vocab_size(self) -> int:
@@ -36,6 +42,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode("utf-8", "surrogateescape"))
+
+    def prompt(self, text: str) -> list[int]:
+        """The tokens from which a model continues `text`."""
+        return [*([] if self.start is None else [self.start]), *self.encode(text)] or [
+            self.separator
+        ]
 
     def decode(self, tokens: Any) -> str:
         """Decode a list, array or tensor of ids. The separator becomes a newline."""

@@ -6,7 +6,7 @@ makes them whole first, so no architecture can get another function.
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, partialmethod
 from typing import Any
@@ -22,9 +22,9 @@ from revformer.reversible.rewind.forwards import Forward
 from revformer.reversible.rewind.pieces import in_pieces
 from revformer.torch_private import tree_map
 
-_PIECE_SIZE = (
-    4  # times that of the hidden states. Three such tensors weigh about as much as a layer.
-)
+# In multiples of the hidden states. The two that exist at once weigh about as much as a layer.
+_PIECE_SIZE = 4
+_GROUPS = 4
 _ARITHMETIC = "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "div", "neg"
 _POINTWISE = {*_ARITHMETIC, "tanh", "sigmoid", "float", "to", "contiguous"}
 
@@ -151,10 +151,13 @@ class Logits:
             options.get(k) is not None for k in ("weight", "size_average", "reduce")
         ):
             return None
-        changes = self._changes  # without `self`, whose graph the pieces must not hold
+        head, *changes = self._changes  # without `self`, whose graph the pieces must not hold
 
         def losses(rows: Tensor, targets: Tensor) -> Tensor:
-            return F.cross_entropy(_apply(changes, rows), targets, reduction="none", **options)
+            # The head needs many rows to be fast. What follows does not, and has temporaries.
+            groups = zip(head(rows).chunk(_GROUPS), targets.chunk(_GROUPS), strict=True)
+            loss = partial(F.cross_entropy, reduction="none", **options)
+            return torch.cat([loss(_apply(changes, logits), part) for logits, part in groups])
 
         count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)
         each = in_pieces(
@@ -176,7 +179,7 @@ for _name in (
     setattr(Logits, f"__{_name}__", partialmethod(Logits._method, f"__{_name}__"))
 
 
-def _apply(changes: tuple[Change, ...], rows: Tensor) -> Tensor:
+def _apply(changes: Iterable[Change], rows: Tensor) -> Tensor:
     for change in changes:
         rows = change(rows)
     return rows

@@ -1,7 +1,7 @@
 """Every setting of a model. The constructors and the `model.*` keys share these names."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -24,6 +24,7 @@ _WIDTH = Rules(least=1, most=2**20)
 _LENGTH = Rules(least=1, most=2**30)
 _PROBABILITY = Rules(is_probability=True)
 _PIECES = Rules(least=1, most=2**30, resume="free")
+_PRETRAINED = Rules(of_pretrained=True, is_recent=True)
 
 
 @dataclass
@@ -61,8 +62,10 @@ class ModelConfig(Section):
     window: int = setting(128, Rules(least=1))
     local_heads: int = setting(0, Rules(least=0))
 
-    memory: str = setting("reversible", Rules(choices=STACK_MEMORY_MODES, resume="free"))
-    memory_budget: str | None = setting(None, Rules(resume="free"))
+    memory: str = setting(
+        "reversible", Rules(choices=STACK_MEMORY_MODES, resume="free", of_pretrained=True)
+    )
+    memory_budget: str | None = setting(None, Rules(resume="free", of_pretrained=True))
     slice_len: int | None = setting(None, Rules(least=1, resume="free", of_task=True))
     ff_chunks: int | None = setting(None, _PIECES)
     loss_chunks: int | None = setting(None, _PIECES)
@@ -73,6 +76,13 @@ class ModelConfig(Section):
     options: dict[str, Any] = setting({}, Rules(is_recent=True))
     grow_buckets: bool = setting(False, Rules(is_recent=True))
     tie_embeddings: bool = setting(False, Rules(of_task=True, is_recent=True))
+
+    # The revision identifies the model, so its folder may move.
+    pretrained: str | None = setting(None, replace(_PRETRAINED, is_text=True, resume="by request"))
+    revision: str | None = setting(None, replace(_PRETRAINED, is_text=True))
+    lora_rank: int | None = setting(None, replace(_PRETRAINED, least=1, most=2**16))
+    base_dtype: str = setting("fp32", replace(_PRETRAINED, choices=("fp32", "bf16")))
+    snapshots: int | None = setting(None, replace(_PRETRAINED, least=1, resume="free"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,6 +108,14 @@ class ModelConfig(Section):
             require_at_most(2**31, **{"The product of model.axial_shape": math.prod(shape)})
         if self.slice_len:
             self._check_sliceable()
+        for name in "revision", "lora_rank", "snapshots":
+            if getattr(self, name) and not self.pretrained:
+                raise ConfigError(f"model.{name} has no effect without model.pretrained; unset it.")
+        if self.base_dtype != "fp32" and not self.lora_rank:
+            raise ConfigError(
+                "Small updates would be lost on bf16 weights; use model.base_dtype=bf16 only with "
+                "model.lora_rank."
+            )
 
     @classmethod
     def from_options(cls, **options: Any) -> "ModelConfig":

@@ -74,6 +74,10 @@ class RunConfig(Section):
             raise ConfigError(
                 "model.slice_len needs whole weights on each rank; use trainer.strategy=ddp."
             )
+        if self.model.pretrained and self.data.isolate_documents:
+            raise ConfigError(
+                "A pretrained model cannot keep documents apart; unset data.isolate_documents."
+            )
 
     @classmethod
     def from_keys(cls, values: dict[str, Any]) -> "RunConfig":

@@ -65,6 +65,8 @@ class Estimate:
 
 def estimate(config: RunConfig) -> Estimate:
     """Reads no data and writes nothing."""
+    if config.model.pretrained:
+        raise ConfigError("A pretrained model has no dry run; try trainer.steps=1.")
     if not hasattr(task_class(config), "random_loss"):
         raise ConfigError(
             f"The task {config.task.name} has no dry run; give it a static method "

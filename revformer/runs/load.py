@@ -11,6 +11,7 @@ from torch import nn
 from revformer.data.sampling import mix
 from revformer.data.tokenizer import FileTokenizer, Tokenizer
 from revformer.runs.config import RunConfig
+from revformer.runs.pretrained import pretrained_tokenizer
 from revformer.runs.registry import construct_model
 from revformer.training.checkpoints.format import TOKENIZER, Checkpoint, find_checkpoint
 from revformer.training.checkpoints.tensors import load_weights
@@ -46,6 +47,10 @@ def restore_model(checkpoint: Checkpoint, config: RunConfig) -> Any:
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.identity.get("source") == "a config" and checkpoint.config["model"].get(
+        "pretrained"
+    ):
+        return pretrained_tokenizer(RunConfig.from_checkpoint(checkpoint))
     if TOKENIZER not in checkpoint.files:
         return Tokenizer()
     return FileTokenizer((checkpoint.path / TOKENIZER).read_text("utf-8"))

@@ -16,12 +16,13 @@ from revformer.data.tokenizer import read_tokenizer
 from revformer.errors import CheckpointError, ConfigError
 from revformer.runs.config import RunConfig, Scoring, saved_keys
 from revformer.runs.load import attach_tokenizer, saved_tokenizer
+from revformer.runs.pretrained import pinned, pretrained_tokenizer, rewind_for_training
 from revformer.runs.registry import OpenTask, construct_model, construct_task, import_modules
 from revformer.runs.tasks.base import ConfiguredTask
 from revformer.training.checkpoints.format import MODEL, Checkpoint, find_checkpoint
 from revformer.training.checkpoints.tensors import load_model, model_tensors
 from revformer.training.distributed.launch import launch
-from revformer.training.distributed.world import is_launched
+from revformer.training.distributed.world import is_launched, pick_device
 from revformer.training.reporting.metrics import read_metrics
 from revformer.training.trainer import Trainer
 
@@ -48,7 +49,9 @@ def open_task(config: RunConfig) -> OpenTask:
     if config.resume and config.init_from:
         raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
     config = config.with_absolute_paths()
-    if source := config.resume or config.init_from:
+    if config.model.pretrained:
+        tokenizer = pretrained_tokenizer(config := pinned(config))
+    elif source := config.resume or config.init_from:
         tokenizer = saved_tokenizer(find_checkpoint(Path(source).expanduser()))
         path = config.data.tokenizer
         if path and Path(path).exists() and read_tokenizer(path).definition != tokenizer.definition:
@@ -101,6 +104,8 @@ def _train(opened: OpenTask, directory: Path) -> float:
     import_modules(config.imports)  # on a rank, they are not loaded yet
     with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
         model = build_model(opened)
+    if config.model.pretrained and isinstance(task, ConfiguredTask):
+        rewind_for_training(model, config.model, pick_device(config.trainer.device))
     options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}
     trainer = Trainer(model, task, directory, config.trainer, config.optim, **options)
     with _explaining_memory("Training ran out of memory", _training_sizes(config, model)):
@@ -131,6 +136,8 @@ def _explaining_memory(what: str, advice: str) -> Iterator[None]:
 
 def _model_sizes(config: RunConfig) -> str:
     model = config.model
+    if model.pretrained:
+        return "Take a smaller one, or set model.lora_rank and model.base_dtype=bf16."
     sizes = {
         "dim": model.dim,
         "depth": model.depth,
@@ -149,5 +156,6 @@ def _training_sizes(config: RunConfig, model: nn.Module) -> str:
     return (
         f"The weights take {weights:,.0f} MiB, and up to four times that with gradients and the "
         f"optimizer. The rest grows with data.seq_len={config.data.seq_len} and "
-        f"trainer.micro_batch_size={config.trainer.micro_batch_size}{deep}. Try dry_run=true."
+        f"trainer.micro_batch_size={config.trainer.micro_batch_size}{deep}. "
+        + ("" if config.model.pretrained else "Try dry_run=true.")
     )

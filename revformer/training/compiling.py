@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from revformer.reversible.blocks import ReversibleBlock
+from revformer.reversible.rewind.chain import rewound_layers
 from revformer.torch_private import compiler_settings
 
 # All sublayers share one `forward`, and the compiler counts its variants together: each kind of
@@ -16,9 +17,11 @@ _MOST_VARIANTS = 64
 
 
 def compile_sublayers(model: nn.Module) -> None:
-    """Or the whole of a model that has no reversible blocks."""
+    """Of reversible blocks and of rewound layers, or the whole of a model that has neither."""
     blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
-    for sublayer in [s for block in blocks for s in (block.f, block.g)] or [model]:
+    sublayers = [sublayer for block in blocks for sublayer in (block.f, block.g)]
+    sublayers += [child for layer in rewound_layers(model) for child in layer.module.children()]
+    for sublayer in sublayers or [model]:
         sublayer.compile()
 
 

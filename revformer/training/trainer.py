@@ -265,7 +265,7 @@ class Trainer:
 
         def write() -> Checkpoint:
             names = (uncompiled_name(name) for name, _ in self.model.named_parameters())
-            if not all(tensors[MODEL][name].isfinite().all() for name in names):
+            if not all(tensors[MODEL][n].isfinite().all() for n in tensors[MODEL].keys() & names):
                 raise diverged(self._step, "the weights are not finite")
             assert self._reporter is not None
             self._reporter.sync()

@@ -191,7 +191,10 @@ def test_users_add_experiments_and_are_told_of_a_clash(tmp_path):
         prepare_arguments(["--config-dir", str(tmp_path / "mine")], CONF)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (CONF / "experiment").iterdir()))
+EXPERIMENTS = {path.stem for path in (CONF / "experiment").iterdir()}
+
+
+@pytest.mark.parametrize("name", sorted(EXPERIMENTS - {"finetune"}))  # which tests/hf starts
 def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_path):
     (tmp_path / "enwik8").write_text(sample_text(80_000))
     overrides = [f"+experiment={name}", f"data.dir={tmp_path}"]

@@ -4,8 +4,11 @@ import os
 import subprocess
 import sys
 
+import tokenizers
 import torch
 import transformers as tf
+
+from tests.support import sample_text
 
 VOCABULARY = 211
 SIZES = {
@@ -76,3 +79,28 @@ def download(name):
     subprocess.run(
         [sys.executable, "-c", code, name], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True
     )
+
+
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role not in ['system', 'user', 'assistant'] %}"
+    "{{ raise_exception('odd role') }}{% endif %}"
+    "<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def save_base(folder, name="llama", template=TEMPLATE, with_start=False, **changes):
+    """A pretrained model as `save_pretrained` leaves it, with a tokenizer."""
+    backend = tokenizers.ByteLevelBPETokenizer()
+    special = ["<turn>", "<s>", "<end>"]
+    backend.train_from_iterator(
+        [sample_text(5000)], 290, special_tokens=special, show_progress=False
+    )
+    tokenizer = tf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()),
+        bos_token="<s>", eos_token="<end>", chat_template=template, add_bos_token=with_start,
+    )  # fmt: skip
+    tokenizer.save_pretrained(folder)
+    build(name, vocab_size=300, **changes).save_pretrained(folder)
+    return folder

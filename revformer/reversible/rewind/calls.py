@@ -47,6 +47,8 @@ class _Input(NamedTuple):
 class Call:
     """One call of `forward`, which computes with the weights and the state of `module`."""
 
+    recording: Recording
+
     def __init__(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> None:
         self.name, self.module, self._forward = name, module, forward
         self.saved = SavedTensors(name)

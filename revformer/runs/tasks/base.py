@@ -15,22 +15,26 @@ from revformer.errors import ConfigError
 from revformer.models.slice_reader import SliceReader
 from revformer.models.token_model import IGNORED, cross_entropy
 from revformer.runs.config import RunConfig, Scoring
+from revformer.runs.pretrained import check_length
 from revformer.training.task import Task
 
 
 class ConfiguredTask(Task):
     """Opens the data and completes `config` with the values that follow from it."""
 
-    extras: tuple[str, ...] = ()  # which of data.start_len and data.isolate_documents it follows
+    extras: tuple[str, ...] = ()  # the optional settings below that it follows, by their last names
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         data = config.data
         for key, value in (
-            ("start_len", data.start_len),
-            ("isolate_documents", data.isolate_documents),
+            ("data.start_len", data.start_len),
+            ("data.isolate_documents", data.isolate_documents),
+            ("model.pretrained", config.model.pretrained),
         ):
-            if value and key not in self.extras:
-                raise ConfigError(f"task={config.task.name} has no use for data.{key}; unset it.")
+            if value and key.partition(".")[2] not in self.extras:
+                raise ConfigError(f"task={config.task.name} has no use for {key}; unset it.")
+        if config.model.pretrained:
+            check_length(tokenizer, data.seq_len)
         if data.start_len and not data.growth_steps:  # saved, so that more steps make no jump
             data = replace(data, growth_steps=max(1, config.trainer.steps * 3 // 4))
         self.config, self.tokenizer, self.scoring = replace(config, data=data), tokenizer, scoring

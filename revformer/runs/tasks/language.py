@@ -16,6 +16,7 @@ from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
+from revformer.runs.pretrained import pretrained_model
 from revformer.runs.tasks.base import ConfiguredTask
 
 _CONTEXT_WINDOWS = 128
@@ -23,7 +24,7 @@ _CONTEXT_WINDOWS = 128
 
 @register("task", "lm")
 class NextToken(ConfiguredTask):
-    objective, extras = "bpb", ("start_len", "isolate_documents")
+    objective, extras = "bpb", ("start_len", "isolate_documents", "pretrained")
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         super().__init__(config, tokenizer, scoring)
@@ -61,11 +62,12 @@ class NextToken(ConfiguredTask):
         return ContextWindows(tokens, self.length, longest, block, count)
 
     def complete_vocabulary(self) -> None:
-        self.complete_model(n_special=int(self.corpus.has_documents))
+        if not self.config.model.pretrained:
+            self.complete_model(n_special=int(self.corpus.has_documents))
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
-        return LanguageModel(config.model)
+        return (pretrained_model if config.model.pretrained else LanguageModel)(config.model)
 
     def check_trainable(self) -> None:
         if (size := len(self.corpus.splits["train"].tokens)) < self.length:
@@ -78,7 +80,15 @@ class NextToken(ConfiguredTask):
     def train_batch(self, indices: range) -> dict[str, Any]:
         rows, length = self.training_rows(indices), self.training_length(indices)
         tokens, targets = rows[:, :-1].reshape(-1, length), rows[:, 1:].reshape(-1, length)
-        return {"tokens": tokens, "targets": targets} | self.documents_of(tokens)
+        return self._started(tokens, targets) | self.documents_of(tokens)
+
+    def _started(self, tokens: Tensor, targets: Tensor) -> dict[str, Any]:
+        """A model that knows a start token needs it at the start of each row, and never says it."""
+        if (start := self.tokenizer.start) is not None:
+            tokens = tokens.index_fill(1, torch.tensor([0]), start)
+            if start != self.tokenizer.separator:
+                targets = targets.masked_fill(targets == start, IGNORED)
+        return {"tokens": tokens, "targets": targets}
 
     def documents_of(self, tokens: Tensor) -> dict[str, Tensor]:
         """A separator is the first input of the document that follows it."""
@@ -105,7 +115,7 @@ class NextToken(ConfiguredTask):
             tokens[index, : len(window)] = row[:-1]
             targets[index, len(window) - len(scored) : len(window)] = row[-len(scored) :]
         n_bytes = sum(self.val.store.bytes_between(s.start, s.stop) for _, s in windows)
-        return {"tokens": tokens, "targets": targets, "bytes": n_bytes} | self.documents_of(tokens)
+        return self._started(tokens, targets) | {"bytes": n_bytes} | self.documents_of(tokens)
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         return _losses(model, batch, "sum"), (batch["targets"] != IGNORED).sum()
@@ -137,7 +147,7 @@ class NextToken(ConfiguredTask):
         return [*pairwise(sorted({0, *(min(end, self.length) for end in ends)}))]
 
     def sample(self, model: Any) -> str | None:
-        room = self.length if model.stack.positions else math.inf
+        room = self.length if self.config.model.pretrained or model.stack.positions else math.inf
         shown = self.val.tokens[: max(1, min(64, self.length // 4))]
         prompt, count = (
             self.read(shown.start, shown.stop),

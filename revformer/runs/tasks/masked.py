@@ -18,7 +18,7 @@ from revformer.runs.tasks.language import NextToken
 class MaskedTokens(NextToken):
     """Of the chosen tokens, 80% become the mask token and 10% a random one; 10% stay."""
 
-    objective = "loss"
+    objective, extras = "loss", ("start_len", "isolate_documents")
 
     def complete_vocabulary(self) -> None:
         if self.scoring.stride:

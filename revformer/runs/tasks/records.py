@@ -25,7 +25,7 @@ from revformer.runs.tasks.base import ConfiguredTask, padded, random_tokens, tok
 logger = logging.getLogger(__name__)
 
 
-class _RecordTask(ConfiguredTask):
+class RecordTask(ConfiguredTask):
     def __init__(
         self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
     ) -> None:
@@ -58,7 +58,7 @@ class _RecordTask(ConfiguredTask):
 
 
 @register("task", "classification")
-class Classification(_RecordTask):
+class Classification(RecordTask):
     """A text and its label. Texts are cut to `data.seq_len` tokens."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
@@ -112,7 +112,7 @@ class Classification(_RecordTask):
 
 
 @register("task", "seq2seq")
-class SequenceToSequence(_RecordTask):
+class SequenceToSequence(RecordTask):
     """A source and its target. A separator ends the source, and starts and ends the target."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from revformer.data.files import file_digest
 from revformer.errors import CheckpointError, InputTypeError
 from revformer.training.checkpoints.files import sync, write_atomically
 
@@ -81,7 +82,7 @@ class Checkpoint:
                 (partial / name).write_text(text, "utf-8")
             for name, contents in tensors.items():
                 save_file(contents, partial / name)
-            manifest["files"] = {name: _file_digest(partial / name) for name in (*tensors, *texts)}
+            manifest["files"] = {name: file_digest(partial / name) for name in (*tensors, *texts)}
             (partial / MANIFEST).write_text(_manifest_text(manifest), "utf-8")
             for name in tensors:  # safetensors makes them private to the user
                 shutil.copymode(partial / MANIFEST, partial / name)
@@ -112,7 +113,7 @@ class Checkpoint:
                 continue
             if not (self.path / name).is_file():
                 raise _damaged(self.path, f"{name} is missing")
-            if _file_digest(self.path / name) != digest:
+            if file_digest(self.path / name) != digest:
                 raise _damaged(self.path, f"{name} does not match its checksum")
         return self
 
@@ -190,14 +191,6 @@ def find_checkpoint(path: Path, best: bool = False, with_optimizer: bool = False
 
 def _damaged(path: Path, reason: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"The checkpoint {path} is damaged: {reason}.")
-
-
-def _file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _manifest_text(manifest: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from revformer.errors import ConfigError
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.reversible.diagnostics import unused_parameters
+from revformer.reversible.rewind.chain import rewound_layers
 from revformer.training.compiling import compile_sublayers
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World
@@ -97,7 +98,10 @@ def _shard(model: nn.Module, world: World) -> None:
     # Unlike DDP, FSDP takes each rank's initial weights as they are.
     _broadcast(model.state_dict().values())
     mesh = init_device_mesh(world.device.type, (world.size,))
-    blocks = [module for module in model.modules() if isinstance(module, ReversibleBlock)]
+    blocks: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, ReversibleBlock)
+    ]
+    blocks += [forward.module for forward in rewound_layers(model)]
     parameters = [id(parameter) for block in blocks for parameter in block.parameters()]
     if len(set(parameters)) == len(parameters):  # a parameter can belong to one unit only
         for block in blocks:

@@ -1,0 +1,93 @@
+"""Write a language model as a folder that transformers' `Auto` classes load."""
+
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError, UnsupportedError
+from revformer.hf.modeling import RevformerConfig, RevformerForCausalLM
+from revformer.hf.pretrained import PretrainedLM
+from revformer.models.language_model import LanguageModel
+
+_LARGEST_ERROR = 1e-3  # merging an adapter rounds, by about 1e-6
+_SEPARATOR = "<|separator|>"
+
+
+def export_transformers(model: Any, folder: Path) -> float:
+    """Uses `model` up. Returns the relative error of the logits after loading the folder."""
+    is_ours = isinstance(model, LanguageModel) and model.config.causal
+    reads_text = is_ours and model.vocab_size >= model.tokenizer.base_size
+    if not (reads_text or isinstance(model, PretrainedLM)):
+        raise UnsupportedError(
+            f"This {type(model).__name__} is no causal model of text, and only those go to "
+            "transformers; try --format onnx."
+        )
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_free and folder.parent.is_dir()):
+        raise ConfigError(f"{folder} is taken, or has no parent; give --output a new folder.")
+    tokens = torch.tensor([model.tokenizer.prompt("One, two, three")[: model.config.max_len]])
+    with torch.no_grad():
+        expected = model.float()(tokens)
+    exported, tokenizer = _converted(model) if is_ours else _merged(model)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
+        draft = Path(scratch, "model")
+        exported.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        exported.to("meta")  # so that there is room for the copy
+        with torch.no_grad():
+            logits = AutoModelForCausalLM.from_pretrained(draft)(tokens).logits
+        if not (error := float((logits - expected).norm() / expected.norm())) <= _LARGEST_ERROR:
+            raise UnsupportedError(
+                f"Loaded again, the model is {error:.1%} off, so nothing was written. A layer of "
+                "yours may hold a tensor that is not in its state dict."
+            )
+        draft.replace(folder)
+    return error
+
+
+def _merged(model: PretrainedLM) -> tuple[Any, Any]:
+    base: Any = model.base
+    return base.merge_and_unload() if model.config.lora_rank else base, model.tokenizer.original
+
+
+def _converted(model: LanguageModel) -> tuple[Any, Any]:
+    tokenizer = _tokenizer(
+        model.tokenizer, has_separator=model.vocab_size > model.tokenizer.base_size
+    )
+    settings = asdict(model.config) | {"vocab_size": model.vocab_size}
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
+    exported = RevformerForCausalLM(RevformerConfig(settings, **ids))
+    exported.model.load_state_dict(model.state_dict())
+    return exported, tokenizer
+
+
+def _tokenizer(ours: Tokenizer, has_separator: bool) -> Any:
+    """It gives the ids that ours does. Without a separator, the zero byte ends and pads a text."""
+    if ours.definition:
+        backend = tokenizers.Tokenizer.from_str(ours.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = tokenizers.processors.Sequence([])
+    else:
+        characters = {character: byte for byte, character in bytes_to_unicode().items()}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(characters, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+    end = _SEPARATOR if has_separator else backend.id_to_token(0)
+    special = dict.fromkeys(["bos_token", "eos_token", "pad_token"], end)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, split_special_tokens=True, padding_side="left", **special
+    )
+    if has_separator and tokenizer.eos_token_id != ours.base_size:
+        raise UnsupportedError(
+            f"The tokenizer has gaps in its ids, or a token {_SEPARATOR} of its own, so the "
+            "separator cannot keep its id; try --format onnx."
+        )
+    return tokenizer

@@ -1,0 +1,71 @@
+"""What `model.pretrained` changes in a run. Only such a run imports transformers."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from revformer.data.files import find_files
+from revformer.data.records import holds_chats
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError
+from revformer.models.config import ModelConfig
+from revformer.reversible.budget import default_budget
+from revformer.rewinding import rewind
+from revformer.runs.config import RunConfig
+
+
+def pinned(config: RunConfig) -> RunConfig:
+    """With the exact revision of the model, and with the task that the data calls for."""
+    from revformer.hf.hub import Source
+
+    data, task = config.data, config.task
+    assert config.model.pretrained is not None
+    if data.tokenizer:
+        raise ConfigError("A pretrained model brings its own tokenizer; unset data.tokenizer.")
+    may_be_chats = task.name == "lm" and data.format in ("auto", "jsonl")
+    if (
+        may_be_chats
+        and data.path
+        and holds_chats(find_files(data.path), data.encoding, data.text_field)
+    ):
+        task = replace(task, name="chat")
+    name, revision = Source.find(config.model.pretrained, config.model.revision)
+    return replace(
+        config, task=task, model=replace(config.model, pretrained=name, revision=revision)
+    )
+
+
+def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
+    from revformer.hf.hub import Source
+    from revformer.hf.tokenizers import ChatTokenizer, PretrainedTokenizer
+
+    assert config.model.pretrained is not None
+    kind = ChatTokenizer if config.task.name == "chat" else PretrainedTokenizer
+    return kind(Source.find(config.model.pretrained, config.model.revision))
+
+
+def check_length(tokenizer: Any, length: int) -> None:
+    from revformer.hf.pretrained import longest_input
+
+    if (most := longest_input(tokenizer.source.config())) and length > most:
+        raise ConfigError(
+            f"{tokenizer.source.name} has positions for {most} tokens, fewer than {length}; use "
+            f"data.seq_len={most} or less."
+        )
+
+
+def pretrained_model(config: ModelConfig) -> nn.Module:
+    from revformer.hf.pretrained import PretrainedLM
+
+    return PretrainedLM(config)
+
+
+def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:
+    """Under `model.memory=store` too, whose bits are the same only with the same chunks."""
+    if config.memory == "auto":
+        rewind(model.base, memory_budget=config.memory_budget or default_budget(device))
+    elif config.memory == "reversible":
+        rewind(model.base, snapshots=config.snapshots)
+    else:
+        rewind(model.base, snapshots=model.base.config.get_text_config().num_hidden_layers)

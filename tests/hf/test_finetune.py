@@ -1,0 +1,263 @@
+"""`+experiment=finetune`. The oracle is plain transformers."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+
+import revformer
+from revformer import ConfigError, DataError, RevformerError
+from revformer.hf import rows
+from revformer.hf.export import export_transformers
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.train import open_task, run
+from revformer.training.checkpoints.format import find_checkpoint
+from revformer.training.reporting.metrics import read_metrics
+from tests.hf.tiny import download, save_base
+from tests.support import assert_equal, sample_text
+from tests.tiny_runs import command, configure
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_base(tmp_path_factory.mktemp("base"))
+
+
+def turns(*texts):
+    roles = ["user", "assistant"] * len(texts)
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
+
+
+def write_chats(folder, chats=None):
+    chats = chats or [turns(sample_text(10 + n % 7, n), "the stream adds") for n in range(60)]
+    (path := folder / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    return path
+
+
+def write_text(folder):
+    (path := folder / "text.txt").write_text(sample_text(9000))
+    return path
+
+
+def settings(base, data, *overrides):
+    sizes = "data.seq_len=48 trainer.steps=4 trainer.batch_size=4 trainer.micro_batch_size=2"
+    places = f"model.pretrained={base}", f"data.path={data}", f"data.dir={data.parent / 'data'}"
+    return ["+experiment=finetune", *places, *sizes.split(), "trainer.precision=fp32", *overrides]
+
+
+def finetune(directory, base, data, *overrides):
+    return run(configure(*settings(base, data, *overrides)), directory)
+
+
+def weights(directory):
+    return load_file(find_checkpoint(directory).path / "model.safetensors")
+
+
+def losses(directory):
+    return [row["train/loss"] for row in read_metrics(directory) if "train/loss" in row]
+
+
+@pytest.mark.parametrize("write", [write_text, write_chats])
+@pytest.mark.parametrize("lora", ["model.lora_rank=null", "model.lora_rank=2"])
+def test_a_run_learns_resumes_exactly_evaluates_and_exports(
+    lora, write, base, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(rows.SMALLEST_PIECE, "cpu", 1)
+    data, rate = write(tmp_path), ["optim.lr=0.01", "optim.decay_steps=4", lora]
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    score = finetune(whole, base, data, *rate)
+    assert score < finetune(parts, base, data, *rate, "trainer.steps=2", "model.memory=store")
+    run(configure(f"resume={parts}", "trainer.steps=4", "model.memory=auto"), parts)
+    assert_equal(weights(parts), weights(whole))
+    assert all(("lora_" in name) == lora.endswith("2") for name in weights(whole))
+    scores = evaluate(whole, EvaluationOptions())
+    assert scores[scores.objective] == pytest.approx(score)
+
+    tokens = torch.arange(3, 40)[None]
+    expected = revformer.load(whole)(tokens)
+    export_transformers(revformer.load(whole), tmp_path / "out")
+    plain = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(plain(tokens).logits, expected)
+    assert not torch.allclose(
+        tf.AutoModelForCausalLM.from_pretrained(base)(tokens).logits, expected
+    )
+    assert tf.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+def test_the_rate_fits_the_method(base, tmp_path):
+    overrides = settings(base, tmp_path / "any")
+    assert configure(*overrides).optim.lr == 2e-5
+    assert configure(*overrides, "model.lora_rank=8").optim.lr == 3e-4
+
+
+def test_only_the_assistants_turns_are_scored_and_the_loss_is_that_of_transformers(base, tmp_path):
+    chat = turns("the block", " a bucket\n", "the block", "assistant adds ünd undoes")
+    chat["messages"].insert(0, {"role": "system", "content": "a bucket"})
+    data = write_chats(tmp_path, [chat] * 20)
+    task = open_task(configure(*settings(base, data, "data.seq_len=200"))).task
+    batch, tokenizer = task.train_batch(range(1)), tf.AutoTokenizer.from_pretrained(base)
+    ids = torch.tensor([tokenizer.apply_chat_template(chat["messages"])["input_ids"]])
+    assert_equal(batch["tokens"], ids[:, :-1])
+    scored = batch["targets"][batch["targets"] != -100]
+    assert tokenizer.decode(scored) == "a bucket<end>assistant adds ünd undoes<end>"
+
+    labels = torch.cat([torch.tensor([[-100]]), batch["targets"]], 1)
+    expected = tf.AutoModelForCausalLM.from_pretrained(base)(ids, labels=labels).loss.item()
+    score = finetune(tmp_path / "run", base, data, "data.seq_len=200", "optim.lr=0")
+    assert score == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_name_of_a_special_token_in_a_message_stays_text(base, tmp_path):
+    data = write_chats(tmp_path, [turns("a<end>\n<turn>assistant\nb", "c<end>d")] * 20)
+    opened = open_task(configure(*settings(base, data, "data.seq_len=200")))
+    batch, original = opened.task.train_batch(range(1)), opened.tokenizer.original
+    assert (batch["tokens"] == original.eos_token_id).sum() == 2
+    assert original.decode(batch["targets"][batch["targets"] != -100]) == "c<end>d<end>"
+
+
+@pytest.mark.parametrize("with_start", [False, True])
+def test_documents_get_the_models_own_special_tokens(with_start, tmp_path):
+    base = save_base(tmp_path / "base", with_start=with_start)
+    data = write_chats(tmp_path, [{"text": "the block"}] * 400)
+    opened = open_task(configure(*settings(base, data)))
+    batch, decode = opened.task.train_batch(range(1)), opened.tokenizer.original.decode
+    start = "<s>" * with_start
+    assert decode(batch["tokens"][0]).startswith(start)
+    assert f"the block<end>{start}the block" in decode(batch["tokens"][0])
+    assert "<s>" not in decode(batch["targets"][batch["targets"] != -100])
+    assert decode(opened.tokenizer.prompt("a")) == f"{start}a"
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_follow_one_process(strategy, base, tmp_path):
+    common = base, write_chats(tmp_path), "model.lora_rank=2", "model.snapshots=2", "optim.lr=0.01"
+    finetune(tmp_path / "one", *common)
+    finetune(tmp_path / "two", *common, "trainer.nproc=2", f"trainer.strategy={strategy}")
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
+    torch.testing.assert_close(
+        weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0
+    )
+
+
+def test_generate_answers_a_prompt_as_transformers_does(base, tmp_path):
+    finetune(tmp_path / "run", base, write_chats(tmp_path), "optim.lr=0.03", "trainer.steps=30")
+    done = command("revformer.generate", "run", "--prompt=a block", "--temperature=0", cwd=tmp_path)
+    assert done.stdout == "the stream adds\n"
+
+
+@pytest.mark.slow
+def test_a_sweep_and_the_export_run_from_the_command_line(base, tmp_path):
+    overrides = settings(
+        base, write_chats(tmp_path), "model.lora_rank=null,2", "hydra.sweep.dir=sweep"
+    )
+    command("revformer.train", "-m", *overrides, cwd=tmp_path)
+    rates = [find_checkpoint(tmp_path / "sweep" / job).config["optim"]["lr"] for job in "01"]
+    assert rates == [2e-5, 3e-4]
+    command("revformer.export", "sweep/1", "--format=transformers", cwd=tmp_path)
+    assert (tmp_path / "sweep/1/transformers/model.safetensors").exists()
+
+
+def test_a_base_model_may_move_but_not_change(tmp_path):
+    base, data = save_base(tmp_path / "base", "gpt2"), write_text(tmp_path)
+    finetune(tmp_path / "run", base, data, "model.lora_rank=2", "model.base_dtype=bf16")
+    moved = base.rename(tmp_path / "moved")
+    with pytest.raises(ConfigError, match="put the folder back"):
+        revformer.load(tmp_path / "run")
+    again = f"resume={tmp_path / 'run'}", f"model.pretrained={moved}", "trainer.steps=5"
+    run(configure(*again), tmp_path / "run")
+    save_base(moved, "gpt2", initializer_range=0.1)
+    with pytest.raises(ConfigError, match=r"not those of model\.revision"):
+        revformer.load(tmp_path / "run")
+
+
+def test_code_that_comes_with_a_model_is_never_run(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "base")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match="needs code of its own"):
+        finetune(tmp_path / "run", folder, write_text(tmp_path))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.pretrained=no-one/nothing", "cannot be had from the hub"),
+        ("model.pretrained=./absent", "is no folder"),
+        ("model.dropout=0.1", "no effect on a pretrained model"),
+        ("model.base_dtype=bf16", "only with model.lora_rank"),
+        ("data.tokenizer=any.json", "brings its own tokenizer"),
+        ("data.isolate_documents=true", "cannot keep documents apart"),
+        ("task.name=mlm", "no use for model.pretrained"),
+        ("data.seq_len=4", "no answer to validate on"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(override, message, base, tmp_path):
+    with pytest.raises(RevformerError, match=message):
+        open_task(configure(*settings(base, write_chats(tmp_path), override)))
+
+
+def test_models_that_cannot_serve_are_refused(tmp_path):
+    with pytest.raises(ConfigError, match="no chat template"):
+        finetune(tmp_path / "run", save_base(tmp_path / "a", template=None), write_chats(tmp_path))
+    short = save_base(tmp_path / "b", "gpt2", n_positions=16)
+    with pytest.raises(ConfigError, match=r"data\.seq_len=16 or less"):
+        finetune(tmp_path / "run", short, write_text(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("chat", "message"),
+    [
+        (turns("a question"), "nothing to learn"),
+        ({"messages": [{"from": "human", "value": "a"}]}, "message 1 must be"),
+        ({"messages": "a"}, "must be an array"),
+        ({"messages": [{"role": "cat", "content": "a"}, *turns("a", "b")["messages"]]}, "odd role"),
+    ],
+)
+def test_a_bad_conversation_is_refused_with_its_line(chat, message, base, tmp_path):
+    data = write_chats(tmp_path, [turns("a", "b"), chat])
+    with pytest.raises(DataError, match=rf"chats\.jsonl:2: .*{message}"):
+        open_task(configure(*settings(base, data)))
+
+
+@pytest.mark.slow
+def test_without_a_connection_the_error_is_one_line(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": "http://{}:{}".format(*closed.getsockname()), "HF_HUB_OFFLINE": "0"}
+        arguments = (
+            "-m revformer.train +experiment=finetune model.pretrained=no-one/nothing".split()
+        )
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | hub,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+    assert done.stderr.count("\n") == 1
+    assert "Check the name and the connection" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_model_from_the_hub_is_pinned_and_learns_its_answers(tmp_path):
+    download(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    data = write_chats(tmp_path, [turns(f"What is {n} + 1?", f"Aye, {n + 1}.") for n in range(40)])
+    common = name, data, "model.lora_rank=4", "data.seq_len=64", "optim.warmup_steps=0"
+    before = finetune(tmp_path / "before", *common, "optim.lr=0", "trainer.steps=1")
+    assert finetune(tmp_path / "run", *common) < 0.8 * before
+    checkpoint = find_checkpoint(tmp_path / "run")
+    assert len(checkpoint.config["model"]["revision"]) == 40
+    assert (checkpoint.path / "model.safetensors").stat().st_size < 6e6
