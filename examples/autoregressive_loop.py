@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from revformer import ReversibleBlock, ReversibleSequence, unused_parameters
+from revformer import ReversibleBlock, ReversibleSequence, rewind, unused_parameters
 
 
 class Cell(nn.Module):
@@ -20,22 +20,42 @@ class Cell(nn.Module):
         return self.layers(state + control) / 4
 
 
+class Lstm(nn.Module):
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dropout, self.cell = nn.Dropout(0.1), nn.LSTMCell(dim, dim)
+
+    def forward(self, control: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return self.cell(self.dropout(control), state)
+
+
 class Rollout(nn.Module):
-    """A stack that holds one block many times is a loop with two streams as its state."""
+    """A stack that holds one block many times is a loop with two streams as its state.
+
+    A cell without an inverse, such as an LSTM's, is rewound from a few snapshots instead.
+    """
 
     def __init__(self, loop: str, iterations: int = 12, dim: int = 16) -> None:
         super().__init__()
-        self.loop, self.block = loop, ReversibleBlock(Cell(dim), Cell(dim))
-        self.stack = ReversibleSequence([self.block] * iterations)
+        self.loop = loop
+        if loop == "reversible":
+            self.stack = ReversibleSequence([ReversibleBlock(Cell(dim), Cell(dim))] * iterations)
+        else:
+            self.cell = Lstm(dim)
+        if loop == "rewind":
+            rewind(self.cell, snapshots=3)
         self.value_head = nn.Linear(dim, 1)  # of no use to this loss
 
     def forward(self, start: Tensor, controls: Tensor) -> Tensor:
         if self.loop == "reversible":
             return self.stack(start, [{"control": control} for control in controls])
         state = start, start
-        for control in controls:  # keeps the state of every iteration
-            state = checkpoint(self.block, *state, {"control": control}, use_reentrant=False)
-        return (state[0] + state[1]) / 2
+        for control in controls:
+            if self.loop == "rewind":
+                state = self.cell(control, state)
+            else:  # keeps the state of every iteration
+                state = checkpoint(self.cell, control, state, use_reentrant=False)
+        return state[0]
 
 
 def make_model(loop: str = "reversible") -> nn.Module:
@@ -77,5 +97,7 @@ def train(loop: str, wrapper: str) -> nn.Module:
 
 if __name__ == "__main__":
     main(
-        train, loop=["reversible", "checkpoint"], wrapper=["ddp", "static_graph", "fabric", "fsdp"]
+        train,
+        loop=["reversible", "rewind", "checkpoint"],
+        wrapper=["ddp", "static_graph", "fabric", "fsdp"],
     )

@@ -1,7 +1,7 @@
 """Train one small model under each wrapper, in each situation, on two real ranks.
 
-Every cell has dropout and two micro-batches a rank. All run under bf16 autocast, except the one
-whose weights are bf16 themselves. A cell's result is the weights after each SGD step.
+Every cell has dropout and two micro-batches a rank. All run under bf16 autocast, except Llama and
+the one whose weights are bf16 themselves. A cell's result is the weights after each SGD step.
 """
 
 import logging
@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from contextlib import contextmanager, nullcontext
+from itertools import count
 from unittest import mock
 
 import torch
@@ -16,15 +17,20 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from revformer import ReversibleBlock, ReversibleSequence
+from revformer import ReversibleBlock, ReversibleSequence, rewind
 from revformer.kernels.stream import cpu as stream_kernel
 from revformer.models.convolution import ShortConvolution
 from revformer.models.layers import LayerNorm
 from revformer.reversible.replay import recipes
+from revformer.reversible.replay.saved import storing
+from revformer.reversible.rewind.chain import rewound_layers
 from tests import support
 from tests.support import make_stack, set_memory
 
 CASES = ["plain", "tied", "called twice", "shared context", "frozen input", "half weights"]
+CASES += ["rewound", "rewound loop"]
+LLAMA = "rewound Llama"  # apart, since transformers is slow to import
+SNAPSHOTS = {"store": None, "reversible": 2, "auto": None, "checkpoint": 99}
 STEPS, RANKS, ACCUMULATE, LR = 3, 2, 2, 0.5
 
 
@@ -57,6 +63,62 @@ class Model(nn.Module):
             x = self.stack(x, context)
             x = self.stack(x) if self.case == "called twice" else x
             return nn.functional.cross_entropy(self.head(x).float().mT, tokens.roll(1, 1))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp, self.gate = Mlp(), nn.Parameter(torch.full((8,), 0.5))
+
+    def forward(self, x):
+        return x + self.gate * self.mlp(x)
+
+
+class Rewound(nn.Module):
+    """In place of the memory modes, it has numbers of snapshots."""
+
+    def __init__(self, case, memory):
+        super().__init__()
+        torch.manual_seed(0)
+        self.case, self.is_stored = case, memory == "store"
+        if case == LLAMA:
+            from revformer.hf import rows
+            from tests.hf.tiny import build
+
+            rows.SMALLEST_PIECE["cpu"] = 1
+            self.llama = build("llama")
+        else:
+            self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
+            layers = [Residual()] * 5 if "loop" in case else [Residual() for _ in range(5)]
+            self.layers = nn.ModuleList(layers)
+        rewind(self, snapshots=SNAPSHOTS[memory])
+
+    def forward(self, tokens):
+        # Some wrappers leave Llama's MLPs whole, which only fp32 can compare with one process.
+        with (
+            torch.autocast("cpu", enabled=self.case != LLAMA),
+            storing() if self.is_stored else nullcontext(),
+        ):
+            if self.case == LLAMA:
+                return self.llama(tokens, labels=tokens).loss
+            x = self.embedding(tokens)
+            for layer in self.layers:
+                x = layer(x)
+            return nn.functional.cross_entropy(self.head(x).float().mT, tokens.roll(1, 1))
+
+
+def build(case, memory):
+    return (Rewound if "rewound" in case else Model)(case, memory)
+
+
+def is_block(module):
+    return isinstance(module, ReversibleBlock) or any(
+        layer.module is module for layer in rewound_layers(module)
+    )
+
+
+def is_sublayer(module):
+    return isinstance(module, Mlp) or type(module).__name__ in ("LlamaAttention", "LlamaMLP")
 
 
 def loss_of(model, step, rank, micro):
@@ -113,12 +175,12 @@ def ddp(**options):
     return train
 
 
-def fsdp(unit, mixed=False):
+def fsdp(is_unit, mixed=False):
     def train(model):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         policy = MixedPrecisionPolicy(*[torch.bfloat16, torch.float32] * mixed)
-        units = [m for m in model.modules() if isinstance(m, unit)]
+        units = [*filter(is_unit, model.modules())]
         for module in *units, model:
             fully_shard(module, mp_policy=policy)
         return loop(model, model, sgd(model))
@@ -134,10 +196,11 @@ def fsdp1(model):
             return snapshot(model)
 
     options = {"use_orig_params": True, "device_id": torch.device("cpu")}
-    for stack in filter(None, [model.stack, model.encoder]):
+    for stack in [m for m in model.modules() if isinstance(m, nn.ModuleList)]:
         # By hand, since its auto_wrap_policy would wrap only the first use of a tied block.
         units = {block: Fsdp(block, **options) for block in dict.fromkeys(stack)}
-        stack.blocks = nn.ModuleList(units[block] for block in stack)
+        for index, block in enumerate([*stack]):
+            stack[index] = units[block]
     wrapped = Fsdp(model, **options)
     return loop(model, wrapped, sgd(wrapped), snapshot=gathered)
 
@@ -145,7 +208,7 @@ def fsdp1(model):
 def compile_sublayers(model):
     torch.compiler.reset()
     for module in model.modules():
-        if isinstance(module, Mlp):
+        if is_sublayer(module):
             module.compile()
     return model
 
@@ -204,6 +267,31 @@ def accelerate(model):
     )
 
 
+def transformers_trainer(model):
+    import transformers
+
+    history, numbers = [snapshot(model)], count()
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, wrapped, inputs, num_items_in_batch=None):
+            assert isinstance(wrapped, DistributedDataParallel)
+            step, micro = divmod(next(numbers), ACCUMULATE)
+            return loss_of(wrapped, step, dist.get_rank(), micro)
+
+    class Note(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            history.append(snapshot(model))
+
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=STEPS, gradient_accumulation_steps=ACCUMULATE, max_grad_norm=0,
+        per_device_train_batch_size=1, lr_scheduler_type="constant", save_strategy="no",
+        use_cpu=True, report_to=[], disable_tqdm=True, remove_unused_columns=False,
+    )  # fmt: skip
+    data = [{"unused": 0}] * (STEPS * ACCUMULATE * RANKS)
+    Trainer(model, arguments, None, data, callbacks=[Note], optimizers=(sgd(model), None)).train()
+    return history
+
+
 def zero(stage):
     def train(model):
         import deepspeed
@@ -243,14 +331,15 @@ NATIVE = {
     "DDP find_unused_parameters": ddp(find_unused_parameters=True),
     "DDP static_graph": ddp(static_graph=True),
     "DDP gradient_as_bucket_view": ddp(gradient_as_bucket_view=True),
-    "FSDP2 on blocks": fsdp(ReversibleBlock),
-    "FSDP2 on sublayers": fsdp(Mlp),
-    "FSDP2 mixed precision": fsdp(ReversibleBlock, mixed=True),
+    "FSDP2 on blocks": fsdp(is_block),
+    "FSDP2 on sublayers": fsdp(is_sublayer),
+    "FSDP2 mixed precision": fsdp(is_block, mixed=True),
 }
 THIRD_PARTY = {  # and others that are slow to start
     "Lightning Trainer": lightning_trainer,
     "Fabric": fabric,
     "Accelerate": accelerate,
+    "transformers Trainer": transformers_trainer,
     "DeepSpeed ZeRO 1": zero(1),
     "DeepSpeed ZeRO 2": zero(2),
     "DeepSpeed ZeRO 3": zero(3),
@@ -282,20 +371,20 @@ def spy(owner, name, used):
     return mock.patch.object(owner, name, lambda *args: used.add(name) or function(*args))
 
 
-def run_cells(wrappers):
+def run_cells(wrappers, cases):
     """On each rank. Returns {(wrapper, case): {memory mode or "alone": weights}}."""
     # So that this small model takes the paths of a large one.
     recipes.SMALLEST["cpu"] = 1
     results = {}
     with as_under_torchrun():
         for wrapper in wrappers:
-            for case in CASES:
+            for case in cases:
                 cell = results[wrapper, case] = {}
                 with spy(stream_kernel, "add", used := set()), spy(recipes._Recipe, "get", used):
                     for memory in "store", *modes(wrapper, case):
-                        cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](Model(case, memory))
-                assert used == {"add", "get"}
-                alone = Model(case, "store")
+                        cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](build(case, memory))
+                assert "rewound" in case or used == {"add", "get"}
+                alone = build(case, "store")
                 cell["alone"] = one_process(
                     compile_sublayers(alone) if "compile" in wrapper else alone
                 )

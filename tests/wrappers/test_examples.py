@@ -10,6 +10,7 @@ from importlib import import_module
 import pytest
 import torch
 
+from revformer import undo_rewind
 from revformer.training.distributed.launch import launch
 from tests.support import set_memory
 from tests.tiny_runs import ROOT, command
@@ -18,7 +19,7 @@ from tests.wrappers.matrix import as_under_torchrun, snapshot
 NATIVE = (
     *(
         ("autoregressive_loop", loop, wrapper)
-        for loop in ("reversible", "checkpoint")
+        for loop in ("reversible", "rewind")
         for wrapper in ("ddp", "static_graph", "fsdp")
     ),
     *(
@@ -34,7 +35,8 @@ THIRD_PARTY = (
     ("lightning_performer", "no"),
     ("lightning_performer", "yes"),
     ("autoregressive_loop", "reversible", "fabric"),
-    ("autoregressive_loop", "checkpoint", "fabric"),
+    ("autoregressive_loop", "rewind", "fabric"),
+    *(("autoregressive_loop", "checkpoint", w) for w in ("ddp", "static_graph", "fsdp", "fabric")),
     *(("tied_reformer", "deepspeed", precision) for precision in ("fp32", "autocast", "half")),
 )
 SLOW = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -75,10 +77,12 @@ def test_an_example_follows_one_process_with_stored_activations(variant):
     got = results(NATIVE if variant in NATIVE else THIRD_PARTY)[variant]
     name, *options = variant
     module = example(name)
-    model = module.make_model(
-        *{"tied_reformer": options[1:], "dual_encoder": options}.get(name, [])
-    )
-    set_memory(model, "store")
+    own = {
+        "tied_reformer": options[1:],
+        "dual_encoder": options,
+        "autoregressive_loop": options[:1],
+    }
+    model = undo_rewind(set_memory(module.make_model(*own.get(name, [])), "store"))
     start = snapshot(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.5 if name == "tied_reformer" else 0.1)
     for step in range(module.STEPS):

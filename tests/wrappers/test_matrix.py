@@ -4,12 +4,12 @@ import pytest
 
 from revformer.training.distributed.launch import launch
 from tests.support import assert_equal
-from tests.wrappers.matrix import CASES, NATIVE, STEPS, THIRD_PARTY, modes, run_cells
+from tests.wrappers.matrix import CASES, LLAMA, NATIVE, STEPS, THIRD_PARTY, modes, run_cells
 
 # The wrappers of a group share one start of the processes.
 GROUPS = [
     tuple(NATIVE),
-    ("Lightning Trainer", "Fabric", "Accelerate"),
+    ("Lightning Trainer", "Fabric", "Accelerate", "transformers Trainer"),
     ("DeepSpeed ZeRO 1", "DeepSpeed ZeRO 2"),
     ("DeepSpeed ZeRO 3",),
     ("FSDP1",),
@@ -19,14 +19,16 @@ SLOW = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @cache
-def results(group):
-    return launch(partial(run_cells, group), 2)
+def results(group, with_llama):
+    return launch(partial(run_cells, group, [LLAMA] if with_llama else CASES), 2)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, pytest.param(LLAMA, marks=SLOW)])
 @pytest.mark.parametrize("wrapper", [*NATIVE, *(pytest.param(w, marks=SLOW) for w in THIRD_PARTY)])
 def test_reversible_equals_stored_under_the_wrapper_and_follows_one_process(wrapper, case):
-    cell = results(next(group for group in GROUPS if wrapper in group))[wrapper, case]
+    cell = results(next(group for group in GROUPS if wrapper in group), case == LLAMA)[
+        wrapper, case
+    ]
     assert len(cell["reversible"]) == 1 + STEPS
     for memory in modes(wrapper, case):
         assert_equal(cell[memory], cell["store"])

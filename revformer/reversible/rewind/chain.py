@@ -7,14 +7,16 @@ assumed of a model, so a loop over one module makes a chain too.
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
+from revformer.reversible.replay.recording import uncached_autocast
 from revformer.reversible.replay.saved import effective_memory
 from revformer.reversible.rewind.calls import Call, Calls, tensors_in
 from revformer.reversible.rewind.forwards import Forward, forwards_of
@@ -51,9 +53,9 @@ class RewoundLayer(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = tensors_in((args, kwargs)) if effective_memory("reversible") != "store" else []
         if not tensors or (self.group.must_store and self.group.must_store(args, kwargs)):
-            return self.inner(*args, **kwargs)
-        # Under FSDP1, only the layer that the backward pass has reached has its weights.
-        chain = None if is_under_fsdp1(self.module) else Chain.ending_in(tensors, self.group)
+            with uncached_autocast() if torch.is_grad_enabled() else nullcontext():
+                return self.inner(*args, **kwargs)
+        chain = Chain.ending_in(tensors, self.group)
         call = Call(f"Layer {self.index} ({type(self.module).__name__})", self.module, self.inner)
         return (chain or Chain(self)).extend(call, args, kwargs, tensors)
 
@@ -116,7 +118,7 @@ class Chain(Calls):
             )
         self._ends = {}
         result = self._run(call, args, kwargs, inputs)
-        for number, y in enumerate(tensors_in(result)):
+        for number, y in enumerate(tensors_in(result) if _can_run_early(call.module) else ()):
             if is_plain(y):
                 self._ends[_identity(y)] = number, weakref.ref(y.untyped_storage())
                 _origins[y.untyped_storage()] = weakref.ref(self)
@@ -171,8 +173,18 @@ def _fills_its_storage(x: Tensor) -> bool:
     return is_plain(x) and x.nbytes == x.untyped_storage().nbytes() and 0 not in x.stride()
 
 
+def _is_under_zero3(parameters: Iterable[Tensor]) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in parameters)
+
+
 def _is_spread(layer: nn.Module) -> bool:
-    return is_under_fsdp(layer) or any(hasattr(p, "ds_id") for p in layer.parameters())  # ZeRO 3
+    return is_under_fsdp(layer) or _is_under_zero3(layer.parameters())
+
+
+def _can_run_early(layer: nn.Module) -> bool:
+    """Before the backward pass reaches it. FSDP1 gathers no weights until then, and ZeRO 3 only
+    those of the layer's submodules."""
+    return not (is_under_fsdp1(layer) or _is_under_zero3(layer.parameters(recurse=False)))
 
 
 @contextmanager
