@@ -1,6 +1,6 @@
 """Train `+experiment=recall` with each kind of attention, and draw accuracy against length.
 
-Started again, it resumes. Every figure is from 16 sequences of 16 pairs.
+Started again, it resumes. A figure is from 64 sequences of 16 pairs, or 16 above 65,536 tokens.
 """
 
 import argparse
@@ -16,17 +16,23 @@ from revformer.cli.console import run_command, table
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 
 LENGTHS = [256 << 2 * n for n in range(7)]
-# For each preset: the length that it trains up to, and the longest that it is evaluated on.
+# For each preset: the length that it trains up to, its steps, and the longest evaluated length.
 PRESETS = {
-    "delta": (16_384, 1 << 20),
-    "reformer": (4096, 1 << 16),
-    "performer": (4096, 1 << 16),
-    "transformer": (4096, 1 << 14),
+    "delta": (65_536, 1200, 1 << 20),
+    "reformer": (4096, 3000, 1 << 16),
+    "performer": (4096, 3000, 1 << 16),
+    "transformer": (4096, 3000, 1 << 14),
 }
 
 
 def train(run: Path) -> None:
-    settings = f"model={run.name}", f"data.seq_len={PRESETS[run.name][0]}", f"hydra.run.dir={run}"
+    length, steps, _ = PRESETS[run.name]
+    settings = (
+        f"model={run.name}",
+        f"data.seq_len={length}",
+        f"trainer.steps={steps}",
+        f"hydra.run.dir={run}",
+    )
     command = [sys.executable, "-m", "revformer.train", "+experiment=recall", *settings]
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
@@ -35,9 +41,9 @@ def report(runs: list[Path], output: Path) -> None:
     figure, rows = Figure(figsize=(6.5, 3.8), layout="constrained"), []
     axes = figure.subplots()
     for run in runs:
-        lengths = [length for length in LENGTHS if length <= PRESETS[run.name][1]]
-        scores = (evaluate(run, EvaluationOptions(seq_len=n, tokens=256)) for n in lengths)
-        percent = [100 * score["accuracy"] for score in scores]
+        lengths = [length for length in LENGTHS if length <= PRESETS[run.name][2]]
+        each = (EvaluationOptions(seq_len=n, tokens=256 if n > 65_536 else 1024) for n in lengths)
+        percent = [100 * evaluate(run, options)["accuracy"] for options in each]
         axes.plot(lengths, percent, marker="o", label=run.name)
         cells = [f"{value:.1f}" for value in percent] + [None] * (len(LENGTHS) - len(lengths))
         rows.append([run.name, PRESETS[run.name][0], *cells])

@@ -2,3 +2,8 @@
 defaults:
   - enwik8_small
   - override /model: delta
+
+model:
+  dropout: 0.1
+trainer:
+  steps: 3600
