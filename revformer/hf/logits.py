@@ -156,7 +156,7 @@ class Logits:
         def losses(rows: Tensor, targets: Tensor) -> Tensor:
             # The head needs many rows to be fast. What follows does not, and has temporaries.
             groups = zip(head(rows).chunk(_GROUPS), targets.chunk(_GROUPS), strict=True)
-            loss = partial(F.cross_entropy, reduction="none", **options)
+            loss: Any = partial(F.cross_entropy, **options | {"reduction": "none"})
             return torch.cat([loss(_apply(changes, logits), part) for logits, part in groups])
 
         count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)

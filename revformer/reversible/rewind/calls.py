@@ -164,7 +164,8 @@ class Calls(ABC):
     @never_compiled
     def _refill(self, index: int) -> None:
         with self._lock, torch.no_grad():
-            is_backward, call = self._repeats.begin(self._end_backward), self._calls[index]
+            end = partial(_end_backward, weakref.ref(self), self._repeats)
+            is_backward, call = self._repeats.begin(end), self._calls[index]
             if call.saved.is_filled:
                 return
             self._empty_slots()
@@ -173,15 +174,18 @@ class Calls(ABC):
             if not is_backward:
                 self._repeats.judge()
 
-    def _end_backward(self) -> None:
-        with self._lock:
-            self._empty_slots()
-            self._repeats.judge()
-
     def _empty_slots(self) -> None:
         if self._filled:
             self._filled.saved.clear()
             self._filled = None
+
+
+def _end_backward(reference: "weakref.ref[Calls]", repeats: Repeats) -> None:
+    """Does not hold the calls, whose inputs are to be freed as soon as their nodes have run."""
+    if calls := reference():
+        with calls._lock:
+            calls._empty_slots()
+    repeats.judge()
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
