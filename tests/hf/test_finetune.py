@@ -136,6 +136,7 @@ def test_documents_get_the_models_own_special_tokens(with_start, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_two_ranks_follow_one_process(strategy, base, tmp_path):
     common = base, write_chats(tmp_path), "model.lora_rank=2", "model.snapshots=2", "optim.lr=0.01"
     finetune(tmp_path / "one", *common)

@@ -6,9 +6,11 @@ from revformer.training.distributed.launch import launch
 from tests.support import assert_equal
 from tests.wrappers.matrix import CASES, LLAMA, NATIVE, STEPS, THIRD_PARTY, modes, run_cells
 
+QUICK = "DDP", "FSDP2 on blocks"
 # The wrappers of a group share one start of the processes.
 GROUPS = [
-    tuple(NATIVE),
+    QUICK,
+    tuple(name for name in NATIVE if name not in QUICK),
     ("Lightning Trainer", "Fabric", "Accelerate", "transformers Trainer"),
     ("DeepSpeed ZeRO 1", "DeepSpeed ZeRO 2"),
     ("DeepSpeed ZeRO 3",),
@@ -24,7 +26,9 @@ def results(group, with_llama):
 
 
 @pytest.mark.parametrize("case", [*CASES, pytest.param(LLAMA, marks=SLOW)])
-@pytest.mark.parametrize("wrapper", [*NATIVE, *(pytest.param(w, marks=SLOW) for w in THIRD_PARTY)])
+@pytest.mark.parametrize(
+    "wrapper", [pytest.param(w, marks=[] if w in QUICK else SLOW) for w in NATIVE | THIRD_PARTY]
+)
 def test_reversible_equals_stored_under_the_wrapper_and_follows_one_process(wrapper, case):
     cell = results(next(group for group in GROUPS if wrapper in group), case == LLAMA)[
         wrapper, case
