@@ -31,9 +31,13 @@ class Rules:
     resume: OnResume | None = None  # by default, as its section says
     is_text: bool = False  # free text, which the command line need not quote
     is_path: bool = False  # of data: text too, saved as absolute, and always known to `resume`
+    may_be_on_hub: bool = False  # a path that, if nothing is there, may be a name on the hub
     of_task: bool = False  # `init_from` inherits all of a model's keys, but these only in its task
     of_pretrained: bool = False  # one of the few `model.*` keys that apply to a pretrained model
     is_recent: bool = False  # newer than sweep job format 1, whose digest skips it at its default
+    if_absent: Any = (
+        None  # in checkpoints from before this key, where the default would not be true
+    )
 
     def check(self, key: str, value: Any) -> None:
         if self.least is not None:

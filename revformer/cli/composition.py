@@ -48,7 +48,7 @@ def _resumed_keys(choices: list[str]) -> set[str]:
     return (
         keys
         | {key for key in RULES if RULES[key].is_path}
-        | {"seed", "model.vocab_size", "model.revision"}
+        | {"seed", "model.vocab_size", "model.revision", "data.reader_version"}
     )
 
 

@@ -2,14 +2,15 @@
 
 import argparse
 import errno
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from revformer.data.config import FORMATS
 from revformer.errors import RevformerError
 from revformer.training.distributed.launch import exit_now, show_warnings
 from revformer.training.distributed.world import is_launched
+from revformer.training.reporting.metrics import printable
 
 _BAD_PLACE = errno.ENAMETOOLONG, errno.EROFS, errno.EACCES, errno.ELOOP, errno.ENOSPC
 
@@ -20,12 +21,12 @@ def run_command(command: Callable[[], Any]) -> None:
     try:
         command()
     except RevformerError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         status = 1
     except SystemExit as stop:
         status = stop.code or 0
         if isinstance(status, str):
-            print(status, file=sys.stderr)
+            print(printable(status), file=sys.stderr)
             status = 1
     except KeyboardInterrupt:
         status = 130
@@ -55,8 +56,20 @@ def add_import_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def is_first_rank() -> bool:
-    return not is_launched() or os.environ.get("RANK", "0") == "0"
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add("--seq-len", type=int, metavar="N", help="another length than in training")
+    add("--batch-size", type=int, metavar="N", help="sequences in a forward pass")
+    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], help="as in training by default")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--nproc", type=int, default=1, metavar="N", help="local processes")
+
+
+def add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=FORMATS, help="of --data, if it is not recognised")
+    parser.add_argument("--text-field", metavar="NAME", help="of the records in --data")
+    parser.add_argument("--encoding", metavar="NAME", help="of the text in --data")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:

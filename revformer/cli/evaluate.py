@@ -7,11 +7,19 @@ import math
 from pathlib import Path
 from typing import Any
 
-from revformer.cli.console import add_import_flag, cell, is_first_rank, run_command, table
+from revformer.cli.console import (
+    add_import_flag,
+    add_model_flags,
+    add_reading_flags,
+    cell,
+    run_command,
+    table,
+)
 from revformer.cli.figures import new_figure, save_figure
 from revformer.errors import ConfigError, RevformerError
 from revformer.runs.evaluate import EvaluationOptions, Scores, evaluate, evaluate_contexts
 from revformer.runs.sweep import runs_in
+from revformer.training.distributed.world import is_first_rank
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +28,10 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m revformer.evaluate", description=__doc__)
     add = parser.add_argument
     add("path", type=Path, metavar="DIR", help="a checkpoint, a run or a sweep")
-    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
     add("--split", choices=["val", "test", "train", "all"], help="val; for other data, all")
     add("--data", metavar="PATH", help="other data, or the new place of the training corpus")
-    add("--text-field", metavar="NAME", help="of the JSON Lines in --data")
-    add("--encoding", metavar="NAME", help="of the text in --data")
+    add_reading_flags(parser)
     add("--tokens", type=int, metavar="N", help="score only N tokens, as trainer.eval_tokens does")
-    add("--seq-len", type=int, metavar="N", help="another length than in training")
     add(
         "--context",
         dest="contexts",
@@ -39,10 +44,7 @@ def main() -> None:
     add("--plot", type=Path, metavar="FILE", help="draw the loss by position, or by --context")
     add("--stride", type=int, metavar="N", help="slide the window by N tokens, for more context")
     add("--n-hashes", type=int, metavar="N", help="another number of LSH rounds")
-    add("--batch-size", type=int, metavar="N", help="sequences in a forward pass")
-    add("--precision", choices=["auto", "fp32", "bf16", "fp16"], help="as in training by default")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    add("--nproc", type=int, default=1, metavar="N", help="local processes")
+    add_model_flags(parser)
     add_import_flag(parser)
     add("--json", action="store_true", help="print one JSON object")
     flags = vars(parser.parse_args())

@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from revformer.cli.composition import to_run_config
-from revformer.cli.console import is_first_rank, run_command, table
+from revformer.cli.console import run_command, table
 from revformer.cli.overrides import key_of, prepare_arguments
 from revformer.errors import ConfigError, RevformerError
 from revformer.runs.config import RunConfig
@@ -31,7 +31,7 @@ from revformer.runs.dry_run import estimate
 from revformer.runs.sweep import job_labels, list_jobs, run_job
 from revformer.runs.train import run
 from revformer.training.checkpoints.format import is_checkpoint
-from revformer.training.distributed.world import World, is_launched
+from revformer.training.distributed.world import World, is_first_rank, is_launched
 
 _PACKAGE = Path(__file__).parent.parent
 CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())

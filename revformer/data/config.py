@@ -1,9 +1,11 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, require_choice
 from revformer.settings import Rules, Section, setting
 
 _PLACE = Rules(is_path=True, resume="free")  # data may move, since the fingerprint guards it
+FORMATS = "auto", "text", "jsonl", "csv", "parquet", "arrow", "fasta", "tokens", "bytes"
+_ID_TYPES = "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"
 
 
 @dataclass
@@ -16,10 +18,10 @@ class DataConfig(Section):
     path: str | None = setting(None, _PLACE)
     val_path: str | None = setting(None, _PLACE)
     split: list[float] = setting([90.0, 5.0, 5.0])
-    format: str = setting("auto", Rules(choices=("auto", "text", "jsonl", "bytes")))
+    format: str = setting("auto", Rules(choices=FORMATS))
     encoding: str | None = None
     text_field: str = setting("text", Rules(is_text=True))
-    tokenizer: str | None = setting(None, _PLACE)
+    tokenizer: str | None = setting(None, replace(_PLACE, may_be_on_hub=True))
     seq_len: int = setting(1024, Rules(least=1, most=2**30))
     url: str | None = setting(None, Rules(is_text=True, resume="free"))
     checksum: str | None = setting(None, Rules(resume="free"))
@@ -27,6 +29,12 @@ class DataConfig(Section):
     start_len: int | None = setting(None, Rules(least=1, is_recent=True))
     growth_steps: int | None = setting(None, Rules(least=1, is_recent=True))
     isolate_documents: bool = setting(False, Rules(is_recent=True))
+    split_seed: int | None = setting(None, Rules(is_recent=True))
+    separator: str | None = setting(None, Rules(is_text=True, is_recent=True))
+    token_dtype: str | None = setting(None, Rules(is_recent=True))
+    reader_version: int = setting(
+        2, Rules(least=1, most=2, resume="free", is_recent=True, if_absent=1)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +50,10 @@ class DataConfig(Section):
                 raise ConfigError(
                     f"data.encoding={self.encoding} is unknown; use a name such as utf-8 or cp1252."
                 ) from None
+        if self.token_dtype is not None:
+            require_choice(_ID_TYPES, **{"data.token_dtype": self.token_dtype})
+        if self.split_seed is not None and self.val_path:
+            raise ConfigError("With data.val_path nothing is split; unset data.split_seed.")
         if self.tokenizer == "bytes":
             self.tokenizer = None
         if self.start_len and self.seq_len % self.start_len:

@@ -5,6 +5,8 @@ import hashlib
 import itertools
 import logging
 import re
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,41 +15,101 @@ import numpy as np
 from revformer.data.built_in import GENERATED, generated_corpus, standard_library
 from revformer.data.config import DataConfig
 from revformer.data.download import named_corpus
-from revformer.data.files import find_files, plain_name
-from revformer.data.records import Reading
-from revformer.data.store import TokenStore, open_store
+from revformer.data.files import find_files
+from revformer.data.formats.base import Reading
+from revformer.data.id_store import IdStore, id_files
+from revformer.data.members import plain_name
+from revformer.data.store import TokenStore, open_store, shuffled_store
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 _BENCHMARK = re.compile(r"(enwik\d|text8)(\.txt)?")
+_WITH_FIELDS = {"jsonl", "csv", "parquet", "arrow"}
+
+Store = TokenStore | IdStore
+
+
+def check_options(formats: set[str], label: str, given: dict[str, str]) -> None:
+    """Refuse an option that none of the formats has a use for. `given` has the flag of each."""
+    takers = {
+        "text_field": _WITH_FIELDS | {"fasta"},
+        "encoding": {"text", "jsonl", "csv", "fasta"},
+        "token_dtype": {"tokens"},
+    }
+    for name, flag in given.items():
+        if not formats & takers[name]:
+            raise DataError(
+                f"{label} is read as {' and '.join(sorted(formats))}, to which {flag} does not "
+                "apply; leave that out, or name the right format."
+            )
 
 
 @dataclass(frozen=True)
 class Split:
     """A run of tokens, which is also a run of whole records if the store has any."""
 
-    store: TokenStore
+    store: Store
     tokens: range
     records: range
 
     @classmethod
-    def whole(cls, store: TokenStore) -> "Split":
-        return cls(store, range(1, len(store.tokens)), range(store.n_records))
+    def whole(cls, store: Store) -> "Split":
+        return cls(store, range(1, len(store)), range(store.n_records))
+
+    @property
+    def record_store(self) -> TokenStore:
+        assert isinstance(self.store, TokenStore)
+        return self.store
+
+    def labels(self) -> Counter[str]:
+        store, counts = self.record_store, Counter[str]()
+        for start in self.records[:: 1 << 20]:
+            part = store.labels[start : min(start + (1 << 20), self.records.stop)]
+            counts.update(dict(zip(store.label_names, np.bincount(part).tolist(), strict=False)))
+        return +counts
 
     def document(self, record: int, field: int = 0) -> np.ndarray:
         """The tokens of one field of this split's record, without the separator."""
-        number = self.records[record] * self.store.n_fields + field
-        start, stop = map(self.store.document_start, (number, number + 1))
-        return self.store.tokens[start : stop - 1].astype(np.int64)
+        store = self.record_store
+        number = self.records[record] * store.n_fields + field
+        start, stop = map(store.document_start, (number, number + 1))
+        return store.tokens[start : stop - 1].astype(np.int64)
 
 
 @dataclass(frozen=True)
 class Corpus:
     label: str  # for messages
-    store: TokenStore
+    store: Store
     splits: dict[str, Split]  # train, val, test and all
+    reading: Reading
+    tokenizer: Tokenizer
+
+    @property
+    def formats(self) -> set[str]:
+        return {name for split in self.splits.values() for name in split.store.formats}
+
+    def describe(self) -> str:
+        """What was read, in one line."""
+        parts = [" and ".join(sorted(self.formats))]
+        if self.formats & _WITH_FIELDS:
+            names = ", ".join(f'"{name}"' for name in self.reading.names)
+            parts.append(f"field{'s' * (len(self.reading.names) > 1)} {names}")
+        splits = [self.splits[name] for name in ("train", "val", "test")]
+        for noun, sizes in (
+            ("documents", [len(split.records) for split in splits]),
+            ("tokens", [len(split.tokens) for split in splits]),
+        ):
+            shares = "/".join(f"{size:,}" for size in sizes)
+            parts.append(f"{sum(sizes):,} {noun} ({shares})" if sum(sizes) else "1 document")
+        if self.reading.label_field is not None:
+            counts = sum((split.labels() for split in splits), Counter[str]())
+            shown = [f"{name[:60]!r} {count:,}" for name, count in sorted(counts.items())[:50]]
+            parts.append(
+                f"{len(counts)} classes: {', '.join(shown + ['...'] * (len(counts) > 50))}"
+            )
+        return f"Read {self.label}: {', '.join(parts)}"
 
     @property
     def has_documents(self) -> bool:
@@ -83,19 +145,61 @@ class Corpus:
         return self.splits[name]
 
 
-def open_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading | None = None) -> Corpus:
-    """`reading` names the fields of a task's records; by default there is one, of text."""
-    reading = reading or Reading(fields=(config.text_field,))
-    reading = replace(reading, format=config.format, encoding=config.encoding)
+def open_corpus(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    reading: Reading | None = None,
+    for_ids: Callable[[int], Tokenizer] | None = None,
+) -> Corpus:
+    """Prepare the stores that `config` names, if need be, and divide them.
 
-    def prepare(label: str, files: list[Path]) -> TokenStore:
-        as_published = reading.format == "auto" and _is_benchmark(files, config)
-        how = replace(reading, format="bytes") if as_published else reading
-        store = open_store(files, how, tokenizer, Path(config.dir, ".prepared"))
-        if len(store.tokens) <= 1:
+    Args:
+        reading: Names the fields of a task's records. By default there is one, of text.
+        for_ids: Gives the tokenizer of a corpus of token ids, from the largest among them.
+    """
+    reading, root = reading_of(config, reading), Path(config.dir, ".prepared")
+    sources = _sources(config)
+    stores: list[Store | None] = [
+        IdStore(ids, config.token_dtype, root) if (ids := id_files(files, reading)) else None
+        for _, files in sources
+    ]
+    if found := [store for store in stores if isinstance(store, IdStore)]:
+        tokenizer = for_ids(max(store.largest for store in found)) if for_ids else tokenizer
+    opened = []
+    for (label, files), store in zip(sources, stores, strict=True):
+        if isinstance(store, IdStore):
+            store.check(tokenizer)
+        else:
+            store = open_store(files, as_published(files, config, reading), tokenizer, root)
+        if len(store) <= 1:
             raise DataError(f"{label} is empty; give a corpus that holds some text.")
-        return store
+        opened.append(store)
+    (label, _), (store, *held_out) = sources[0], opened
+    if config.split_seed is not None:
+        if not (isinstance(store, TokenStore) and store.n_records):
+            raise DataError(f"{label} has no records to shuffle; unset data.split_seed.")
+        store = shuffled_store(store, config.split_seed, tokenizer)
+    splits = _divide(store, [1, 0, 0] if held_out else [*config.split, 0][:3])
+    if held_out:
+        splits["val"] = Split.whole(held_out[0])
+    return Corpus(label, store, splits | {"all": Split.whole(store)}, reading, tokenizer)
 
+
+def reading_of(config: DataConfig, reading: Reading | None = None) -> Reading:
+    reading = reading or Reading(fields=(config.text_field,))
+    return replace(
+        reading, format=config.format, encoding=config.encoding, version=config.reader_version
+    )
+
+
+def as_published(files: list[Path], config: DataConfig, reading: Reading) -> Reading:
+    """Benchmarks are read byte for byte."""
+    is_raw = reading.format == "auto" and _is_benchmark(files, config)
+    return replace(reading, format="bytes") if is_raw else reading
+
+
+def _sources(config: DataConfig) -> list[tuple[str, list[Path]]]:
+    """The label and the files of the corpus and, if it is given apart, of validation."""
     if config.path is not None:
         label, files = f"data.path={config.path}", find_files(config.path)
     elif config.name == "stdlib":
@@ -104,15 +208,13 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, reading: Reading | Non
         label, files = config.name, [generated_corpus(config.name, Path(config.dir))]
     else:
         label, files = config.name, [named_corpus(config).absolute()]
-    val_files = None if config.val_path is None else find_files(config.val_path, "data.val_path")
-    held_out = {file.resolve() for file in val_files or []}
+    if config.val_path is None:
+        return [(label, files)]
+    val_files = find_files(config.val_path, "data.val_path")
+    held_out = {file.resolve() for file in val_files}
     if not (files := [file for file in files if file.resolve() not in held_out]):
         raise DataError(f"data.val_path covers all of {label}; leave it out, or name other files.")
-    store = prepare(label, files)
-    splits = _divide(store, [1, 0, 0] if val_files else [*config.split, 0][:3])
-    if val_files:
-        splits["val"] = Split.whole(prepare(f"data.val_path={config.val_path}", val_files))
-    return Corpus(label, store, splits | {"all": Split.whole(store)})
+    return [(label, files), (f"data.val_path={config.val_path}", val_files)]
 
 
 def _is_benchmark(files: list[Path], config: DataConfig) -> bool:
@@ -130,11 +232,11 @@ def _is_benchmark(files: list[Path], config: DataConfig) -> bool:
     )
 
 
-def _divide(store: TokenStore, shares: list[float]) -> dict[str, Split]:
+def _divide(store: Store, shares: list[float]) -> dict[str, Split]:
     """Cut by bytes of text, so that a split holds the same text under every tokenizer."""
     offsets = [round(store.n_bytes * s / sum(shares)) for s in itertools.accumulate(shares)]
     records = [0] * 4
-    if store.n_records:
+    if isinstance(store, TokenStore) and store.n_records:
         records = [0, *_record_borders(store, offsets, shares)]
         tokens = [store.document_start(record * store.n_fields) for record in records]
     else:

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import queue
+import socket
 import threading
 import urllib.request
 from pathlib import Path
@@ -12,7 +13,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from revformer.data.config import DataConfig
-from revformer.data.files import open_members
+from revformer.data.members import open_members
 from revformer.errors import DataError
 
 _PATIENCE = 8  # seconds until an answer
@@ -20,14 +21,14 @@ _PATIENCE = 8  # seconds until an answer
 
 def named_corpus(config: DataConfig) -> Path:
     folder, name = Path(config.dir), config.name
-    places = [folder / f"{name}{suffix}" for suffix in ("", ".gz", ".zip", ".bz2", ".xz")]
+    places = [folder / f"{name}{suffix}" for suffix in ("", ".gz", ".zip", ".bz2", ".xz", ".zst")]
     advice = f"Put the file at {places[0]} (or {name}.gz or {name}.zip there), or set data.path."
     if found := next(filter(Path.is_file, places), None):
         return found
     if config.url is None:
         raise DataError(f"There is no corpus {name}, and no data.url to fetch it from. {advice}")
     target = next((place for place in places[1:] if config.url.endswith(place.suffix)), places[0])
-    partial = folder / f".{target.name}.partial"
+    partial = folder / f".{target.name}.{socket.gethostname()}.partial"  # locks may be per machine
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f".{name}.lock"):
@@ -35,7 +36,7 @@ def named_corpus(config: DataConfig) -> Path:
                 try:
                     _fetch(config.url, partial, name)
                     _check(partial, config.checksum)
-                    partial.rename(target)
+                    partial.replace(target)
                 finally:
                     partial.unlink(missing_ok=True)
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -81,7 +82,7 @@ def _check(path: Path, checksum: str | None) -> None:
         return
     algorithm, _, expected = checksum.rpartition(":")
     digest = hashlib.new(algorithm or "sha256", usedforsecurity=False)
-    for member in open_members(path):
+    for member in open_members(path, packed=["tar"]):
         for block in member.blocks:
             digest.update(block)
     if digest.hexdigest() != expected.lower():

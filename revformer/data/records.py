@@ -1,39 +1,27 @@
-"""Read files as records: a text file is one, and so is each line of JSON Lines."""
+"""From files of any formats to the documents and the label of each record."""
 
-import itertools
 import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from revformer.data.files import Member, open_members
-from revformer.data.text import NotTextError, decode, split_lines
+from revformer.data import text
+from revformer.data.formats import FORMATS, format_of
+from revformer.data.formats.base import LeftOut, Reading, Row, Source, get
+from revformer.data.members import open_members
 from revformer.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How to read a set of files. `fields` and `label_field` name keys of the JSON objects."""
-
-    format: str = "auto"
-    encoding: str | None = None
-    fields: tuple[str, ...] = ("text",)
-    label_field: str | None = None
-
-    @property
-    def needs_json(self) -> bool:
-        return len(self.fields) > 1 or self.label_field is not None
-
-    def text_of(self, record: dict[str, Any], field: str) -> str:
-        return _get(record, field, str)
+# Files that describe a data set. Among texts they are texts too.
+_DESCRIPTION = re.compile(
+    r"(readme|licen[cs]e|copying)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|_success"
+)
 
 
 class ChatReading(Reading):
@@ -44,11 +32,11 @@ class ChatReading(Reading):
         return cls(fields=("messages" if text_field == "text" else text_field,))
 
     @property
-    def needs_json(self) -> bool:
+    def needs_fields(self) -> bool:
         return True
 
-    def text_of(self, record: dict[str, Any], field: str) -> str:
-        messages = _get(record, field, list)
+    def text_of(self, values: dict[str, Any], field: str) -> str:
+        messages = get(values, field, list)
         for number, message in enumerate(messages, 1):
             is_message = isinstance(message, dict) and isinstance(message.get("role"), str)
             if not (
@@ -60,107 +48,135 @@ class ChatReading(Reading):
                 )
         if not any(message["role"] == "assistant" for message in messages):
             raise ValueError('no message has the role "assistant", so there is nothing to learn.')
-        return json.dumps({"messages": messages, "tools": record.get("tools")}, ensure_ascii=False)
+        return json.dumps({"messages": messages, "tools": values.get("tools")}, ensure_ascii=False)
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     documents: list[Iterable[str] | Iterable[bytes]]  # one for each field, in blocks
-    label: str | None = None
-    place: str = ""  # the file and the line, for messages
+    label: str | None
+    row: Row
+    format: str
 
 
 def read_records(
-    files: list[Path], reading: Reading, on_read: Callable[[int], Any]
+    files: list[Path],
+    reading: Reading,
+    on_read: Callable[[int], Any] = lambda _: None,
+    wants_all: bool = False,
 ) -> Iterator[Record]:
-    members = (member for file in files for member in open_members(file, on_read))
-    if reading.format == "bytes" and not reading.needs_json:
-        yield Record([(block for member in members for block in member.blocks)])
+    """A record's documents must be read before the next. `wants_all` fields, and empty texts."""
+    if reading.format == "bytes" and not reading.needs_fields:
+        members = (m for file in files for m in open_members(file, on_read, reading.packed))
+        row = Row(str(files[0]), {"file": str(files[0])})
+        yield Record([(block for member in members for block in member.blocks)], None, row, "bytes")
         return
-    for member in members:
-        blocks = decode(member.label, member.blocks, reading.encoding)
+    for source, name in _data_sources(files, reading, on_read):
+        source.wants_all, place = wants_all, source.member.label
         try:
-            first = next(blocks)
-        except NotTextError:
-            if len(files) == 1 and member.is_alone:
-                raise
-            logger.warning("%s is not text and is left out.", member.label)
-            continue
-        text = itertools.chain([first], blocks)
-        if _is_json_lines(member, first, reading):
-            yield from _json_records(member.label, text, reading)
-        elif first:
-            yield Record([text])
+            for row in FORMATS[name].read(source):
+                record = _record(row, name, reading)
+                if wants_all or reading.needs_fields or record.documents != [[""]]:
+                    yield record
+                place = row.place
+        except MemoryError:
+            raise DataError(
+                f"{place}: the next record does not fit in memory; split it, or free some. The "
+                f"limit is {text.LONGEST_RECORD:,} characters."
+            ) from None
 
 
-def holds_chats(files: list[Path], encoding: str | None, text_field: str) -> bool:
-    """Going by the first line of the first file that has any text."""
-    for member in (member for file in files for member in open_members(file)):
-        with suppress(NotTextError):
-            if start := next(decode(member.label, member.blocks, encoding)).lstrip():
-                name = re.escape(json.dumps(ChatReading.of(text_field).fields[0]))
-                return bool(re.match(rf"\{{(.*,)?\s*{name}\s*:\s*\[", start.partition("\n")[0]))
+def is_description(name: str) -> bool:
+    return bool(_DESCRIPTION.fullmatch(name.lower()))
+
+
+def holds_chats(files: list[Path], reading: Reading, text_field: str) -> bool:
+    """Going by the first record."""
+    chats = replace(ChatReading.of(text_field), format=reading.format, encoding=reading.encoding)
+    with suppress(DataError):
+        for source, name in survey(files, chats):
+            if isinstance(name, str):
+                for row in FORMATS[name].read(source):
+                    return isinstance(row.values.get(chats.fields[0]), list)
     return False
 
 
-def _is_json_lines(member: Member, start: str, reading: Reading) -> bool:
-    if reading.needs_json or reading.format != "auto":
-        return reading.needs_json or reading.format == "jsonl"
-    if member.name.endswith(JSON_SUFFIXES):
-        return True
-    try:
-        first = json.loads(start.lstrip().partition("\n")[0])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(first, dict) and reading.fields[0] in first
+def survey(
+    files: list[Path], reading: Reading, on_read: Callable[[int], Any] = lambda _: None
+) -> Iterator[tuple[Source, str | LeftOut]]:
+    """Each member with its format, or with the reason why it is left out."""
 
+    def sources(on_read: Callable[[int], Any]) -> Iterator[Source]:
+        members = (m for file in files for m in open_members(file, on_read, reading.packed))
+        return (Source(member, reading) for member in members)
 
-def _json_records(label: str, text: Iterable[str], reading: Reading) -> Iterator[Record]:
-    parse = json.JSONDecoder(strict=False).decode
-    for number, line in enumerate(split_lines(text), 1):
-        # Joined files leave byte-order marks at the start of lines; DOS leaves Ctrl-Z at the end.
-        if not (line := line.strip().strip("\ufeff\x1a")):
-            continue
+    def found(source: Source) -> str | LeftOut:
         try:
-            if line[0] == "[":
-                raise ValueError("found an array; put one object on each line (jq -c .[]).")
-            record = _record(parse(line), reading, f"{label}:{number}")
-        except json.JSONDecodeError as error:
-            raise DataError(
-                f"{label}:{number}: not valid JSON ({error.msg}, column {error.colno}); "
-                "JSON Lines has one whole object on each line."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise DataError(f"{label}:{number}: {error}") from None
-        if reading.needs_json or record.documents != [[""]]:
-            yield record
+            return format_of(source)
+        except LeftOut as reason:
+            return reason
+
+    def describes(source: Source) -> bool:
+        return reading.version > 1 and is_description(source.member.name)
+
+    @cache
+    def has_records() -> bool:
+        others = (source for source in sources(lambda _: None) if not describes(source))
+        return any(isinstance(name, str) and name != "text" for name in map(found, others))
+
+    for source in sources(on_read):
+        if describes(source) and has_records():
+            yield source, LeftOut(f"{source.member.label} only describes the data.")
+        else:
+            yield source, found(source)
 
 
-def _record(value: Any, reading: Reading, place: str) -> Record:
-    if not isinstance(value, dict):
-        raise ValueError(f"found {_describe(value)}; JSON Lines has one object on each line.")
-    texts = [reading.text_of(value, field) for field in reading.fields]
-    if any(not text.isascii() and re.search("[\ud800-\udfff]", text) for text in texts):
-        raise ValueError("the text holds half of a surrogate pair; mend or remove the line.")
-    label = None
-    if reading.label_field is not None:
-        label = _get(value, reading.label_field, str, int, float)
-        label = str(int(label) if isinstance(label, float) and label.is_integer() else label)
-    return Record([[text] for text in texts], label, place)
+def _data_sources(
+    files: list[Path], reading: Reading, on_read: Callable[[int], Any]
+) -> Iterator[tuple[Source, str]]:
+    reasons: list[LeftOut] = []
+    n_read = n_left_out = 0
+    for source, name in survey(files, reading, on_read):
+        if name == "tokens":
+            name = LeftOut(
+                f"{source.member.label} seems to hold token ids. They are read only by themselves, "
+                "unpacked, for task=lm or task=mlm; if they are, set data.format=tokens."
+            )
+        if isinstance(name, str):
+            n_read += 1
+            yield source, name
+        else:
+            n_left_out += 1
+            reasons = sorted([*reasons, name], key=lambda r: "only describes" in str(r))[:10]
+    if reasons and not n_read:
+        raise reasons[0]
+    for reason in reasons:
+        logger.warning("Left out: %s", reason)
+    if n_left_out > len(reasons):
+        logger.warning("Left out: %d more files.", n_left_out - len(reasons))
 
 
-def _get(record: dict[str, Any], field: str, *types: type) -> Any:
-    if field not in record:
-        raise ValueError(
-            f'there is no field "{field}", only {json.dumps(list(record)[:12])}; mend the line, '
-            "or name the right field in data.text_field or the task's *_field keys."
-        )
-    if not isinstance(record[field], types):
-        wanted = _describe(types[0]())
-        raise ValueError(f'"{field}" is {_describe(record[field])}; it must be {wanted}.')
-    return record[field]
+def _record(row: Row, name: str, reading: Reading) -> Record:
+    try:
+        documents: list[Any] = [] if row.body is None else [row.body]
+        for field in reading.fields[len(documents) :]:
+            value = reading.text_of(row.values, field)
+            if not value.isascii() and re.search("[\ud800-\udfff]", value):
+                raise ValueError("the text holds half of a surrogate pair; mend or remove it.")
+            documents.append([value])
+        label = None if reading.label_field is None else _label(row, reading.label_field, reading)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{row.place}: {error}") from None
+    is_long = any(isinstance(d, list) and len(d[0]) > text.LONGEST_RECORD for d in documents)
+    if is_long and reading.version > 1:
+        raise text.too_long(row.place)
+    return Record(documents, label, row, name)
 
 
-def _describe(value: Any) -> str:
-    kinds = {type(None): "null", list: "an array", dict: "an object", str: "a string"}
-    return kinds.get(type(value)) or json.dumps(value)
+def _label(row: Row, field: str, reading: Reading) -> str:
+    value = get(row.values, field, str, int, float)
+    label = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if reading.version == 1:
+        return label
+    if not label.strip() or value != value:
+        raise ValueError(f'"{field}" is empty; give the record a label, or remove it.')
+    return label.strip()

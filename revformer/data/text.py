@@ -2,14 +2,17 @@
 
 import codecs
 import io
-import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator
 
+from charset_normalizer import from_bytes
+
 from revformer.errors import DataError
 
 logger = logging.getLogger(__name__)
+
+LONGEST_RECORD = 1 << 26  # in characters, where a record is held in memory whole
 
 _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them begins as UTF-16's does
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -18,46 +21,64 @@ _BYTE_ORDER_MARKS = {  # UTF-32's first, since one of them begins as UTF-16's do
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+_WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_SAMPLE = 8192
 
 
-class NotTextError(DataError):
-    """The file is binary."""
+def encoding_of(start: bytes, given: str | None) -> str | None:
+    """A byte-order mark decides, and then `given`. None stands for UTF-8 or else cp1252."""
+    if marked := next((n for mark, n in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None):
+        return marked
+    name = given and codecs.lookup(given).name
+    if name not in (None, "utf-16", "utf-32"):  # those two leave the order of bytes open
+        return given
+    return _guess(start[:_SAMPLE]) if b"\0" in start[:_SAMPLE] else name and f"{name}-le"
 
 
-def decode(label: str, blocks: Iterator[bytes], encoding: str | None = None) -> Iterator[str]:
-    """A byte-order mark decides the encoding; then `encoding`; then what the bytes look like."""
-    first = next(blocks, b"")
-    marked = next((name for bom, name in _BYTE_ORDER_MARKS.items() if first.startswith(bom)), None)
-    if encoding is not None and (name := codecs.lookup(encoding).name) in ("utf-16", "utf-32"):
-        encoding = _wide_encoding(first) or f"{name}-le"  # these two codecs insist on a mark
-    encoding = marked or encoding or _wide_encoding(first)
-    if encoding is None and _is_binary(first[:8192].decode("latin-1")):
-        raise NotTextError(
-            f"{label} is not text; to train on its raw bytes, set data.format=bytes."
-        )
+def preview(start: bytes, encoding: str | None, size: int) -> str:
+    """The first `size` bytes as text, whatever their faults, to tell what they are."""
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")("replace")
+    return re.sub("\r\n?", "\n", decoder.decode(start[:size]).removeprefix("\ufeff"))
 
+
+def is_binary(start: bytes, encoding: str | None) -> bool:
+    text = preview(start, encoding, _SAMPLE).rstrip("\0") or "\0" * len(start[:_SAMPLE])
+    odd = len(_CONTROL.findall(text))
+    if encoding and "a".encode(encoding).count(0):  # in UTF-16, any bytes are few control codes
+        odd += text.count("\ufffd")
+    return odd > max(2, len(text) // 50)
+
+
+def decode(
+    label: str, blocks: Iterator[bytes], encoding: str | None, is_lenient: bool = False
+) -> Iterator[str]:
+    """`is_lenient` lets runs of NUL pass, and takes for cp1252 whatever is not UTF-8."""
     decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    for number, block in enumerate(itertools.chain([first], blocks)):
+    for number, block in enumerate(blocks):
         pending = decoder.getstate()[0] + block
-        try:
-            text = decoder.decode(block)
-        except UnicodeDecodeError as error:
-            where = f"{label}:{line + _lines_before(error, encoding)}"
-            if encoding is not None or not _looks_western(pending):
-                raise DataError(
-                    f"{where}: byte 0x{error.object[error.start]:02x} is not valid "
-                    f"{encoding or 'utf-8'}; mend the line, or name the file's encoding, as in "
-                    "data.encoding=cp1251 or data.encoding=shift_jis."
-                ) from None
-            logger.warning("%s is not UTF-8; reading it as cp1252 (see data.encoding).", label)
-            encoding, decoder = "cp1252", codecs.getincrementaldecoder("cp1252")()
-            text = pending.decode(encoding)
+        while True:
+            try:
+                text = decoder.decode(block)
+                break
+            except UnicodeDecodeError as error:
+                sample = pending[max(0, error.start - 256) : error.start + _SAMPLE]
+                is_open = encoding is None and (is_lenient or pending[: error.start].isascii())
+                if not (is_open and (is_lenient or _guess(sample) == "cp1252")):
+                    raise _undecodable(label, line, error, encoding or "utf-8") from None
+                logger.warning("%s is not UTF-8; reading it as cp1252 (see data.encoding).", label)
+                encoding, block = "cp1252", pending
+                decoder = codecs.getincrementaldecoder(encoding)()
         if encoding is None and not text.isascii():
             encoding = "utf-8"
         text = newlines.decode(text.removeprefix("\ufeff") if number == 0 else text)
+        if not is_lenient and (hole := text.find("\0" * 64)) >= 0:
+            raise DataError(
+                f"{label}:{line + text.count(chr(10), 0, hole)}: here begins a run of NUL bytes, "
+                "as a copy that broke off leaves it; replace the file with a whole one."
+            )
         line += text.count("\n")
         yield text
     if decoder.getstate()[0]:
@@ -65,49 +86,45 @@ def decode(label: str, blocks: Iterator[bytes], encoding: str | None = None) -> 
     yield newlines.decode("", final=True)
 
 
-def split_lines(blocks: Iterable[str]) -> Iterator[str]:
+def split_lines(label: str, blocks: Iterable[str], longest: float) -> Iterator[str]:
     """Split at "\\n" alone: `str.splitlines` would also cut a JSON string at U+2028."""
     parts: list[str] = []
+    number = 1
     for block in blocks:
         *lines, rest = block.split("\n")
+        if sum(map(len, parts)) + len(lines[0] if lines else rest) > longest:
+            raise too_long(f"{label}:{number}")
         if lines:
             lines[0], parts = "".join([*parts, lines[0]]), []
+            number += len(lines)
             yield from lines
         parts.append(rest)
     yield "".join(parts)
 
 
-def _lines_before(error: UnicodeDecodeError, encoding: str | None) -> int:
-    before = error.object[: error.start].decode(encoding or "utf-8", "ignore")
-    return len(re.findall("\r\n?|\n", before))
+def too_long(place: str) -> DataError:
+    return DataError(
+        f"{place}: this record has more than the limit of {LONGEST_RECORD:,} characters; split it, "
+        "or save it as a text file, which may have any size."
+    )
 
 
-def _is_binary(text: str) -> bool:
-    return len(_CONTROL.findall(text)) > max(2, len(text) // 50)
+def _guess(sample: bytes) -> str | None:
+    """Left free, the library would take French for Baltic, and a short word for UTF-16.
+
+    Its default threshold refuses text with many curly quotes. Other scripts lie far above this one.
+    """
+    allowed = _WIDE if b"\0" in sample else ["cp1252"]
+    best = from_bytes(
+        sample, threshold=0.5, cp_isolation=allowed, preemptive_behaviour=False
+    ).best()
+    return best.encoding if best else None
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32 without a mark: the one reading with spaces and no control characters."""
-    sample = start[:8192]
-    if b"\0" not in sample:
-        return None
-    for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be":
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(sample)
-        except UnicodeDecodeError:
-            continue
-        if len(re.findall("[ -~\n]", text)) * 10 > len(text) > 0 and not _is_binary(text):
-            return encoding
-    return None
-
-
-def _looks_western(data: bytes) -> bool:
-    """Accents stand alone or in pairs among ASCII letters; other scripts come in long runs."""
-    try:
-        data.decode("cp1252")
-    except UnicodeDecodeError:
-        return False
-    high = sum(map(len, re.findall(rb"[\x80-\xff]+", data)))
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
-    as_utf8 = sum(len(c.encode()) for c in re.findall("[^\0-\x7f]", data.decode("utf-8", "ignore")))
-    return in_runs * 4 < high and as_utf8 * 4 < high
+def _undecodable(label: str, line: int, error: UnicodeDecodeError, encoding: str) -> DataError:
+    before = error.object[: error.start].decode(encoding, "ignore")
+    line += len(re.findall("\r\n?|\n", before))
+    return DataError(
+        f"{label}:{line}: byte 0x{error.object[error.start]:02x} is not valid {encoding}; mend the "
+        "line, or name the file's encoding, as in data.encoding=cp1252 or data.encoding=shift_jis."
+    )

@@ -1,5 +1,8 @@
-"""Text to tokens and back: UTF-8 bytes, or a Hugging Face `tokenizers` file."""
+"""Text to tokens and back: UTF-8 bytes, a Hugging Face `tokenizers` file, or bare ids."""
 
+import codecs
+import json
+import re
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -9,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from revformer.errors import DataError
+
+LARGEST_VOCABULARY = 1 << 24  # that is taken from the ids in a file
 
 _PIECE = 16_000  # characters at a time, so that a token's width in bytes fits 16 bits
 
@@ -22,6 +27,7 @@ class Tokenizer:
     base_size = 256
     definition: str | None = None  # the contents of the tokenizer's file
     start: int | None = None  # the token that a model expects at the start of a text
+    own_separator: int | None = None  # an id below `base_size` that takes the separator's place
 
     def __init__(self, n_special: int = 0) -> None:
         self.n_special = n_special
@@ -38,10 +44,45 @@ class Tokenizer:
     @property
     def separator(self) -> int:
         """A model that was trained without one takes a newline in its place."""
+        if self.own_separator is not None:
+            return self.own_separator
         return self.base_size if self.n_special else ord("\n")
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode("utf-8", "surrogateescape"))
+
+    def encode_document(
+        self, blocks: Iterable[Any], place: str
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield ids, and the bytes of text that each stands for, from blocks of text or bytes."""
+        if self.definition is None:
+            for block in blocks:
+                ids = np.frombuffer(block.encode() if isinstance(block, str) else block, np.uint8)
+                yield ids, np.ones_like(ids)
+            return
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        try:
+            yield from self.encode_blocks(
+                b if isinstance(b, str) else utf8.decode(b) for b in blocks
+            )
+        except DataError as error:
+            is_placed = str(error).startswith(place.rstrip("0123456789"))
+            raise error if is_placed else DataError(f"{place}: {error}") from None
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return self.encode_document(blocks, "")
+
+    def widths(self) -> np.ndarray | None:
+        """The bytes of text that each id stands for, if they are known."""
+        return np.ones(self.base_size, np.int64)
+
+    def use_separator(self, name: str | None) -> None:
+        """Take one of the tokenizer's own tokens for the separator."""
+        if name is not None:
+            self.own_separator, self.n_special = self._id_of(name), 0
+
+    def _id_of(self, name: str) -> int:
+        raise DataError(f"data.separator={name} names a token of data.tokenizer; set that too.")
 
     def prompt(self, text: str) -> list[int]:
         """The tokens from which a model continues `text`."""
@@ -54,10 +95,10 @@ class Tokenizer:
         ids = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
         documents: list[list[int]] = [[]]
         for token in ids:
-            if token < self.base_size:
-                documents[-1].append(token)
-            elif token == self.base_size:
+            if token in (self.base_size, self.own_separator):
                 documents.append([])
+            elif token < self.base_size:
+                documents[-1].append(token)
         return "\n".join(map(self._decode, documents))
 
     def _decode(self, ids: list[int]) -> str:
@@ -84,13 +125,14 @@ class FileTokenizer(Tokenizer):
         self._backend.encode_special_tokens = True  # "<eos>" in a corpus is text like any other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileTokenizer, (self.definition, self.n_special)
+        state = {"n_special": self.n_special, "own_separator": self.own_separator}
+        return FileTokenizer, (self.definition,), state
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text).ids
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield ids, and the bytes of text that each stands for. The widths sum to the text's."""
+        """The widths sum to the text's."""
         for piece in _pieces(blocks):
             encoding = self._encode(piece)
             if not encoding.ids:
@@ -101,6 +143,27 @@ class FileTokenizer(Tokenizer):
             ends[-1] = len(data)
             yield np.array(encoding.ids), np.diff(ends, prepend=0)
 
+    def widths(self) -> np.ndarray:
+        """Each id is decoded after another, since a text's first may lose its space."""
+        backend, before = self._backend, self.encode("a")[-1:]
+        texts = backend.decode_batch([[*before, id] for id in range(self.base_size)])
+        known = len(self._decode(before).encode())
+        widths = np.array([len(text.encode()) - known for text in texts])
+        for id, text in enumerate(texts):
+            if "\ufffd" in text:  # a part of a character: one byte, or a letter for each byte
+                token = backend.id_to_token(id)
+                widths[id] = 1 if re.fullmatch("<0x..>", token) else len(token)
+        return widths.clip(1)  # a special token counts as a separator does
+
+    def _id_of(self, name: str) -> int:
+        if (id := self._backend.token_to_id(name)) is None:
+            added = self._backend.get_added_tokens_decoder().values()
+            raise DataError(
+                f"data.separator={name} is no token of the tokenizer; its special ones are "
+                f"{[token.content for token in added if token.special][:12]}."
+            )
+        return id
+
     def _encode(self, text: str) -> Any:
         try:
             return self._backend.encode(text, add_special_tokens=False)
@@ -109,6 +172,45 @@ class FileTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
+
+
+class IdTokenizer(Tokenizer):
+    """For ids whose tokenizer is not known. Its text is their numbers, with spaces between."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.base_size, self.definition = size, json.dumps({"format": 1, "bare_ids": size})
+
+    @property
+    def separator(self) -> int:
+        return super().separator if self.n_special or self.own_separator else 0
+
+    def encode(self, text: str) -> list[int]:
+        return [*map(self._id_of, text.split())]
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for piece in _pieces(blocks):
+            ids = np.array(self.encode(piece), np.int64)
+            yield ids, np.zeros_like(ids)
+
+    def widths(self) -> None:
+        return None
+
+    def _id_of(self, name: str) -> int:
+        if not (name.isdecimal() and len(name) < 12 and int(name) < self.base_size):
+            raise DataError(
+                f"{name[:40]!r} is no id from 0 to {self.base_size - 1}. The model has token ids "
+                "and no data.tokenizer, so it takes numbers with spaces between."
+            )
+        return int(name)
+
+    def _decode(self, ids: list[int]) -> str:
+        return "".join(f" {id}" for id in ids)
+
+
+def from_definition(definition: str) -> Tokenizer:
+    bare = re.fullmatch(r'\{"format": 1, "bare_ids": (\d+)\}', definition)
+    return IdTokenizer(int(bare[1])) if bare else FileTokenizer(definition)
 
 
 def read_tokenizer(path: str | None) -> Tokenizer:

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from revformer.data.tokenizer import Tokenizer
+from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.hf.modeling import RevformerConfig, RevformerForCausalLM
 from revformer.hf.pretrained import PretrainedLM
@@ -58,9 +58,7 @@ def _merged(model: PretrainedLM) -> tuple[Any, Any]:
 
 
 def _converted(model: LanguageModel) -> tuple[Any, Any]:
-    tokenizer = _tokenizer(
-        model.tokenizer, has_separator=model.vocab_size > model.tokenizer.base_size
-    )
+    tokenizer = _tokenizer(model.tokenizer)
     settings = asdict(model.config) | {"vocab_size": model.vocab_size}
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
     exported = RevformerForCausalLM(RevformerConfig(settings, **ids))
@@ -68,9 +66,13 @@ def _converted(model: LanguageModel) -> tuple[Any, Any]:
     return exported, tokenizer
 
 
-def _tokenizer(ours: Tokenizer, has_separator: bool) -> Any:
+def _tokenizer(ours: Tokenizer) -> Any:
     """It gives the ids that ours does. Without a separator, the zero byte ends and pads a text."""
-    if ours.definition:
+    if isinstance(ours, IdTokenizer):
+        numbers = {str(id): id for id in range(ours.base_size)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "0"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    elif ours.definition:
         backend = tokenizers.Tokenizer.from_str(ours.definition)
         backend.no_truncation()
         backend.no_padding()
@@ -80,7 +82,8 @@ def _tokenizer(ours: Tokenizer, has_separator: bool) -> Any:
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(characters, []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
-    end = _SEPARATOR if has_separator else backend.id_to_token(0)
+    has_separator = ours.separator == ours.base_size
+    end = _SEPARATOR if has_separator else backend.id_to_token(ours.own_separator or 0)
     special = dict.fromkeys(["bos_token", "eos_token", "pad_token"], end)
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, split_special_tokens=True, padding_side="left", **special

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from revformer.data.files import file_digest
 from revformer.errors import ConfigError
@@ -68,6 +68,20 @@ class Source(NamedTuple):
 
     def config(self) -> Any:
         return self.load(AutoConfig)
+
+
+def tokenizer_definition(name: str) -> str:
+    """The tokenizer of a model on the hub or in a folder, as a tokenizer.json would hold it."""
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no vocabulary")
+        return tokenizer.backend_tokenizer.to_str()
+    except Exception as error:  # its own, its HTTP client's and the file system's
+        raise ConfigError(
+            f"data.tokenizer={name} is no tokenizer here, on the hub or in its cache "
+            f"({_gist(error)}). Check the name and the connection, or give a tokenizer.json."
+        ) from None
 
 
 def _gist(error: Exception) -> str:

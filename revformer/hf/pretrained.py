@@ -72,6 +72,11 @@ class PretrainedLM(Guarded):
             else reduce(losses.sum(), targets, reduction)
         )
 
+    def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[batch, length, dim] after the final norm."""
+        decoder = self.base.get_decoder()
+        return decoder(input_ids=tokens, attention_mask=mask, use_cache=False).last_hidden_state
+
     def generate(
         self,
         prompt: Tensor,

@@ -1,5 +1,6 @@
 """All the settings of a run: what conf/ composes, and what a checkpoint stores."""
 
+import re
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
@@ -104,12 +105,18 @@ class RunConfig(Section):
         paths = {
             key: str(Path(value).expanduser().absolute())
             for key, value in self.as_keys().items()
-            if RULES[key].is_path and value
+            if RULES[key].is_path and value and not (RULES[key].may_be_on_hub and is_on_hub(value))
         }
         return RunConfig.from_keys(self.as_keys() | paths)
 
 
 RULES = rules_of(RunConfig)
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether this looks like a name on the Hugging Face hub, and nothing here has that name."""
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.lower().endswith(".json")
+    return bool(is_name) and not Path(name).exists()
 
 
 def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -125,4 +132,6 @@ def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
             f"{checkpoint.path} has the setting {key}, which this revformer does not know; "
             "upgrade it."
         )
-    return {key: deepcopy(rules.default) for key, rules in RULES.items()} | values
+    return {
+        key: deepcopy(rules.if_absent or rules.default) for key, rules in RULES.items()
+    } | values

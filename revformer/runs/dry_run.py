@@ -18,7 +18,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from revformer.data.tokenizer import read_tokenizer
 from revformer.errors import ConfigError
 from revformer.models.config import ModelConfig
 from revformer.models.slicing import SNAPSHOTS
@@ -27,6 +26,7 @@ from revformer.registry import find_part
 from revformer.reversible.budget import default_budget, free_memory, parse_budget
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import construct_model, task_class
+from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
 from revformer.training.distributed.world import World, pick_device, tuned_process
 from revformer.training.optim.optimizers import Optimizers
@@ -232,7 +232,7 @@ class _LiveTensors(TorchDispatchMode):
 def _completed(config: RunConfig) -> RunConfig:
     """With guesses for what the data would tell."""
     model = config.model
-    vocab_size = model.vocab_size or read_tokenizer(config.data.tokenizer).base_size
+    vocab_size = model.vocab_size or named_tokenizer(config.data.tokenizer).base_size
     model = replace(model, vocab_size=vocab_size, max_len=model.max_len or config.data.seq_len)
     return replace(config, model=model)
 

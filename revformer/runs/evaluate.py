@@ -7,11 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from revformer.data.config import DataConfig
+from revformer.data.corpus import Corpus, check_options
 from revformer.errors import ConfigError, DataError, require_at_least
 from revformer.models.language_model import LanguageModel
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.load import restore_model, saved_tokenizer
+from revformer.runs.load import restore_model
 from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
+from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
@@ -41,6 +44,7 @@ class EvaluationOptions:
     imports: Sequence[str] = ()
     contexts: Sequence[int] = ()  # of which `seq_len` is one
     by_position: bool = False
+    format: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
@@ -83,7 +87,10 @@ def evaluate_contexts(path: Path, options: EvaluationOptions) -> list[Scores]:
 def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[OpenTask, str]:
     config = RunConfig.from_checkpoint(checkpoint)
     reading = _given(
-        seq_len=options.seq_len, text_field=options.text_field, encoding=options.encoding
+        seq_len=options.seq_len,
+        text_field=options.text_field,
+        encoding=options.encoding,
+        format=options.format,
     )
     data = replace(config.data, start_len=None, growth_steps=None, **reading)
     if not Path(data.dir).is_dir():  # the checkpoint has come from another machine
@@ -99,7 +106,7 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
     if (options.contexts or options.by_position) and config.task.name != "lm":
         raise ConfigError(f"--context and --plot need task=lm, and this is {config.task.name}.")
 
-    def open_split(split: str, **changes: Any) -> tuple[OpenTask, str]:
+    def open_split(split: str, /, **changes: Any) -> tuple[OpenTask, str]:
         changed = replace(config, model=model, data=replace(data, **changes)).with_absolute_paths()
         how = options.tokens, options.stride, tuple(options.contexts), options.by_position
         scoring = Scoring(split if can_choose else "val", *how)
@@ -127,9 +134,27 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
         moved = open_split(options.split or "val", path=options.data)
         if is_known(moved, path=options.data):
             return moved
-    form = "bytes" if data.format == "bytes" else "auto"
-    other = {"val_path": None, "encoding": options.encoding, "format": form}
-    return open_split(options.split or "all", path=options.data, **other)
+    other = for_other_data(data, options.data, options.format, options.encoding)
+    found = open_split(options.split or "all", **vars(other))
+    if isinstance(corpus := getattr(found[0].task, "corpus", None), Corpus):
+        flags = {"text_field": "--text-field", "encoding": "--encoding"}
+        check_options(corpus.formats, options.data, {k: flags[k] for k in flags if k in reading})
+    return found
+
+
+def for_other_data(
+    data: DataConfig, path: str, format: str | None, encoding: str | None
+) -> DataConfig:
+    """Without the settings that were about the files of training."""
+    return replace(
+        data,
+        path=path,
+        format=format or ("bytes" if data.format == "bytes" else "auto"),
+        encoding=encoding,
+        val_path=None,
+        split_seed=None,
+        reader_version=DataConfig.reader_version,
+    )
 
 
 def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions) -> dict:
@@ -138,12 +163,16 @@ def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions)
     model = restore_model(checkpoint, opened.config).to(world.device)
     if options.n_hashes and not any(hasattr(module, "n_hashes") for module in model.modules()):
         raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
-    if isinstance(model, LanguageModel) and model.stack._can_slice() and not model.slice_len:
-        model.slice_len = _SLICE_LEN[world.device.type]
+    slice_long_inputs(model, world)
     precision = world.resolve_precision(options.precision or trainer.precision)
     batch_size = options.batch_size or trainer.micro_batch_size
     with tuned_process(world.device, deterministic=trainer.deterministic):
         return validate(model, opened.task, world, batch_size, precision)
+
+
+def slice_long_inputs(model: Any, world: World) -> None:
+    if isinstance(model, LanguageModel) and model.stack._can_slice() and not model.slice_len:
+        model.slice_len = _SLICE_LEN[world.device.type]
 
 
 def _given(**values: Any) -> dict[str, Any]:

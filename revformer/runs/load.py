@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from revformer.data.sampling import mix
-from revformer.data.tokenizer import FileTokenizer, Tokenizer
+from revformer.data.tokenizer import Tokenizer
 from revformer.runs.config import RunConfig
-from revformer.runs.pretrained import pretrained_tokenizer
 from revformer.runs.registry import construct_model
-from revformer.training.checkpoints.format import TOKENIZER, Checkpoint, find_checkpoint
+from revformer.runs.tokenizer import saved_tokenizer
+from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.checkpoints.tensors import load_weights
 
 
@@ -44,16 +44,6 @@ def restore_model(checkpoint: Checkpoint, config: RunConfig) -> Any:
     with torch.random.fork_rng([]):  # seeded as in training, for tensors that are not saved
         torch.default_generator.manual_seed(mix(config.seed))
         return _restore(construct_model(config), checkpoint)
-
-
-def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    if checkpoint.identity.get("source") == "a config" and checkpoint.config["model"].get(
-        "pretrained"
-    ):
-        return pretrained_tokenizer(RunConfig.from_checkpoint(checkpoint))
-    if TOKENIZER not in checkpoint.files:
-        return Tokenizer()
-    return FileTokenizer((checkpoint.path / TOKENIZER).read_text("utf-8"))
 
 
 def attach_tokenizer(model: Any, tokenizer: Tokenizer) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from revformer.data.corpus import reading_of
 from revformer.data.files import find_files
 from revformer.data.records import holds_chats
 from revformer.data.tokenizer import Tokenizer
@@ -21,13 +22,14 @@ def pinned(config: RunConfig) -> RunConfig:
 
     data, task = config.data, config.task
     assert config.model.pretrained is not None
-    if data.tokenizer:
-        raise ConfigError("A pretrained model brings its own tokenizer; unset data.tokenizer.")
-    may_be_chats = task.name == "lm" and data.format in ("auto", "jsonl")
+    if data.tokenizer or data.separator:
+        key = "data.tokenizer" if data.tokenizer else "data.separator"
+        raise ConfigError(f"A pretrained model brings its own tokenizer; unset {key}.")
+    may_be_chats = task.name == "lm" and data.format in ("auto", "jsonl", "parquet", "arrow")
     if (
         may_be_chats
         and data.path
-        and holds_chats(find_files(data.path), data.encoding, data.text_field)
+        and holds_chats(find_files(data.path), reading_of(data), data.text_field)
     ):
         task = replace(task, name="chat")
     name, revision = Source.find(config.model.pretrained, config.model.revision)

@@ -73,6 +73,8 @@ def construct_task(config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) ->
     torch.manual_seed(mix(config.seed, 0))  # so that data that it draws is the same at each start
     task = kind(*[config][: len(wanted)], **{k: v for k, v in offered.items() if k in wanted})
     completed = getattr(task, "config", None)
+    if isinstance(own := getattr(task, "tokenizer", None), Tokenizer):
+        tokenizer = own
     return OpenTask(task, completed if isinstance(completed, RunConfig) else config, tokenizer)
 
 

@@ -58,7 +58,7 @@ def run_job(
     is_taken = earlier is not None and earlier.state == "finished"
     try:
         config = configure()
-        opened = open_task(config)
+        opened = open_task(config, directory)
         digest = _digest(config, opened.task.fingerprint)
         job = replace(job, digest=digest, objective=objective_of(opened))
         if earlier and earlier.digest == digest and earlier.score is not None:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,31 @@ import torch
 from torch import Tensor, nn
 
 from revformer.data.sampling import mix
-from revformer.data.tokenizer import read_tokenizer
 from revformer.errors import CheckpointError, ConfigError
 from revformer.runs.config import RunConfig, Scoring, saved_keys
-from revformer.runs.load import attach_tokenizer, saved_tokenizer
-from revformer.runs.pretrained import pinned, pretrained_tokenizer, rewind_for_training
+from revformer.runs.load import attach_tokenizer
+from revformer.runs.pretrained import rewind_for_training
 from revformer.runs.registry import OpenTask, construct_model, construct_task, import_modules
-from revformer.runs.tasks.base import ConfiguredTask
-from revformer.training.checkpoints.format import MODEL, Checkpoint, find_checkpoint
+from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
+from revformer.runs.tokenizer import tokenizer_for
+from revformer.training.checkpoints.format import MODEL, Checkpoint, find_checkpoint, newest_config
 from revformer.training.checkpoints.tensors import load_model, model_tensors
 from revformer.training.distributed.launch import launch
-from revformer.training.distributed.world import is_launched, pick_device
-from revformer.training.reporting.metrics import read_metrics
+from revformer.training.distributed.world import is_first_rank, is_launched, pick_device
+from revformer.training.reporting.metrics import printable, read_metrics
 from revformer.training.trainer import Trainer
 
 
 def run(config: RunConfig, directory: Path) -> float:
     """Train, and return the task's objective. Bad data stops the run before any rank starts."""
-    return run_task(open_task(config), directory)
+    return run_task(open_task(config, directory), directory)
 
 
 def run_task(opened: OpenTask, directory: Path, isolated: bool = False) -> float:
     """`isolated` takes a fresh process even for one rank."""
     trainer = opened.config.trainer
+    if isinstance(opened.task, CorpusTask) and is_first_rank():
+        print(printable(opened.task.corpus.describe()), flush=True)
     if (trainer.nproc > 1 or isolated) and not is_launched():
         return launch(partial(_train, opened, directory), trainer.nproc, trainer.device)
     return _train(opened, directory)
@@ -45,22 +48,14 @@ def objective_of(opened: OpenTask) -> str:
     return opened.task.objective if opened.task.val_size() else "train/loss"
 
 
-def open_task(config: RunConfig) -> OpenTask:
+def open_task(config: RunConfig, directory: Path | None = None) -> OpenTask:
+    """A run that goes on in `directory` reads its files as it always has."""
     if config.resume and config.init_from:
         raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
-    config = config.with_absolute_paths()
-    if config.model.pretrained:
-        tokenizer = pretrained_tokenizer(config := pinned(config))
-    elif source := config.resume or config.init_from:
-        tokenizer = saved_tokenizer(find_checkpoint(Path(source).expanduser()))
-        path = config.data.tokenizer
-        if path and Path(path).exists() and read_tokenizer(path).definition != tokenizer.definition:
-            raise ConfigError(
-                f"data.tokenizer={path} is not the tokenizer that {source} was trained with; set "
-                "data.tokenizer=null to use the one in the checkpoint."
-            )
-    else:
-        tokenizer = read_tokenizer(config.data.tokenizer)
+    if directory and not config.resume and (saved := newest_config(directory)):
+        version = saved.get("data", {}).get("reader_version", 1)
+        config = replace(config, data=replace(config.data, reader_version=version))
+    config, tokenizer = tokenizer_for(config.with_absolute_paths())
     opened = construct_task(config, tokenizer, Scoring(limit=config.trainer.eval_tokens))
     if isinstance(opened.task, ConfiguredTask):
         opened.task.check_trainable()

@@ -31,6 +31,7 @@ class TrainerConfig(Section):
     deterministic: bool = False
     compile: bool = False
     cuda_graphs: bool = setting(False, Rules(is_recent=True))
+    tensorboard: bool = setting(False, Rules(is_recent=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()

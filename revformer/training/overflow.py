@@ -1,13 +1,27 @@
 """The ranks' common answer to the guards' alarm: a wider range, or an error."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 from torch import nn
 
 from revformer.errors import StreamOverflowError
-from revformer.reversible.guards import Watch
+from revformer.reversible.guards import Watch, watching
 from revformer.reversible.widening import fraction_bits_for, widen
 from revformer.training.distributed.world import World
+
+T = TypeVar("T")
+
+
+def within_range(model: nn.Module, world: World, work: Callable[[], T]) -> tuple[T, bool]:
+    """Do `work`, again with a wider range if it needs one. Also says if all streams were finite."""
+    while True:
+        with watching(model) as watch:
+            result = work()
+        (n_alarms,) = world.sum([watch.alarm(world.device)])
+        if not n_alarms or answer_alarm(model, world, watch) is None:
+            return result, not n_alarms
 
 
 def answer_alarm(model: nn.Module, world: World, watch: Watch) -> int | None:

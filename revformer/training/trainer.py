@@ -44,7 +44,8 @@ from revformer.training.distributed.signals import Interrupted, StopSignals
 from revformer.training.distributed.world import World, is_launched, tuned_process
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers
-from revformer.training.reporting.metrics import Reporter
+from revformer.training.reporting.metrics import Reporter, Sink
+from revformer.training.reporting.tensorboard import TensorBoardLogger, require_tensorboard
 from revformer.training.reporting.wandb import WandbConfig, WandbLogger
 from revformer.training.step import Stepper, diverged
 from revformer.training.task import Task
@@ -94,6 +95,8 @@ class Trainer:
 
         On SIGTERM or Ctrl-C this saves a checkpoint and raises `SystemExit`.
         """
+        if self.config.tensorboard:
+            require_tensorboard()
         named = None if resume is None else Path(resume)
         fit = partial(self._fit, named, find_part("optimizer", self.optim.name, "optim.name"))
         if self.config.nproc == 1 or is_launched():
@@ -171,8 +174,10 @@ class Trainer:
             self._run.clear_after(self._step)
             options = WandbConfig() if self._step >= self.config.steps else self._wandb
             run_id = self._run.run_id(start)
-            wandb = WandbLogger(options, self.directory, run_id, self._describe())
-            self._reporter = Reporter(self.directory, self._step, self.config.steps, wandb)
+            sinks: list[Sink] = [WandbLogger(options, self.directory, run_id, self._describe())]
+            if self.config.tensorboard:
+                sinks.append(TensorBoardLogger(self.directory))
+            self._reporter = Reporter(self.directory, self._step, self.config.steps, sinks)
             return self._run.best_score(self._validation), run_id
 
         self._best, self._run_id = world.on_first_rank(open_directory)

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from revformer.models.decoding import evaluating
-from revformer.reversible.guards import watching
 from revformer.reversible.widening import keeping_range
 from revformer.training.checkpoints.format import as_json
 from revformer.training.distributed.world import World
-from revformer.training.overflow import answer_alarm
+from revformer.training.overflow import within_range
 from revformer.training.task import Task
 
 
@@ -31,16 +30,11 @@ def validate(
 
     # A wider range lasts only for this validation, which must not change the training.
     with evaluating(model), world.autocast(precision), keeping_range(model):
-        while True:
-            with watching(model) as watch:
-                measured = list(measure())
-            (n_alarms,) = world.sum([watch.alarm(world.device)])
-            if not n_alarms or answer_alarm(model, world, watch) is None:
-                break
+        measured, is_finite = within_range(model, world, lambda: list(measure()))
     batches = [totals for part in world.gather(measured) for totals in part]
     sums = {key: _sum([batch[key] for batch in batches]) for key in batches[0]}
     metrics = task.metrics(sums)
-    return as_json(dict.fromkeys(metrics, math.nan) if n_alarms else metrics)
+    return as_json(metrics if is_finite else dict.fromkeys(metrics, math.nan))
 
 
 def _sum(values: list[float]) -> float:

@@ -55,6 +55,21 @@ def test_other_legacy_encodings_are_asked_for_and_not_guessed(text, encoding, re
     assert read("a.txt", encoding=encoding) == f"title\n{text}".encode()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "café",
+        "It costs 5 €.",
+        "Größe: 5 m²",
+        "Où est-ce qu'il a été ? À côté.",
+        "¿Qué año?",
+        "“Yes” \u2013 it\u2019s ½",
+    ],
+)
+def test_short_western_text_is_read_unasked(text, read):
+    assert read("a.txt", f"{text}\n".encode("cp1252")) == f"{text}\n".encode()
+
+
 def test_a_bad_byte_in_utf8_is_reported_with_its_line(read):
     with pytest.raises(DataError, match=r"a\.txt:5: byte 0xff"):
         read("a.txt", TEXT.encode() + b"\xff")
@@ -155,7 +170,9 @@ def test_a_store_is_prepared_once_and_again_when_its_source_changes_or_it_is_dam
 
 @pytest.mark.parametrize("name", ["big.txt.gz", "big.jsonl.gz"])
 def test_preparation_takes_bounded_memory(name, tmp_path):
-    line = json.dumps({"text" if "json" in name else "x": "word " * 2000}).encode() + b"\n"
+    line = (
+        json.dumps({"text": "word " * 2000} if "json" in name else "word " * 2000).encode() + b"\n"
+    )
     (tmp_path / name).write_bytes(gzip.compress(line * 100, 1) * 64)
     tracemalloc.start()
     corpus = open_corpus(DataConfig(path=str(tmp_path / name), dir=str(tmp_path)), Tokenizer())

@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revformer.data.config import DataConfig
+from revformer.data.corpus import Corpus, Split, check_options, open_corpus
+from revformer.data.formats.base import Reading
 from revformer.data.sampling import length_at
-from revformer.data.tokenizer import Tokenizer
+from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.slice_reader import SliceReader
 from revformer.models.token_model import IGNORED, cross_entropy
@@ -55,7 +58,7 @@ class ConfiguredTask(Task):
         return length_at(step, data.start_len or data.seq_len, data.seq_len, data.growth_steps or 1)
 
     def check_trainable(self) -> None:
-        """Raise if there is too little data to train on."""
+        """Raise if the data, or the options for it, will not do for training."""
 
     def metrics(self, totals: dict[str, float]) -> dict[str, float]:
         metrics = super().metrics(totals)
@@ -88,6 +91,36 @@ class ConfiguredTask(Task):
                 f"A length of {self.config.data.seq_len} is beyond the model.max_len="
                 f"{model.max_len} of these {model.positions} positions; use a shorter one."
             )
+
+
+class CorpusTask(ConfiguredTask):
+    """A task that reads files."""
+
+    corpus: Corpus
+    n_special = 0  # the ids that it needs beyond those in a corpus of ids
+
+    def open_corpus(self, reading: Reading | None = None) -> Split:
+        """Returns the split to validate on."""
+        data = self.config.data
+        self.corpus = open_corpus(data, self.tokenizer, reading, self._tokenizer_for_ids)
+        self.tokenizer, self.fingerprint = self.corpus.tokenizer, self.corpus.fingerprint
+        if self.tokenizer.own_separator is None:
+            self.tokenizer.use_separator(data.separator)
+        return self.corpus.split(self.scoring.split)
+
+    def check_trainable(self) -> None:
+        data = self.config.data
+        names = "text_field", "encoding", "token_dtype"
+        given = {n: f"data.{n}" for n in names if getattr(data, n) != getattr(DataConfig, n)}
+        if data.reader_version > 1:
+            check_options(self.corpus.formats, self.corpus.label, given)
+
+    def _tokenizer_for_ids(self, largest: int) -> Tokenizer:
+        config = self.config
+        if self.tokenizer.definition or config.resume or config.init_from:
+            return self.tokenizer
+        size = config.model.vocab_size
+        return IdTokenizer(max(1, size - self.n_special) if size else largest + 1)
 
 
 def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:

@@ -52,10 +52,15 @@ class Chat(RecordTask):
         return pretrained_model(config.model)
 
     def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
+        return self.batch_of([self._read(split, record) for record in records], self.tokenizer)
+
+    @staticmethod
+    def batch_of(
+        rows: list[tuple[np.ndarray, np.ndarray]], tokenizer: Tokenizer
+    ) -> dict[str, Tensor]:
         """Without a mask: in a causal model, padding on the right changes no real token."""
-        rows = [self._read(split, record) for record in records]
         return {
-            "tokens": padded([tokens[:-1] for tokens, _ in rows], self.tokenizer.separator)[0],
+            "tokens": padded([tokens[:-1] for tokens, _ in rows], tokenizer.separator)[0],
             "targets": padded([targets[1:] for _, targets in rows], IGNORED)[0],
         }
 
@@ -66,9 +71,13 @@ class Chat(RecordTask):
         return self.tokenizer.decode(model.generate(torch.from_numpy(question), 100, 0.7)[0])
 
     def _read(self, split: Split, record: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and the same with all but the assistant's ignored."""
-        marked = split.document(record)
-        is_mark = marked == self.tokenizer.base_size
-        targets = np.where(is_mark.cumsum() % 2, marked, IGNORED)
-        end = self.config.data.seq_len + 1
-        return marked[~is_mark][:end], targets[~is_mark][:end]
+        return unmarked(split.document(record), self.tokenizer, self.config.data.seq_len)
+
+
+def unmarked(
+    marked: np.ndarray, tokenizer: Tokenizer, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A conversation's tokens, and the same with all but the assistant's ignored."""
+    is_mark = marked == tokenizer.base_size
+    targets = np.where(is_mark.cumsum() % 2, marked, IGNORED)
+    return marked[~is_mark][: length + 1], targets[~is_mark][: length + 1]

@@ -8,46 +8,46 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revformer.data.corpus import open_corpus
 from revformer.data.sampling import ContextWindows, ScoringWindows, training_window
-from revformer.data.tokenizer import Tokenizer
+from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.language_model import LanguageModel
 from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model
-from revformer.runs.tasks.base import ConfiguredTask
+from revformer.runs.tasks.base import CorpusTask
 
 _CONTEXT_WINDOWS = 128
 
 
 @register("task", "lm")
-class NextToken(ConfiguredTask):
-    objective, extras = "bpb", ("start_len", "isolate_documents", "pretrained")
+class NextToken(CorpusTask):
+    objective = "bpb"
+    extras: tuple[str, ...] = ("start_len", "isolate_documents", "pretrained")
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         super().__init__(config, tokenizer, scoring)
         self.length = self.targets_per_example = config.data.seq_len
         if (stride := scoring.stride or self.length) > self.length:
             raise ConfigError(f"A stride of {stride} would skip tokens; use {self.length} or less.")
-        self.corpus = open_corpus(config.data, tokenizer)
-        self.fingerprint = self.corpus.fingerprint
-        self.val = self.corpus.split(scoring.split)
+        self.val = self.open_corpus()
+        if isinstance(self.tokenizer, IdTokenizer):  # nobody knows how many bytes its ids stand for
+            self.objective = "loss"
         self.windows: ScoringWindows | ContextWindows = (
             self._context_windows()
             if scoring.contexts
             else ScoringWindows(self.val.tokens, self.length, stride, scoring.limit)
         )
         self.complete_vocabulary()
-        if (
-            config.data.isolate_documents
-            and not self.corpus.has_documents
-            and scoring.split != "all"
-        ):
+        has_ends = self.corpus.has_documents or (
+            "tokens" in self.corpus.formats and config.data.separator
+        )
+        if config.data.isolate_documents and not has_ends and scoring.split != "all":
             raise ConfigError(
                 f"{self.corpus.label} is a single text, so data.isolate_documents has nothing to "
-                "keep apart; unset it, or give a folder or JSON Lines."
+                "keep apart; unset it, "
+                "give records or a folder, or for token ids set data.separator."
             )
 
     def _context_windows(self) -> ContextWindows:
@@ -63,13 +63,15 @@ class NextToken(ConfiguredTask):
 
     def complete_vocabulary(self) -> None:
         if not self.config.model.pretrained:
-            self.complete_model(n_special=int(self.corpus.has_documents))
+            is_needed = self.corpus.has_documents and self.tokenizer.own_separator is None
+            self.complete_model(n_special=int(is_needed))
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
         return (pretrained_model if config.model.pretrained else LanguageModel)(config.model)
 
     def check_trainable(self) -> None:
+        super().check_trainable()
         if (size := len(self.corpus.splits["train"].tokens)) < self.length:
             raise DataError(
                 f"{self.corpus.label} is too short: it has {size} tokens to train on, fewer than "
@@ -80,15 +82,7 @@ class NextToken(ConfiguredTask):
     def train_batch(self, indices: range) -> dict[str, Any]:
         rows, length = self.training_rows(indices), self.training_length(indices)
         tokens, targets = rows[:, :-1].reshape(-1, length), rows[:, 1:].reshape(-1, length)
-        return self._started(tokens, targets) | self.documents_of(tokens)
-
-    def _started(self, tokens: Tensor, targets: Tensor) -> dict[str, Any]:
-        """A model that knows a start token needs it at the start of each row, and never says it."""
-        if (start := self.tokenizer.start) is not None:
-            tokens = tokens.index_fill(1, torch.tensor([0]), start)
-            if start != self.tokenizer.separator:
-                targets = targets.masked_fill(targets == start, IGNORED)
-        return {"tokens": tokens, "targets": targets}
+        return started(self.tokenizer, tokens, targets) | self.documents_of(tokens)
 
     def documents_of(self, tokens: Tensor) -> dict[str, Tensor]:
         """A separator is the first input of the document that follows it."""
@@ -108,14 +102,14 @@ class NextToken(ConfiguredTask):
 
     def val_batch(self, indices: range) -> dict[str, Any]:
         windows = [self.windows[index] for index in indices]
-        tokens = torch.zeros(len(windows), max(len(w) for w, _ in windows), dtype=torch.long)
-        targets = torch.full_like(tokens, IGNORED)
-        for index, (window, scored) in enumerate(windows):
-            row = self.read(window.start - 1, window.stop)
-            tokens[index, : len(window)] = row[:-1]
-            targets[index, len(window) - len(scored) : len(window)] = row[-len(scored) :]
+        rows = [(self.read(w.start - 1, w.stop), len(scored)) for w, scored in windows]
+        tokens, targets = scoring_rows(rows)
         n_bytes = sum(self.val.store.bytes_between(s.start, s.stop) for _, s in windows)
-        return self._started(tokens, targets) | {"bytes": n_bytes} | self.documents_of(tokens)
+        return (
+            started(self.tokenizer, tokens, targets)
+            | {"bytes": n_bytes}
+            | self.documents_of(tokens)
+        )
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         return _losses(model, batch, "sum"), (batch["targets"] != IGNORED).sum()
@@ -131,8 +125,9 @@ class NextToken(ConfiguredTask):
         return totals
 
     def metrics(self, totals: dict[str, float]) -> dict[str, float]:
-        bpb = totals["loss"] / math.log(2) / max(totals["bytes"], 1)
-        metrics: dict[str, Any] = super().metrics(totals) | {"bpb": bpb}
+        metrics: dict[str, Any] = super().metrics(totals)
+        if self.objective == "bpb":
+            metrics["bpb"] = totals["loss"] / math.log(2) / max(totals["bytes"], 1)
         if self.scoring.by_position:
             metrics["by_position"] = [
                 {"first": start + 1, "last": end, "loss": totals[f"loss {end}"] / count}
@@ -157,6 +152,25 @@ class NextToken(ConfiguredTask):
 
     def read(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self.val.store.read(start, stop, self.tokenizer.separator))
+
+
+def scoring_rows(rows: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+    """Inputs and targets, from windows after their preceding tokens and how many of each count."""
+    tokens = torch.zeros(len(rows), max(len(row) - 1 for row, _ in rows), dtype=torch.long)
+    targets = torch.full_like(tokens, IGNORED)
+    for index, (row, count) in enumerate(rows):
+        tokens[index, : len(row) - 1] = row[:-1]
+        targets[index, len(row) - 1 - count : len(row) - 1] = row[-count:]
+    return tokens, targets
+
+
+def started(tokenizer: Tokenizer, tokens: Tensor, targets: Tensor) -> dict[str, Any]:
+    """A model that knows a start token needs it at the start of each row, and never says it."""
+    if (start := tokenizer.start) is not None:
+        tokens = tokens.index_fill(1, torch.tensor([0]), start)
+        if start != tokenizer.separator:
+            targets = targets.masked_fill(targets == start, IGNORED)
+    return {"tokens": tokens, "targets": targets}
 
 
 def _losses(model: nn.Module, batch: dict[str, Any], reduction: str) -> Tensor:

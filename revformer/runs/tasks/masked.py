@@ -19,11 +19,12 @@ class MaskedTokens(NextToken):
     """Of the chosen tokens, 80% become the mask token and 10% a random one; 10% stay."""
 
     objective, extras = "loss", ("start_len", "isolate_documents")
+    n_special = 2  # the separator and the mask
 
     def complete_vocabulary(self) -> None:
         if self.scoring.stride:
             raise ConfigError("A masked model has no use for a sliding window; leave out --stride.")
-        self.complete_model(n_special=2, required=2, causal=False)  # the separator and the mask
+        self.complete_model(self.n_special, required=self.n_special, causal=False)
         self.targets_per_example = max(1, round(self.length * self.config.task.mask_rate))
 
     def train_batch(self, indices: range) -> dict[str, Any]:

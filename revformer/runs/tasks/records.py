@@ -1,4 +1,4 @@
-"""Tasks whose examples are the lines of JSON Lines files."""
+"""Tasks whose examples are records with several fields."""
 
 import logging
 from abc import abstractmethod
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revformer.data.corpus import Split, open_corpus
-from revformer.data.records import Reading
+from revformer.data.corpus import Split
+from revformer.data.formats.base import Reading
 from revformer.data.sampling import shuffled
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
@@ -20,22 +20,20 @@ from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.base import ConfiguredTask, padded, random_tokens, token_accuracy
+from revformer.runs.tasks.base import CorpusTask, padded, random_tokens, token_accuracy
 
 logger = logging.getLogger(__name__)
 
 
-class RecordTask(ConfiguredTask):
+class RecordTask(CorpusTask):
     def __init__(
         self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
     ) -> None:
         super().__init__(config, tokenizer, scoring)
         if scoring.stride:
             raise ConfigError("This task scores whole records; leave out --stride.")
-        self.corpus = open_corpus(config.data, tokenizer, reading)
-        self.fingerprint = self.corpus.fingerprint
-        self.val = self.corpus.split(scoring.split)
-        self.longest = max(split.store.longest for split in self.corpus.splits.values())
+        self.val = self.open_corpus(reading)
+        self.longest = max(split.record_store.longest for split in self.corpus.splits.values())
 
     @abstractmethod
     def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]: ...
@@ -64,7 +62,8 @@ class Classification(RecordTask):
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         reading = Reading(fields=(config.data.text_field,), label_field=config.task.label_field)
         super().__init__(config, tokenizer, scoring, reading)
-        found = {name for split in self.corpus.splits.values() for name in split.store.label_names}
+        stores = [split.record_store for split in self.corpus.splits.values()]
+        found = {name for store in stores for name in store.label_names}
         labels = config.task.labels or sorted(found)
         if unknown := sorted(found - set(labels)):
             raise DataError(
@@ -82,6 +81,22 @@ class Classification(RecordTask):
         self.config = replace(config, task=replace(config.task, labels=labels))
         self.complete_model(n_special=1, causal=None)
 
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        trained, label = self.corpus.splits["train"].labels(), self.corpus.label
+        held_out = self.val.labels() + self.corpus.splits["test"].labels()
+        if unseen := sorted(held_out.keys() - trained.keys()):
+            logger.warning(
+                "In %s, the classes %s are held out and never trained on. If the records are "
+                "sorted by label, shuffle them with data.split_seed=0.",
+                *(label, unseen[:10]),
+            )
+        spellings: dict[str, list[str]] = {}
+        for name in self._classes:
+            spellings.setdefault(name.casefold(), []).append(name)
+        for alike in [names for names in spellings.values() if len(names) > 1][:10]:
+            logger.warning("In %s, the labels %s are different classes.", label, alike)
+
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
         # Without labels, as in a dry run, there are two classes.
@@ -93,7 +108,7 @@ class Classification(RecordTask):
         return model(tokens, targets=tokens[:, 0] * 0)
 
     def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
-        records, store = list(records), split.store
+        records, store = list(records), split.record_store
         tokens, mask = padded([split.document(i)[: self.config.data.seq_len] for i in records])
         names = [store.label_names[store.labels[split.records[i]]] for i in records]
         return {

@@ -161,6 +161,13 @@ def ranked_checkpoints(run: Path) -> list[Checkpoint]:
     return sorted(scored, key=lambda checkpoint: (checkpoint.score, -checkpoint.step))
 
 
+def newest_config(run: Path) -> dict[str, Any] | None:
+    for path in reversed(list_checkpoints(run)):
+        with suppress(DamagedCheckpointError):
+            return Checkpoint.read(path).config
+    return None
+
+
 def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).exists() or (path / MODEL).exists()
 

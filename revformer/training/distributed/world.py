@@ -117,6 +117,12 @@ def is_launched() -> bool:
     return dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
+def is_first_rank() -> bool:
+    if dist.is_initialized():
+        return dist.get_rank() == 0
+    return not is_launched() or os.environ["RANK"] == "0"
+
+
 def backend_for(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
 

@@ -1,20 +1,23 @@
-"""Where a run's figures go: metrics.jsonl, the terminal and wandb."""
+"""Where a run's figures go: metrics.jsonl, the terminal, wandb and TensorBoard."""
 
 import json
 import math
 import os
+import re
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
 from revformer.training.checkpoints.directory import METRICS
 from revformer.training.checkpoints.files import write_atomically, writing
-from revformer.training.reporting.wandb import WandbLogger
 
 _SECONDS_BETWEEN_LINES = 10
+# Control codes but for tab and newline, and what turns the direction of writing.
+_OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -42,17 +45,24 @@ def _is_kept(line: bytes, start: int) -> bool:
 
 
 def printable(text: str) -> str:
-    """Model output without the control characters that a terminal would obey."""
+    """Text without the control characters that a terminal would obey."""
     encoding = sys.stdout.encoding or "utf-8"
-    shown = "".join(c if c.isprintable() or c in "\n\t" or c > "\x9f" else "\ufffd" for c in text)
-    return shown.encode(encoding, "replace").decode(encoding)
+    return _OBEYED.sub("\ufffd", text).encode(encoding, "replace").decode(encoding)
+
+
+class Sink(Protocol):
+    """At each start it is sent all the rows of the run, in order."""
+
+    def log(self, row: dict[str, Any], sample: str | None = None) -> None: ...
+
+    def finish(self, failed: bool) -> None: ...
 
 
 class Reporter:
     """Used by rank 0 alone. Rows after `start`, which are about to be repeated, are dropped."""
 
-    def __init__(self, run: Path, start: int, steps: int, wandb: WandbLogger) -> None:
-        self._path, self._wandb = run / METRICS, wandb
+    def __init__(self, run: Path, start: int, steps: int, sinks: Sequence[Sink]) -> None:
+        self._path, self._sinks = run / METRICS, sinks
         with writing(self._path):
             lines = [line + b"\n" for line in _lines(self._path) if _is_kept(line, start)]
             write_atomically(self._path, b"".join(lines))
@@ -98,9 +108,10 @@ class Reporter:
         self._unsent.append(row)
 
     def publish(self, sample: str | None = None) -> None:
-        """Send wandb the new rows, which are complete by now. The sample goes with the last."""
+        """Send the sinks the new rows, which are complete by now. The sample goes with the last."""
         for row in self._unsent:
-            self._wandb.log(row, sample if row is self._unsent[-1] else None)
+            for sink in self._sinks:
+                sink.log(row, sample if row is self._unsent[-1] else None)
         self._unsent = []
 
     def say(self, message: str) -> None:
@@ -119,4 +130,5 @@ class Reporter:
         self.publish()
         self._bar.close()
         self._file.close()
-        self._wandb.finish(failed)
+        for sink in self._sinks:
+            sink.finish(failed)

@@ -1,0 +1,100 @@
+"""What a format is given, and what it gives."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from revformer.data import text
+from revformer.data.members import Member
+from revformer.errors import DataError
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a set of files. All of it goes into the name of their token store."""
+
+    format: str = "auto"
+    encoding: str | None = None
+    fields: tuple[str, ...] = ("text",)  # each gives a document
+    label_field: str | None = None
+    version: int = 2  # see data.reader_version
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.fields if self.label_field is None else (*self.fields, self.label_field)
+
+    @property
+    def needs_fields(self) -> bool:
+        """Whether plain text will not do."""
+        return len(self.names) > 1
+
+    @property
+    def packed(self) -> tuple[str, ...]:
+        """The kinds of packing that stay closed."""
+        if self.version == 1:
+            return "zstd", "tar"
+        return ("tar",) if self.format == "bytes" else ("office",)
+
+    def text_of(self, values: dict[str, Any], field: str) -> str:
+        return get(values, field, str)
+
+
+class Row(NamedTuple):
+    """A record as its file has it."""
+
+    place: str  # the file and the line or row, for messages
+    values: dict[str, Any]
+    body: Iterator[str] | None = None  # a text of any length, in place of the value of `fields[0]`
+
+
+class LeftOut(DataError):
+    """A file that is not data. Beside others it is passed over, and alone it is an error."""
+
+
+@dataclass
+class Source:
+    """A member, as it is to be read."""
+
+    member: Member
+    reading: Reading
+    wants_all: bool = False  # fields, and not only those that `reading` names
+
+    @cached_property
+    def encoding(self) -> str | None:
+        return text.encoding_of(self.member.start, self.reading.encoding)
+
+    @cached_property
+    def preview(self) -> str:
+        return text.preview(self.member.start, self.encoding, 1 << 16)
+
+    def blocks(self) -> Iterator[str]:
+        label, is_lenient = self.member.label, self.reading.version == 1
+        return text.decode(label, self.member.blocks, self.encoding, is_lenient)
+
+    def lines(self) -> Iterator[str]:
+        longest = math.inf if self.reading.version == 1 else text.LONGEST_RECORD
+        return text.split_lines(self.member.label, self.blocks(), longest)
+
+
+def get(values: dict[str, Any], field: str, *types: type) -> Any:
+    if field not in values:
+        raise ValueError(no_field(field, list(values)))
+    if not isinstance(values[field], types):
+        wanted = describe(types[0]())
+        raise ValueError(f'"{field}" is {describe(values[field])}; it must be {wanted}.')
+    return values[field]
+
+
+def no_field(field: str, found: list[str], noun: str = "field") -> str:
+    shown = ", ".join(f'"{name[:40]}"' for name in found[:12])
+    return (
+        f'there is no {noun} "{field}", only [{shown}]; add it, or name the right one in '
+        "data.text_field or the task's *_field keys."
+    )
+
+
+def describe(value: Any) -> str:
+    kinds = {type(None): "null", list: "an array", dict: "an object", str: "a string"}
+    return kinds.get(type(value)) or f"{value!r:.40}"
