@@ -1,0 +1,231 @@
+"""Apply a checkpoint to records, and write what it says of each as JSON Lines."""
+
+import base64
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from revformer.data.corpus import as_published, check_options, reading_of
+from revformer.data.files import find_files
+from revformer.data.formats.base import Reading, Row
+from revformer.data.formats.tokens import open_ids
+from revformer.data.id_store import check_ids, id_files
+from revformer.data.records import Record, read_records
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError, DataError, DivergedError, require_at_least
+from revformer.models.decoding import evaluating
+from revformer.runs.config import RunConfig
+from revformer.runs.evaluate import for_other_data, slice_long_inputs
+from revformer.runs.load import restore_model
+from revformer.runs.predictors import Item, Predictor, Results, batches, predictor_class
+from revformer.runs.registry import import_modules
+from revformer.runs.tokenizer import saved_tokenizer
+from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.config import TrainerConfig
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.world import World, is_launched, tuned_process
+from revformer.training.overflow import within_range
+
+
+@dataclass(frozen=True)
+class PredictionOptions:
+    """The flags of `python -m revformer.predict`. None means: as in training."""
+
+    data: str
+    output: Path
+    embeddings: bool = False
+    best: bool = False
+    format: str | None = None
+    text_field: str | None = None
+    encoding: str | None = None
+    seq_len: int | None = None
+    batch_size: int | None = None
+    precision: str | None = None
+    device: str = "auto"
+    nproc: int = 1
+    imports: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_at_least(1, batch_size=self.batch_size, nproc=self.nproc, seq_len=self.seq_len)
+        TrainerConfig(nproc=self.nproc)  # checks its limit
+
+
+@dataclass(frozen=True)
+class _Input:
+    """The records, which each rank reads for itself."""
+
+    files: list[Path]
+    reading: Reading
+    token_dtype: str | None
+    are_ids: bool
+
+    def records(self) -> Iterator[Record]:
+        if not self.are_ids:
+            return read_records(self.files, self.reading, wants_all=True)
+        rows = (Row(str(file), {"file": str(file)}) for file in self.files)
+        return (Record([], None, row, "tokens") for row in rows)
+
+    def item(self, record: Record, tokenizer: Tokenizer) -> Item:
+        place = record.row.place
+        if self.are_ids:
+            file = open_ids(Path(place), self.token_dtype)
+            check_ids(file, tokenizer.base_size)
+            widths = tokenizer.widths()
+            size = 0 if widths is None else sum(int(widths[ids].sum()) for ids in file.blocks())
+            return Item(place, file.mapped() if file.length else np.empty(0, int), size)
+        dtype = np.min_scalar_type(tokenizer.base_size)
+        parts, size = [np.empty(0, dtype)], 0
+        for ids, widths in tokenizer.encode_document(record.documents[0], place):
+            parts.append(ids.astype(dtype))
+            size += int(widths.sum())
+        return Item(place, np.concatenate(parts), size)
+
+
+def predict(path: Path, options: PredictionOptions) -> int:
+    """Returns the number of records. All are checked before the model sees the first."""
+    checkpoint = find_checkpoint(path, options.best)
+    import_modules(options.imports)
+    config = _config(checkpoint, options)
+    kind, files = predictor_class(config, options.embeddings), find_files(options.data, "--data")
+    _check_output(options.output, files)
+    reading = as_published(files, config.data, reading_of(config.data, kind.reading(config)))
+    ids = id_files(files, reading)
+    source = _Input(ids or files, reading, config.data.token_dtype, bool(ids))
+    count, formats, tokenizer = 0, set(), saved_tokenizer(checkpoint)
+    for record in tqdm(source.records(), "checking", unit=" records", delay=1):
+        kind.check(source.item(record, tokenizer), config)
+        count += 1
+        formats.add(record.format)
+    if not count:
+        raise DataError(f"--data {options.data} holds no records; give some.")
+    given = {"text_field": options.text_field, "encoding": options.encoding}
+    check_options(formats, options.data, {k: f"--{k.replace('_', '-')}" for k in given if given[k]})
+    work = partial(_predict, checkpoint, config, source, count, options)
+    if options.nproc > 1 and not is_launched():
+        launch(work, options.nproc, options.device)
+    else:
+        work()
+    return count
+
+
+def _config(checkpoint: Checkpoint, options: PredictionOptions) -> RunConfig:
+    config = RunConfig.from_checkpoint(checkpoint)
+    data = for_other_data(config.data, options.data, options.format, options.encoding)
+    data = replace(data, start_len=None, growth_steps=None, seq_len=options.seq_len or data.seq_len)
+    if field := options.text_field:
+        data = replace(data, text_field=field)
+        config = replace(config, task=replace(config.task, source_field=field))
+    return replace(config, data=data)
+
+
+def _predict(
+    checkpoint: Checkpoint,
+    config: RunConfig,
+    source: _Input,
+    count: int,
+    options: PredictionOptions,
+) -> None:
+    import_modules(options.imports)  # on a rank, they are not loaded yet
+    world, trainer = World.join(options.device), config.trainer
+    model = restore_model(checkpoint, config).to(world.device)
+    slice_long_inputs(model, world)
+    size = options.batch_size or trainer.micro_batch_size
+    predictor = predictor_class(config, options.embeddings)(model, config, world, size)
+    precision = world.resolve_precision(options.precision or trainer.precision)
+
+    def own_items() -> Iterator[tuple[dict[str, Any], Item] | None]:
+        for number, record in enumerate(source.records()):
+            is_own = number // size % world.size == world.rank
+            yield (record.row.values, source.item(record, model.tokenizer)) if is_own else None
+
+    with (
+        tuned_process(world.device, deterministic=trainer.deterministic),
+        evaluating(model),
+        world.autocast(precision),
+        _replacing(options.output) if world.rank == 0 else nullcontext() as file,
+        tqdm(desc="predicting", total=count, unit=" records", disable=world.rank > 0) as bar,
+    ):
+        for turn in batches(own_items(), size * world.size):  # a batch for each rank
+            own = [pair for pair in turn if pair]
+            work = partial(_results, predictor, [item for _, item in own], options.embeddings)
+            results, is_finite = within_range(model, world, work)
+            if not is_finite:
+                raise DivergedError(
+                    f"The model in {checkpoint.path} gives values that are not finite, from record "
+                    f"{bar.n + 1} on; try an earlier checkpoint, or --precision fp32."
+                )
+            lines = [_line(values, new) for (values, _), new in zip(own, results, strict=True)]
+            for part in world.gather(lines):
+                if file:
+                    file.writelines(part)
+            bar.update(len(turn))
+
+
+def _results(predictor: Predictor, items: list[Item], embeddings: bool) -> Results:
+    results = predictor.predict(items) if items else []
+    if embeddings:
+        results = [a | b for a, b in zip(results, predictor.embed(items), strict=True)]
+    return results
+
+
+def _line(values: dict[str, Any], results: dict[str, Any]) -> str:
+    """A field that has the name of a result stays, with "input_" before it."""
+    kept = {}
+    for key, value in values.items():
+        name = key
+        while name in results or (name != key and (name in values or name in kept)):
+            name = f"input_{name}"
+        kept[name] = value
+    return json.dumps(_plain(kept | results), allow_nan=False) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, dates or bytes."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value if isinstance(value, int | str | None) else str(value)
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
+        raise ConfigError(
+            f"--output {output} cannot be written; name a file in an existing folder."
+        )
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise ConfigError(f"--output {output} is part of --data; write it elsewhere.")
+
+
+@contextmanager
+def _replacing(output: Path) -> Iterator[IO[str]]:
+    """Whatever is at `output` stays until the new file is whole."""
+    output = output.resolve()
+    draft = output.with_name(f".{output.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with draft.open("x", encoding="ascii", newline="\n") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(output)
+    except OSError as error:
+        raise ConfigError(
+            f"--output {output} cannot be written ({error.strerror}); free some space, or name "
+            "another."
+        ) from None
+    finally:
+        draft.unlink(missing_ok=True)
