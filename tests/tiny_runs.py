@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -87,7 +88,10 @@ def _as_main(module, arguments, cwd, env, files, preexec_fn):
     sys.argv, sys.path[0] = [module, *arguments], str(cwd)
     if preexec_fn:
         preexec_fn()
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    finally:  # as an interpreter does first: joblib ends its workers there, which are joined next
+        threading._shutdown()
 
 
 @contextmanager

@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoConfig, AutoTokenizer
 
 from revformer.data.files import file_digest
@@ -35,9 +36,8 @@ class Source(NamedTuple):
                 "one such as HuggingFaceTB/SmolLM2-135M-Instruct, or put the folder back."
             )
         try:
-            return cls(
-                name, Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
-            )
+            how: Any = {"revision": revision, "local_files_only": not _is_reachable(name)}
+            return cls(name, Path(hf_hub_download(name, "config.json", **how)).parent.name)
         except Exception as error:  # its own, its HTTP client's and the file system's
             at = f" at model.revision={revision}" if revision else ""
             raise ConfigError(
@@ -73,7 +73,10 @@ class Source(NamedTuple):
 def tokenizer_definition(name: str) -> str:
     """The tokenizer of a model on the hub or in a folder, as a tokenizer.json would hold it."""
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        is_local = Path(name).exists() or not _is_reachable(name)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, local_files_only=is_local
+        )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary")
         return tokenizer.backend_tokenizer.to_str()
@@ -82,6 +85,15 @@ def tokenizer_definition(name: str) -> str:
             f"data.tokenizer={name} is no tokenizer here, on the hub or in its cache "
             f"({_gist(error)}). Check the name and the connection, or give a tokenizer.json."
         ) from None
+
+
+def _is_reachable(name: str) -> bool:
+    """Asks once. A download would try for half a minute before it looks into the cache."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+    except Exception as error:
+        return isinstance(error, HfHubHTTPError)  # which is an answer
+    return True
 
 
 def _gist(error: Exception) -> str:

@@ -258,7 +258,7 @@ def test_a_model_from_the_hub_is_pinned_and_learns_its_answers(tmp_path):
     data = write_chats(tmp_path, [turns(f"What is {n} + 1?", f"Aye, {n + 1}.") for n in range(40)])
     common = name, data, "model.lora_rank=4", "data.seq_len=64", "optim.warmup_steps=0"
     before = finetune(tmp_path / "before", *common, "optim.lr=0", "trainer.steps=1")
-    assert finetune(tmp_path / "run", *common) < 0.8 * before
+    assert finetune(tmp_path / "run", *common, "optim.lr=2e-3") < 0.8 * before
     checkpoint = find_checkpoint(tmp_path / "run")
     assert len(checkpoint.config["model"]["revision"]) == 40
     assert (checkpoint.path / "model.safetensors").stat().st_size < 6e6
