@@ -1,5 +1,5 @@
 import os
-from multiprocessing import forkserver
+import sys
 
 import pytest
 import torch
@@ -18,7 +18,10 @@ def pytest_sessionstart(session):
 
     Those in `background`, and the ranks that a command starts, begin from nothing as users' do.
     """
-    if not session.config.pluginmanager.has_plugin("dsession"):  # which only hands out the tests
+    only_hands_out_tests = session.config.pluginmanager.has_plugin("dsession")
+    if not only_hands_out_tests and sys.platform == "linux":
+        from multiprocessing import forkserver
+
         launch.START_METHOD = "forkserver"
         forkserver.set_forkserver_preload(["torch._dynamo", "revformer.cli.train", "pytest"])
         forkserver.ensure_running()

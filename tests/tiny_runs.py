@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import hydra
+import torch
 from safetensors.torch import load_file
 
 from revformer.cli.composition import to_run_config
@@ -137,7 +138,9 @@ def column(directory, key="train/loss"):
 
 
 def weights(directory):
-    return load_file(list_checkpoints(directory)[-1] / "model.safetensors")
+    first, *others = map(load_file, sorted(list_checkpoints(directory)[-1].glob("model*")))
+    rows = {name: [shard[name] for shard in others if name in shard] for name in first}
+    return {name: torch.cat([x, *rows[name]]) if rows[name] else x for name, x in first.items()}
 
 
 def assert_same_run(got, expected):

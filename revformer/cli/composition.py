@@ -24,7 +24,7 @@ def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:
     values = _checked(composed)
     import_modules(values["imports"])
     if source := values["resume"] or values["init_from"]:
-        saved = saved_keys(find_checkpoint(Path(source).expanduser()))
+        saved = saved_keys(find_checkpoint(Path(source).expanduser(), needs="settings"))
         choices = [override for override in overrides if not setting_of(key_of(override))]
         given = {key_of(override) for override in overrides}
         if values["resume"]:

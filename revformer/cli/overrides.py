@@ -17,6 +17,8 @@ _OVERRIDE = re.compile(r"([+~]*)([\w./@]+)=(.*)", re.DOTALL)
 
 
 def prepare_arguments(arguments: list[str], built_in: Path) -> list[str]:
+    if {"-sc", "--shell-completion"} & set(arguments):  # whose arguments are no settings
+        return arguments
     is_sweep = "-m" in arguments or "--multirun" in arguments
     for flag, value in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, inline = flag.partition("=")

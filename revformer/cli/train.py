@@ -25,10 +25,16 @@ from yaml import YAMLError
 from revformer.cli.composition import to_run_config
 from revformer.cli.console import run_command, table
 from revformer.cli.overrides import key_of, prepare_arguments
+from revformer.cli.sweeps import (
+    draws_its_jobs,
+    gpus_for_a_job,
+    keep_earlier_results,
+    keep_visible_gpus,
+)
 from revformer.errors import ConfigError, RevformerError
 from revformer.runs.config import RunConfig
 from revformer.runs.dry_run import estimate
-from revformer.runs.sweep import job_labels, list_jobs, run_job
+from revformer.runs.sweep import Job, job_labels, list_jobs, run_job
 from revformer.runs.train import run
 from revformer.training.checkpoints.format import is_checkpoint
 from revformer.training.distributed.world import World, is_first_rank, is_launched
@@ -47,6 +53,7 @@ def main() -> None:
 def _run_hydra() -> None:
     sys.argv[1:] = prepare_arguments(sys.argv[1:], CONF)
     register(sys.argv[1:])
+    keep_visible_gpus()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit
     try:
         with _tidying:
@@ -60,11 +67,12 @@ def _run_hydra() -> None:
 
 
 def register(arguments: list[str]) -> None:
-    """Give Hydra the schema, the names of the default directories, and a conditional."""
+    """Give Hydra the schema, the names of the default directories, and two helpers."""
     ConfigStore.instance().store("schema", RunConfig)
     resolvers: dict[str, Any] = {
         "run_directory": partial(_run_directory, _fresh_directory()),
         "if_set": _if_set,
+        "gpus": partial(gpus_for_a_job, arguments),
         "sweep_directory": partial(str, _sweep_directory(arguments)),
     }
     for name, resolver in resolvers.items():
@@ -82,6 +90,11 @@ def job(composed: DictConfig) -> float:
     overrides: Any = OmegaConf.to_container(context.overrides.task, resolve=False)
     configure = partial(to_run_config, composed, overrides)
     if context.mode == RunMode.MULTIRUN and not composed.dry_run:
+        keep_visible_gpus()
+        earlier = Job.read(directory)
+        if earlier and earlier.overrides != overrides and draws_its_jobs(context):
+            directory = directory.with_name(f"{directory.name}-{_digest(overrides)}")
+            directory.mkdir(exist_ok=True)
         return run_job(configure, Path(context.sweep.dir).absolute(), directory, overrides)
     try:
         config = configure()
@@ -91,7 +104,8 @@ def job(composed: DictConfig) -> float:
             return math.nan
         if not is_launched():
             return run(config, directory)
-        return run(config, World.join(config.trainer.device).gather(directory)[0])
+        world = World.join(config.trainer.device, config.trainer.timeout)
+        return run(config, world.gather(directory)[0])
     except RevformerError as error:  # past Hydra, which would first print all the overrides
         raise SystemExit(f"error: {error}") from None
     finally:
@@ -139,7 +153,10 @@ class SweepReport(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         if is_launched():
-            raise SystemExit("error: A sweep cannot run under torchrun; use -m with trainer.nproc.")
+            raise SystemExit(
+                "error: A sweep cannot run under torchrun or srun; use -m with trainer.nproc."
+            )
+        keep_earlier_results(Path(config.hydra.sweep.dir))
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         sweep = Path(config.hydra.sweep.dir)

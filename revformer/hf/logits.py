@@ -151,13 +151,18 @@ class Logits:
             options.get(k) is not None for k in ("weight", "size_average", "reduce")
         ):
             return None
+        options["reduction"] = "none"
         head, *changes = self._changes  # without `self`, whose graph the pieces must not hold
 
         def losses(rows: Tensor, targets: Tensor) -> Tensor:
             # The head needs many rows to be fast. What follows does not, and has temporaries.
             groups = zip(head(rows).chunk(_GROUPS), targets.chunk(_GROUPS), strict=True)
-            loss: Any = partial(F.cross_entropy, **options | {"reduction": "none"})
-            return torch.cat([loss(_apply(changes, logits), part) for logits, part in groups])
+            return torch.cat(
+                [
+                    F.cross_entropy(_apply(changes, logits), part, **options)
+                    for logits, part in groups
+                ]
+            )
 
         count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)
         each = in_pieces(

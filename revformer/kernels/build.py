@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import torch
 
 logger = logging.getLogger(__name__)
 
-_FLAGS = "-O3 -std=c++17 -shared -fPIC -march=native -fopenmp -fno-math-errno -fno-trapping-math"
+_FLAGS = "-O3 -std=c++17 -shared -fPIC -fno-math-errno -fno-trapping-math"
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 
 
@@ -56,35 +57,47 @@ class CppFunction:
 
 @cache
 def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS.split()]
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
     linking = _torch_flags() if with_torch else []
     try:
         # The predefined macros name the compiler and the instruction set, so machines that share
         # a home directory never load each other's builds.
-        macros = _macros(*command)
+        command, macros = _for_this_processor(*compiler, *_FLAGS.split())
         code = _with_headers(source)
         identity = b"".join([*sorted(macros.splitlines()), str([_FLAGS, linking]).encode(), *code])
         digest = hashlib.sha256(identity).hexdigest()[:16]
         name, folder = f"{source.parent.name}-{digest}.so", _cache_folder()
         if folder and (folder / name).exists():
             return ctypes.CDLL(str(folder / name))
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             built = Path(scratch, name)
             _run([*command, str(source), "-o", str(built), *linking])
             return ctypes.CDLL(str(built.replace(folder / name) if folder else built))
     except (OSError, subprocess.SubprocessError) as error:
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()[-2000:]
         logger.warning(
-            "%s could not be built (%s), so plain PyTorch runs in its place, which is slower. "
-            "Install g++, or name a compiler with OpenMP in CXX.",
-            source,
-            error,
+            "%s could not be built, so plain PyTorch runs in its place, which is slower. Install "
+            "g++ or clang++, or name a compiler in CXX. The cause:\n%s",
+            *(source, said or error),
         )
         return None
 
 
 @cache
-def _macros(*command: str) -> bytes:
-    return _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+def _for_this_processor(*base: str) -> tuple[list[str], bytes]:
+    """The command with those further flags that the compiler takes, and the macros of that.
+
+    Without OpenMP, as under Apple's clang, each kernel runs on one thread.
+    """
+    command, empty = list(base), ["-x", "c++", os.devnull]
+    with tempfile.TemporaryDirectory() as scratch:
+        for choices in ["-march=native", "-mcpu=native"], ["-fopenmp"]:
+            for flag in choices:
+                with suppress(subprocess.CalledProcessError):  # linked too, to find the library
+                    _run([*command, flag, *empty, "-o", str(Path(scratch, "empty.so"))])
+                    command.append(flag)
+                    break
+    return command, _run([*command, "-dM", "-E", *empty])
 
 
 def _with_headers(source: Path) -> Iterator[bytes]:

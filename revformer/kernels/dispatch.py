@@ -4,7 +4,6 @@ REVFORMER_KERNELS=0."""
 import importlib.util
 import logging
 import os
-import shutil
 import sys
 from functools import cache
 from types import ModuleType
@@ -87,9 +86,19 @@ def _largest_head(device: torch.device) -> int:
 def _has_triton(device: torch.device) -> bool:
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return False
-    has_compiler = any(map(shutil.which, [os.environ.get("CC") or "gcc", "clang"]))
-    if not (has_compiler and importlib.util.find_spec("triton")):
-        logger.warning("Without Triton and a C compiler, plain PyTorch runs, which is slower.")
+    return _triton_launches(device)
+
+
+def _triton_launches(device: torch.device) -> bool:
+    """Only a launch shows whether Triton has the C compiler and the headers that it needs."""
+    try:
+        importlib.import_module("revformer.kernels.gpu_probe").launch(device)
+    except Exception as error:
+        logger.warning(
+            "Triton cannot run (%.300r), so plain PyTorch does, which is slower. It needs the "
+            "package triton, a C compiler and Python's headers.",
+            error,
+        )
         return False
     return True
 

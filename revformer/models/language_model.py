@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.attention.padding import as_mask
+from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError
 from revformer.kernels.linear import linear
 from revformer.models.config import ModelConfig
@@ -14,7 +14,8 @@ from revformer.models.decoding import Sampling, at_last_token, decode, left_pad
 from revformer.models.slice_reader import continuing, sliced_hidden_states
 from revformer.models.slicing import sliced_loss
 from revformer.models.stack import DELTA, PERFORMER, REFORMER
-from revformer.models.token_model import TokenModel
+from revformer.models.stretches import Stretch
+from revformer.models.token_model import IGNORED, TokenModel, checked_targets, reduce
 from revformer.torch_private import is_traced
 
 
@@ -46,6 +47,9 @@ class LanguageModel(TokenModel):
         mask = as_mask(mask, tokens.shape)
         if targets is not None and self._is_sliced(tokens):
             return sliced_loss(self, tokens, mask, targets, reduction, documents)
+        is_shared = getattr(self.stack, "_sequence_group", None) is not None
+        if is_shared and targets is not None and reduction != "none" and documents is None:
+            return self._loss_of_stretches(tokens, mask, targets, reduction)
         hidden = self.hidden_states(tokens, mask, documents=documents)
         if targets is None:
             return linear(self.head, hidden)
@@ -57,6 +61,20 @@ class LanguageModel(TokenModel):
         if self._is_sliced(tokens):
             return sliced_hidden_states(self, tokens, as_mask(mask, tokens.shape), documents)
         return super().hidden_states(tokens, mask, documents=documents)
+
+    def _loss_of_stretches(
+        self, tokens: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
+    ) -> Tensor:
+        """No rank ever holds the embeddings or the logits of a whole sequence."""
+        stretch = Stretch(self.stack._sequence_group, tokens.shape[1])
+        targets = checked_targets(targets, tokens.shape, mask, reduction)
+        if mask is not None:
+            packing = Packing(mask)
+            tokens, mask = packing.pack(tokens), packing.mask
+            targets = packing.pack(targets).masked_fill(~mask, IGNORED)
+        hidden = self.stack._on_stretch(self.embed(stretch.cut(tokens)), mask, stretch, {})
+        own = self.score(self.head, hidden, None, stretch.cut(targets, IGNORED), "sum")
+        return reduce(stretch.sum(own), targets, reduction)
 
     def _is_sliced(self, tokens: Tensor) -> bool:
         size = self.config.slice_len

@@ -1,6 +1,8 @@
 """The reversible Transformer body, and its presets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.documents import check_documents, find_documents
 from revformer.models.positions import AbsolutePositions, default_axial_shape
+from revformer.models.stretches import Stretch
 from revformer.reversible.blocks import ReversibleSequence
 
 # Local layers in between learn text much faster than any global kind does alone.
@@ -23,16 +26,25 @@ REFORMER: dict[str, Any] = {"pattern": ["lsh", "local"]}
 PERFORMER: dict[str, Any] = {"pattern": ["favor", "local"]}
 DELTA: dict[str, Any] = {"pattern": ["delta", "local"]}
 
+# Called with each block that a stack has just built, and before it builds the next.
+on_each_block: ContextVar[Callable[[nn.Module], None] | None] = ContextVar("hook", default=None)
+
 
 class Stack(Adjustable):
     """Positions, `depth` reversible blocks of attention and feed-forward, and a final norm."""
+
+    _sequence_group: Any = None  # the ranks that share each sequence, while the trainer says so
 
     def __init__(self, config: ModelConfig, cross_attention: bool = False) -> None:
         super().__init__()
         self.config = config
         self.positions = _absolute_positions(config)
         distinct = min(len(config.pattern), config.depth) if config.tie_layers else config.depth
-        blocks = [build_block(config, index, cross_attention) for index in range(distinct)]
+        blocks = []
+        for index in range(distinct):
+            blocks.append(build_block(config, index, cross_attention))
+            if place := on_each_block.get():
+                place(blocks[-1])
         self.layers = ReversibleSequence(
             [blocks[index % distinct] for index in range(config.depth)],
             config.memory,
@@ -64,8 +76,10 @@ class Stack(Adjustable):
         check_embeddings(x, self.config.dim)
         mask = as_mask(mask, x.shape[:2])
         if documents is not None:
-            if caches or context:
-                raise InputError("documents cannot be combined with caches or with a context.")
+            if caches or context or self._sequence_group is not None:
+                raise InputError(
+                    "documents cannot be combined with caches, a context or sequence ranks."
+                )
             return self._with_documents(x, mask, documents)
         if mask is None:
             return self._packed(x, None, caches, context)
@@ -104,6 +118,26 @@ class Stack(Adjustable):
                 f"{self.config.feed_forward} does not; set it to null."
             )
 
+    def _on_stretch(
+        self, x: Tensor, mask: Tensor | None, stretch: Stretch, context: dict
+    ) -> Tensor:
+        """`x` is this rank's stretch. `mask` is of the whole rows, whose padding is at the end."""
+        if self.positions:
+            self.positions.check_length(stretch.length)
+            places = torch.arange(stretch.start, stretch.start + stretch.size, device=x.device)
+            x = x + self.positions(places.clamp(max=stretch.length - 1))
+        f_kwargs = {"mask": None if self.config.causal else mask, "cache": stretch}
+        with ExitStack() as undo:
+            if self.training and self._has_dropout():
+                self.layers._skip_generator = torch.default_generator.clone_state()
+                undo.callback(delattr, self.layers, "_skip_generator")
+                undo.enter_context(stretch.own_randomness(x.device))
+            return self.norm(self.layers(x, f_kwargs, context or None))
+
+    def _has_dropout(self) -> bool:
+        in_modules = any(isinstance(m, nn.Dropout) and m.p for m in self.modules())
+        return in_modules or self.config.attn_dropout > 0
+
     def _read(self, name: str) -> Any:
         return getattr(self.layers if hasattr(self.layers, name) else self.config, name)
 
@@ -128,6 +162,9 @@ class Stack(Adjustable):
     def _packed(
         self, x: Tensor, mask: Tensor | None, caches: Sequence | None, context: dict
     ) -> Tensor:
+        if self._sequence_group is not None and not caches:
+            stretch = Stretch(self._sequence_group, x.shape[1])
+            return stretch.gather(self._on_stretch(stretch.cut(x), mask, stretch, context))
         start = None  # of this slice, or each row's next position while decoding
         if caches:
             start = caches[0].start if isinstance(caches[0], Carry) else caches[0].lengths

@@ -134,6 +134,7 @@ class ReversibleSequence(MemoryMode, FixedPoint):
     """
 
     memory_modes = STACK_MEMORY_MODES
+    _skip_generator: torch.Generator | None = None  # for ranks that must skip the same blocks
 
     def __init__(
         self,
@@ -199,13 +200,17 @@ class ReversibleSequence(MemoryMode, FixedPoint):
         x1, x2 = self._run(y, f_kwargs, g_kwargs, sign=-1)
         return x1.to(y[0].dtype), x2.to(y[1].dtype)
 
+    def _draw_skips(self) -> list[bool]:
+        if not (self.training and self.layer_dropout):
+            return [False] * len(self.blocks)
+        draws = torch.rand(len(self.blocks), generator=self._skip_generator, device="cpu")
+        return (draws < self.layer_dropout).tolist()
+
     def _run(self, pair: Pair, f_kwargs: PerBlock, g_kwargs: PerBlock, sign: int) -> list[Tensor]:
         depth = len(self.blocks)
         f_list = _per_block("f_kwargs", f_kwargs, depth)
         g_list = _per_block("g_kwargs", g_kwargs, depth)
-        skips = [False] * depth
-        if self.training and self.layer_dropout:
-            skips = (torch.rand(depth, device="cpu") < self.layer_dropout).tolist()
+        skips = self._draw_skips()
         if not is_traced():
             return self._on_tape(pair, f_list, g_list, skips, sign)
         for index in range(depth)[::sign]:

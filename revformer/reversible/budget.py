@@ -1,16 +1,13 @@
 """`memory="auto"`: the first sublayers keep their activations, for as long as a budget lasts."""
 
-import os
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
+from revformer.reversible.free_memory import default_budget
 from revformer.reversible.replay.saved import SavedTensors
 
 _UNITS = {"": 1, "b": 1} | {
@@ -18,16 +15,6 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
-# Where a container's limit, its use and its reclaimable file cache stand, in both cgroup versions.
-_CGROUPS = [
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-]
 
 
 def parse_budget(budget: float | str | None, name: str = "memory_budget") -> int | None:
@@ -41,36 +28,6 @@ def parse_budget(budget: float | str | None, name: str = "memory_budget") -> int
     if not found or found[2] not in _UNITS or (not found[2] and float(found[1]) < 1024):
         raise ConfigError(f"{name}={budget} is not a size with a unit, as in 512MiB or 8GB.")
     return max(1, int(float(found[1]) * _UNITS[found[2]]))
-
-
-def free_memory(device: torch.device) -> int | None:
-    """What this process could still take, if known: on the CPU, its share among the local ranks."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    amounts = []
-    with suppress(OSError, IndexError):
-        amounts.append(_field(Path("/proc/meminfo"), "MemAvailable:") * 1024)
-    for folder, limit, use, cache in _CGROUPS:
-        with suppress(OSError, ValueError, IndexError):
-            most, used = (int(Path(folder, name).read_text()) for name in (limit, use))
-            amounts.append(most - used + _field(Path(folder, "memory.stat"), cache))
-    if device.type != "cpu" or not amounts:
-        return None
-    return min(amounts) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def default_budget(device: torch.device) -> int:
-    if (free := free_memory(device)) is None:
-        raise ConfigError(
-            f'memory="auto" cannot tell how much memory is free on this {device.type}; '
-            "give a memory_budget, as in 8GB."
-        )
-    return free // 2
-
-
-def _field(file: Path, name: str) -> int:
-    return int(re.findall(rf"^{name}\s*(\d+)", file.read_text(), re.MULTILINE)[0])
 
 
 class Ledger:

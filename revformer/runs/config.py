@@ -75,6 +75,12 @@ class RunConfig(Section):
             raise ConfigError(
                 "model.slice_len needs whole weights on each rank; use trainer.strategy=ddp."
             )
+        for key, value in (
+            ("model.pretrained", self.model.pretrained),
+            ("data.isolate_documents", self.data.isolate_documents),
+        ):
+            if value and self.trainer.sequence_ranks > 1:
+                raise ConfigError(f"trainer.sequence_ranks does not go with {key}; unset one.")
         if self.model.pretrained and self.data.isolate_documents:
             raise ConfigError(
                 "A pretrained model cannot keep documents apart; unset data.isolate_documents."

@@ -76,11 +76,13 @@ def evaluate_contexts(path: Path, options: EvaluationOptions) -> list[Scores]:
     if options.seq_len:
         raise ConfigError("--context gives the lengths; leave out --seq-len.")
     require_at_least(1, context=min(options.contexts))
-    path = find_checkpoint(path, options.best).path  # which stays the same while a run goes on
+    path = find_checkpoint(
+        path, options.best, "settings"
+    ).path  # which stays the same while a run goes on
     each = [replace(options, seq_len=n, best=False) for n in sorted(set(options.contexts))]
     import_modules(options.imports)
     for one in each:  # so that a length is refused before any time is spent
-        _open_task(find_checkpoint(path), one)
+        _open_task(find_checkpoint(path, needs="settings"), one)
     return [Scores({"context": one.seq_len} | evaluate(path, one)) for one in each]
 
 

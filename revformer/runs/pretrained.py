@@ -11,7 +11,7 @@ from revformer.data.records import holds_chats
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.config import ModelConfig
-from revformer.reversible.budget import default_budget
+from revformer.reversible.free_memory import default_budget
 from revformer.rewinding import rewind
 from revformer.runs.config import RunConfig
 

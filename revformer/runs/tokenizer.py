@@ -40,7 +40,7 @@ def tokenizer_for(config: RunConfig) -> tuple[RunConfig, Tokenizer]:
         if data.tokenizer:  # otherwise it may be an id, which the task checks
             tokenizer.use_separator(data.separator)
         return config, tokenizer
-    checkpoint = find_checkpoint(Path(source).expanduser())
+    checkpoint = find_checkpoint(Path(source).expanduser(), needs="settings")
     tokenizer, path = saved_tokenizer(checkpoint), data.tokenizer
     if path and Path(path).exists() and named_tokenizer(path).definition != tokenizer.definition:
         raise ConfigError(

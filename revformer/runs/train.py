@@ -3,27 +3,40 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from revformer.data.sampling import mix
 from revformer.errors import CheckpointError, ConfigError
 from revformer.runs.config import RunConfig, Scoring, saved_keys
 from revformer.runs.load import attach_tokenizer
 from revformer.runs.pretrained import rewind_for_training
-from revformer.runs.registry import OpenTask, construct_model, construct_task, import_modules
+from revformer.runs.registry import (
+    OpenTask,
+    construct_model,
+    construct_task,
+    import_modules,
+    task_class,
+)
 from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
 from revformer.runs.tokenizer import tokenizer_for
 from revformer.training.checkpoints.format import MODEL, Checkpoint, find_checkpoint, newest_config
 from revformer.training.checkpoints.tensors import load_model, model_tensors
 from revformer.training.distributed.launch import launch
-from revformer.training.distributed.world import is_first_rank, is_launched, pick_device
+from revformer.training.distributed.sharding import sharding_blocks
+from revformer.training.distributed.world import (
+    World,
+    check_divides,
+    is_first_rank,
+    is_launched,
+    pick_device,
+)
 from revformer.training.reporting.metrics import printable, read_metrics
 from revformer.training.trainer import Trainer
 
@@ -39,7 +52,9 @@ def run_task(opened: OpenTask, directory: Path, isolated: bool = False) -> float
     if isinstance(opened.task, CorpusTask) and is_first_rank():
         print(printable(opened.task.corpus.describe()), flush=True)
     if (trainer.nproc > 1 or isolated) and not is_launched():
-        return launch(partial(_train, opened, directory), trainer.nproc, trainer.device)
+        check_divides(trainer.sequence_ranks, trainer.nproc)
+        work = partial(_train, opened, directory)
+        return launch(work, trainer.nproc, trainer.device, trainer.timeout)
     return _train(opened, directory)
 
 
@@ -62,13 +77,20 @@ def open_task(config: RunConfig, directory: Path | None = None) -> OpenTask:
     return opened
 
 
-def build_model(opened: OpenTask) -> Any:
-    config = opened.config
-    torch.manual_seed(mix(config.seed))
-    model = construct_model(config)
+def build_model(opened: OpenTask, world: World | None = None) -> Any:
+    config, world = opened.config, world or World(0, 1, torch.device("cpu"))
+    with ExitStack() as stack:
+        # A user's task may go on to change the blocks that it has built, so those stay whole.
+        is_ours = task_class(config).build_model.__module__.startswith("revformer.")
+        if world.size > 1 and config.trainer.strategy == "fsdp" and is_ours:
+            precision = world.resolve_precision(config.trainer.precision)
+            stack.enter_context(sharding_blocks(world, precision))
+        torch.manual_seed(mix(config.seed))
+        model = construct_model(config)
     attach_tokenizer(model, opened.tokenizer)
     if config.init_from:
-        checkpoint = find_checkpoint(Path(config.init_from).expanduser())
+        find = partial(find_checkpoint, Path(config.init_from).expanduser())
+        checkpoint = world.on_first_rank(find)
         saved, tensors = saved_keys(checkpoint), checkpoint.tensors(MODEL)
         if (saved["task.name"], saved["task.labels"]) != (config.task.name, config.task.labels):
             tensors = _for_another_task(model, tensors, checkpoint)
@@ -77,8 +99,8 @@ def build_model(opened: OpenTask) -> Any:
 
 
 def _for_another_task(
-    model: nn.Module, tensors: dict[str, Tensor], checkpoint: Checkpoint
-) -> dict[str, Tensor]:
+    model: nn.Module, tensors: dict[str, Any], checkpoint: Checkpoint
+) -> dict[str, Any]:
     """Take the submodules that both models have. `head` and new special tokens start afresh."""
     fresh = {name: tensor.detach() for name, tensor in model_tensors(model).items()}
     wanted = {name.partition(".")[0] for name in fresh} - {"head"}
@@ -90,7 +112,7 @@ def _for_another_task(
         )
     known, table = body.get("embedding.weight"), fresh.get("embedding.weight")
     if known is not None and table is not None and known.shape[1:] == table.shape[1:]:
-        body["embedding.weight"] = torch.cat([known, table[len(known) :]])[: len(table)]
+        body["embedding.weight"] = torch.cat([known[...], table[known.shape[0] :]])[: len(table)]
     return fresh | body
 
 
@@ -98,7 +120,7 @@ def _train(opened: OpenTask, directory: Path) -> float:
     task, config, _ = opened
     import_modules(config.imports)  # on a rank, they are not loaded yet
     with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
-        model = build_model(opened)
+        model = build_model(opened, World.join(config.trainer.device, config.trainer.timeout))
     if config.model.pretrained and isinstance(task, ConfiguredTask):
         rewind_for_training(model, config.model, pick_device(config.trainer.device))
     options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}

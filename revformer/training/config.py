@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
-from revformer.errors import require_choice
+from revformer.errors import ConfigError, require_choice
 from revformer.settings import Rules, Section, setting
+from revformer.training.distributed.world import TIMEOUT
 
 
 @dataclass
@@ -32,9 +33,16 @@ class TrainerConfig(Section):
     compile: bool = False
     cuda_graphs: bool = setting(False, Rules(is_recent=True))
     tensorboard: bool = setting(False, Rules(is_recent=True))
+    sequence_ranks: int = setting(1, Rules(least=1, is_recent=True))
+    timeout: float = setting(TIMEOUT, Rules(least=1, most=10**8, is_recent=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in "compile", "cuda_graphs":
+            if self.sequence_ranks > 1 and getattr(self, name):
+                raise ConfigError(
+                    f"trainer.sequence_ranks does not go with trainer.{name}; unset one."
+                )
         kind, _, index = self.device.partition(":")
         device = kind if kind == "cuda" and index.isdigit() else self.device
         require_choice(("auto", "cpu", "cuda"), **{"trainer.device": device})

@@ -3,7 +3,7 @@ so neither the number of ranks nor validation nor a restart changes what is comp
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from revformer.reversible.guards import Watch, watching
 from revformer.torch_private import is_sharded
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.parallel import ParallelModel
+from revformer.training.distributed.sequence import agree_on_budget, sharing_sequences
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.graphs import GraphedPass, uses_graphs
@@ -48,12 +49,15 @@ class Stepper:
         optim: OptimConfig,
         make_optimizers: MakeOptimizers,
         seed: int,
+        load: Callable[[], None] = lambda: None,
     ) -> None:
+        """`load` fills in the weights, once each rank holds only its own."""
         self._model, self._task, self._world = model, task, world
         self._config, self._optim, self._seed = config, optim, seed
         self.precision = world.resolve_precision(config.precision)
         is_graphed = uses_graphs(model, world, config)
-        self.parallel = ParallelModel(model.train(), world, config, is_graphed)
+        self.parallel = ParallelModel(model.train(), world, config, is_graphed, load)
+        agree_on_budget(model, world)
         self._graph = GraphedPass(model, world.device, self._pass) if is_graphed else None
         with world.autocast(self.precision):  # which tells an optimizer the run's precision
             self.optimizers = Optimizers(model, make_optimizers)
@@ -104,7 +108,8 @@ class Stepper:
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
         totals = _Totals(*sums)
         row = self._update(step, totals, norm / scale, scale / world.size) | row
-        row["train/tokens_per_second"] = totals.terms / (time.perf_counter() - began)
+        terms = totals.terms / world.sequence_ranks  # each of which has counted all, and its loss
+        row["train/tokens_per_second"] = terms / (time.perf_counter() - began)
         row["train/peak_memory_mib"] = self._world.peak_memory() / 2**20
         return row, round(signal_sum / max(n_stopping, 1))
 
@@ -136,7 +141,7 @@ class Stepper:
     def _pass(self, batch: Any, is_real: bool = True, is_last: bool = False) -> _Totals:
         parallel = self.parallel
         with auxiliary_losses() as extra, parallel.accumulating(is_last, extra):
-            with self._world.autocast(self.precision):
+            with self._world.autocast(self.precision), sharing_sequences(self._model, self._world):
                 loss, count = loss_and_count(self._task, parallel.module, batch)
             # An auxiliary loss is a mean, so it weighs as much as its micro-batch has terms.
             auxiliary: Any = weighted_sum(extra) * count if extra else 0

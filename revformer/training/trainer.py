@@ -16,7 +16,7 @@ from revformer.errors import InputTypeError
 from revformer.models.decoding import evaluating
 from revformer.registry import find_part
 from revformer.settings import Section, rules_of, unread_options
-from revformer.torch_private import uncompiled_name
+from revformer.torch_private import is_sharded
 from revformer.training.checkpoints.directory import RunDirectory
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -36,12 +36,20 @@ from revformer.training.checkpoints.identity import (
     require_same_settings,
 )
 from revformer.training.checkpoints.optimizer_state import load_optimizers, optimizer_state
-from revformer.training.checkpoints.tensors import gather, load_weights, model_tensors
+from revformer.training.checkpoints.shards import own_files
+from revformer.training.checkpoints.tensors import load_weights, model_tensors
 from revformer.training.compiling import compiling, uncompiled
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
+from revformer.training.distributed.sequence import check_sequence_ranks
 from revformer.training.distributed.signals import Interrupted, StopSignals
-from revformer.training.distributed.world import World, is_launched, tuned_process
+from revformer.training.distributed.world import (
+    World,
+    check_divides,
+    explaining_timeouts,
+    is_launched,
+    tuned_process,
+)
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers
 from revformer.training.reporting.metrics import Reporter, Sink
@@ -97,23 +105,28 @@ class Trainer:
         """
         if self.config.tensorboard:
             require_tensorboard()
+        check_sequence_ranks(self.model, self.config.sequence_ranks)
         named = None if resume is None else Path(resume)
         fit = partial(self._fit, named, find_part("optimizer", self.optim.name, "optim.name"))
         if self.config.nproc == 1 or is_launched():
             return fit()
-        metrics = launch(fit, self.config.nproc, self.config.device)
+        check_divides(self.config.sequence_ranks, self.config.nproc)
+        metrics = launch(fit, self.config.nproc, self.config.device, self.config.timeout)
         last = named if named and not list_checkpoints(self.directory) else self.directory
         load_weights(self.model, find_checkpoint(last))
         return metrics
 
     def _fit(self, resume: Path | None, optimizer_kind: Any) -> dict[str, float]:
-        self._run, self._world = RunDirectory(self.directory), World.join(self.config.device)
+        config, self._run = self.config, RunDirectory(self.directory)
+        world = World.join(config.device, config.timeout)
+        self._world = world.with_sequence_ranks(config.sequence_ranks, config.timeout)
         self._reporter: Reporter | None = None
         finished = False
         with (
             tuned_process(self._world.device, self.config.threads, self.config.deterministic),
             compiling(self.config.compile),
             StopSignals() as signals,
+            explaining_timeouts(config.timeout),
         ):
             try:
                 self._set_up(resume, optimizer_kind)
@@ -155,11 +168,10 @@ class Trainer:
             end = start.config["optim"]["decay_steps"] if start else self.config.steps
             self.optim = replace(self.optim, decay_steps=end)
 
-        if start:
-            load_weights(self.model, start)
+        load = partial(load_weights, self.model, start) if start else lambda: None
         make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
         parts = self.model, self.task, world, self.config, self.optim
-        self._stepper = stepper = Stepper(*parts, make, self.seed)
+        self._stepper = stepper = Stepper(*parts, make, self.seed, load)
         self._optimizer_identity = {"optimizers": "own" if self._make_optimizers else "optim.name"}
         if self._make_optimizers:  # the config says nothing of them
             self._optimizer_identity |= identify_optimizers(stepper.optimizers.as_built)
@@ -186,6 +198,8 @@ class Trainer:
             f"{self.directory}: {size:,} parameters, {world.size} x {world.device.type}, "
             f"{stepper.precision}" + (f", continuing from step {self._step}" if start else "")
         )
+        if world.rank == 0:
+            _warn_of_idle_ranks(self.config, world)
 
     def _loop(self, signals: StopSignals) -> None:
         config, first = self.config, self._step + 1
@@ -261,38 +275,37 @@ class Trainer:
             return None
 
     def _save(self, **scores: Any) -> None:
-        stepper, keep = self._stepper, self._world.rank == 0
+        stepper, world = self._stepper, self._world
         optimizer_tensors, optimizer = optimizer_state(self.model, stepper.optimizers)
-        tensors = {
-            MODEL: gather(model_tensors(self.model), keep),
-            OPTIMIZER: gather(optimizer_tensors, keep),
-        }
+        tensors = {MODEL: model_tensors(self.model), OPTIMIZER: optimizer_tensors}
 
-        def write() -> Checkpoint:
-            names = (uncompiled_name(name) for name, _ in self.model.named_parameters())
-            if not all(tensors[MODEL][n].isfinite().all() for n in tensors[MODEL].keys() & names):
+        def prepare() -> None:
+            parameters: Any = self.model.parameters()
+            weights = (p.to_local() if is_sharded(p) else p for p in parameters)
+            if not all(weight.isfinite().all() for weight in weights):
                 raise diverged(self._step, "the weights are not finite")
-            assert self._reporter is not None
-            self._reporter.sync()
-            tokenizer = getattr(getattr(self.model, "tokenizer", None), "definition", None)
-            # Attributes that training changes, such as counters, do not identify a run.
-            identity = dict(sorted(self._identity.items() & self._identify().items()))
-            return Checkpoint.write(
-                checkpoint_path(self.directory, self._step),
-                tensors,
-                {TOKENIZER: tokenizer} if tokenizer else {},
-                step=self._step,
-                config=self._describe(),
-                fingerprint=self.task.fingerprint,
-                identity=identity | self._optimizer_identity,
-                scaler=stepper.scaler.state_dict(),
-                optimizer=optimizer,
-                fraction_bits=stepper.fraction_bits,
-                run_id=self._run_id,
-                **{"metrics": {}, "score": None} | scores,
-            )
+            if self._reporter:
+                self._reporter.sync()
 
-        self._saved = self._world.on_first_rank(write)
+        world.on_each_rank(prepare)
+        tokenizer = getattr(getattr(self.model, "tokenizer", None), "definition", None)
+        # Attributes that training changes, such as counters, do not identify a run.
+        identity = dict(sorted(self._identity.items() & self._identify().items()))
+        self._saved = Checkpoint.write(
+            checkpoint_path(self.directory, self._step),
+            world,
+            own_files(tensors, world, stepper.parallel.is_sharded),
+            {TOKENIZER: tokenizer} if tokenizer else {},
+            step=self._step,
+            config=self._describe(),
+            fingerprint=self.task.fingerprint,
+            identity=identity | self._optimizer_identity,
+            scaler=stepper.scaler.state_dict(),
+            optimizer=optimizer,
+            fraction_bits=stepper.fraction_bits,
+            run_id=self._run_id,
+            **{"metrics": {}, "score": None} | scores,
+        )
 
     def _identify(self) -> dict[str, str]:
         if self._run_config:
@@ -317,6 +330,22 @@ class Trainer:
     def _say(self, message: str) -> None:
         if self._reporter:
             self._reporter.say(message)
+
+
+def _warn_of_idle_ranks(config: TrainerConfig, world: World) -> None:
+    if config.nproc not in (1, world.size, int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+        logger.warning(
+            "trainer.nproc=%d has no effect: this process was started as one of %d ranks. To have "
+            "them started for you, run it without torchrun or srun, and unset RANK.",
+            *(config.nproc, world.size),
+        )
+    if (count := -(-config.batch_size // config.micro_batch_size)) < world.replicas:
+        fitting = config.batch_size // world.replicas
+        logger.warning(
+            "A step has %d micro-batches, so %d of %d ranks are idle; set %s.",
+            *(count, world.size - count * world.sequence_ranks, world.size),
+            f"trainer.micro_batch_size={fitting}" if fitting else "a larger trainer.batch_size",
+        )
 
 
 def _events(row: dict[str, float]) -> list[str]:

@@ -157,3 +157,17 @@ def test_buckets_out_of_range_do_not_reach_foreign_memory():
 
 def test_every_operator_is_as_it_declares(size):
     assert "revformer::favor_scan_backward" in assert_operators_pass_opcheck(torch.float32)
+
+
+@INTERPRETED
+def test_a_triton_that_cannot_launch_is_found_out_and_named(monkeypatch, caplog):
+    from revformer.kernels import dispatch, gpu_probe
+
+    assert dispatch._triton_launches(torch.device("cpu"))
+
+    def without_headers(*args, **kwargs):
+        raise RuntimeError("Python.h: No such file or directory")
+
+    monkeypatch.setattr(gpu_probe._store_one, "run", without_headers)
+    assert not dispatch._triton_launches(torch.device("cpu"))
+    assert "Python.h" in caplog.text

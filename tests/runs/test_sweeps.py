@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from revformer.cli.sweeps import gpus_for_a_job
 from revformer.runs.sweep import claim_slot, list_jobs, run_job
 from tests.runs.test_own_parts import IMPORT, LAYERS
 from tests.tiny_runs import (
@@ -150,6 +151,32 @@ def test_a_sweep_in_which_every_job_fails_says_so(name, key, tmp_path):
 
 
 def test_the_slurm_config_asks_for_a_gpu_for_each_rank():
-    launcher = compose("hydra/launcher=slurm", "trainer.nproc=4", with_hydra=True).hydra.launcher
+    config = compose("hydra/launcher=slurm", "trainer.nproc=4", with_hydra=True)
+    launcher = config.hydra.launcher
+    assert gpus_for_a_job(["-m", "trainer.nproc=1,8,2"], _root_=config) == 8
+    assert gpus_for_a_job(["trainer.device=cpu"], _root_=config) == 0
     assert launcher._target_.endswith("SlurmLauncher")
     assert (launcher.gpus_per_node, launcher.timeout_min) == (4, 240)
+
+
+@pytest.mark.slow
+def test_jobs_of_the_local_launcher_see_the_gpus_that_the_sweep_sees(tmp_path):
+    (tmp_path / "look.py").write_text(
+        "import os\nopen('seen', 'a').write(os.environ['CUDA_VISIBLE_DEVICES'] + ' ')"
+    )
+    arguments = tiny(tmp_path, "hydra/launcher=slurm_local", "imports=[look.py]")
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "2,3"}
+    command("revformer.train", "-m", *arguments, cwd=tmp_path, env=env)
+    assert (tmp_path / "seen").read_text() == "2,3 2,3 "  # the job, and its rank
+
+
+@pytest.mark.slow
+def test_an_optuna_sweep_that_is_started_again_adds_its_trials(tmp_path):
+    arguments = [a for a in tiny(tmp_path) if not a.startswith("optim.lr")]
+    arguments += ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweep.dir=s"]
+    for _ in range(2):
+        command("revformer.train", "-m", *arguments, "optim.lr=interval(1e-3,1e-2)", cwd=tmp_path)
+    assert [job.state for job in list_jobs(tmp_path / "s")] == ["finished"] * 4
+    results = [file.read_text() for file in tmp_path.glob("s/optimization_results.yaml*")]
+    assert len(set(results)) == 2
+    assert not any("inf" in text for text in results)

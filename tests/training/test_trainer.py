@@ -11,7 +11,7 @@ from revformer import OptimConfig
 from revformer.errors import CheckpointError, ConfigError, DivergedError
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed.launch import RankError
-from revformer.training.optim.muon import Float32Muon
+from revformer.training.optim.muon import Muon
 from tests.support import assert_equal, write_tokenizer
 from tests.tiny_runs import column, train, weights
 from tests.training.regression import Regression, fit, make_model
@@ -139,11 +139,12 @@ def test_compiled_sublayers_follow_the_eager_run_in_pieces_of_any_size(tmp_path)
     assert column(compiled) == pytest.approx(column(train(tmp_path / "eager", *same)), rel=1e-4)
 
 
-def test_muon_in_fp32_takes_the_steps_of_torchs_own_to_bf16_rounding():
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 0.02), (torch.bfloat16, 1e-6)])
+def test_muon_takes_the_steps_of_torchs_own_to_bf16_rounding(dtype, error):
     start = [torch.randn(8, 24), torch.randn(24, 8)]
     ours, theirs = ([nn.Parameter(w.clone()) for w in start] for _ in range(2))
     optimizers = (
-        Float32Muon(ours, 0.1, 0.1),
+        Muon(ours, 0.1, 0.1, dtype),
         torch.optim.Muon(theirs, 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(3):
@@ -152,7 +153,7 @@ def test_muon_in_fp32_takes_the_steps_of_torchs_own_to_bf16_rounding():
         for optimizer in optimizers:
             optimizer.step()
     for a, b, before in zip(ours, theirs, start, strict=True):
-        assert 0 < (a - b).norm() < 0.02 * (b - before).norm()
+        assert (a - b).norm() < error * (b - before).norm()
 
 
 def test_a_failing_sample_does_not_cost_the_checkpoint(tmp_path, capsys):

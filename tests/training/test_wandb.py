@@ -40,6 +40,7 @@ def wandb_runs(directory):
         ]
         config = {item.key: json.loads(item.value_json) for item in start.config.update}
         runs.append({"id": start.run_id, "group": start.run_group, "config": config, "rows": rows})
+        runs[-1]["resume"] = start.resume
     return runs
 
 
@@ -49,6 +50,7 @@ def test_a_resumed_run_keeps_its_id_and_logs_each_step_once(tmp_path):
     first, second = wandb_runs(run)
     rows = first["rows"] + second["rows"]
     assert first["id"] == second["id"]
+    assert second["resume"]  # or `wandb sync` would replace the first part with it
     assert [row["_step"] for row in rows] == list(range(1, 10))
     assert [row["train/loss"] for row in rows] == column(run)
     assert first["config"]["model"]["max_len"] == 32
@@ -58,6 +60,7 @@ def test_a_resumed_run_keeps_its_id_and_logs_each_step_once(tmp_path):
 def test_a_sample_stays_text(tmp_path):
     logger = WandbLogger(WandbConfig("offline"), tmp_path, "abc", {})
     logger.log({"step": 1}, "<script>x</script>")
+    assert 0 < logger._run.settings.finish_timeout < 300  # Slurm's notice before a requeue
     logger.finish(failed=False)
     (page,) = tmp_path.glob("wandb/offline-run-*/files/media/html/*.html")
     assert "&lt;script&gt;x" in page.read_text()

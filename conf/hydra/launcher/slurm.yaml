@@ -4,6 +4,6 @@ defaults:
   - submitit_slurm
   - resources
 
-gpus_per_node: ${trainer.nproc}
+gpus_per_node: ${revformer.gpus:} # the largest trainer.nproc of the sweep
 signal_delay_s: 300 # must cover one step and one save
 max_num_timeout: 100

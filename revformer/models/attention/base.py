@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError, UnsupportedError, require_at_least, require_probability
+from revformer.kernels.layout import zero_padding
 from revformer.kernels.linear import linear
 from revformer.models.caches import Carry, LayerCache, RecentKeys
 from revformer.models.config import ModelConfig, check_heads
 from revformer.models.convolution import ShortConvolution
 from revformer.models.positions import rotate
+from revformer.models.stretches import Stretch
+from revformer.reversible.replay.recipes import rebuildable
 
 
 class SelfAttention(nn.Module):
@@ -27,11 +30,12 @@ class SelfAttention(nn.Module):
     A kind defines `attend`. It has a cache if it also defines `remember` or `attend_next`, and
     trains in slices if it defines `attend_slice`. A subclass that redefines `attend` inherits
     neither, since they would compute its parent's attention; `can_cache = True` or
-    `can_slice = True` in its body says that they still apply.
+    `can_slice = True` in its body says that they still apply. `can_split = True` says that `attend`
+    treats all heads alike, so that ranks that share a sequence may each give it some of them.
     """
 
     projections = 3  # queries, keys and values
-    can_cache = can_slice = False
+    can_cache = can_slice = can_split = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -51,6 +55,7 @@ class SelfAttention(nn.Module):
         arguments = signature(cls.forward).parameters.values()
         takes_carry = any(a.name == "cache" or a.kind is a.VAR_KEYWORD for a in arguments)
         cls.can_slice = takes_carry and is_vouched_for("can_slice", {"attend_slice"}, {"attend"})
+        cls.can_split = takes_carry and is_vouched_for("can_split", set(), {"attend", "forward"})
 
     def __init__(
         self,
@@ -76,12 +81,17 @@ class SelfAttention(nn.Module):
         self.output = nn.Linear(inner, dim, bias=False)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        cache: LayerCache | Carry | Stretch | None = None,
     ) -> Tensor:
         """`mask` is [batch, length], True at real tokens. The output at padding is zero."""
         check_embeddings(x, self.dim)
         if isinstance(cache, Carry):
             return self._slice(x, cache)
+        if isinstance(cache, Stretch):
+            return self._stretch(x, mask, cache)
         if cache is not None and cache.lengths is not None:
             return self._next_token(x, cache, cache.lengths)
         if (mask := as_mask(mask, x.shape[:2])) is None:
@@ -126,6 +136,25 @@ class SelfAttention(nn.Module):
         out = self.attend_slice(self._project(x, carry.start), carry, dropout)
         return linear(self.output, join_heads(out))
 
+    def _stretch(self, x: Tensor, mask: Tensor | None, stretch: Stretch) -> Tensor:
+        """`mask` is that of the whole sequences, with their padding at the end."""
+        if self.conv and (taps := len(self.conv.weight)) > 1:
+            if not self.causal:
+                real = (
+                    x.new_ones(len(x), stretch.length, dtype=torch.bool) if mask is None else mask
+                )
+                x = rebuildable(zero_padding, x, stretch.cut(real))
+            edges = stretch.neighbours(x, self.conv.before, taps - 1 - self.conv.before)
+            x = self.conv(rebuildable(_between, x, *edges)).narrow(1, self.conv.before, x.shape[1])
+        elif self.conv:
+            x = self.conv(x)
+        heads = self._project(x, stretch.start)
+        del x
+        for number in range(len(heads)):  # one at a time, to hold fewer
+            heads[number] = stretch.to_heads(heads[number])
+        out = self.attend(heads, mask, self.attn_dropout if self.training else 0.0)
+        return linear(self.output, join_heads(stretch.from_heads(out)))
+
     def _next_token(self, x: Tensor, cache: LayerCache, lengths: Tensor) -> Tensor:
         if self.conv and cache.recent is not None:
             window = torch.cat([cache.recent, x], 1)
@@ -141,6 +170,10 @@ class SelfAttention(nn.Module):
             if self.rotary and number < self.projections:
                 heads[-1] = rotate(heads[-1], positions)
         return heads
+
+
+def _between(x: Tensor, earlier: Tensor, later: Tensor) -> Tensor:
+    return torch.cat([earlier, x, later], 1)
 
 
 def shared_options(config: ModelConfig) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _LEAST_FORGETTING, _LEAST_RATE = 1e-3, 0.03
 class DeltaAttention(SelfAttention):
     """The gated delta rule. It is always causal, and needs no positions."""
 
-    is_linear = True
+    is_linear = can_split = True
 
     def __init__(self, dim: int, heads: int = 8, *, rotary: bool = False, **options: Any) -> None:
         super().__init__(dim, heads, rotary=rotary, **options)

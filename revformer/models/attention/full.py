@@ -11,7 +11,7 @@ from revformer.registry import register
 class FullAttention(SelfAttention):
     """Softmax attention to every token."""
 
-    can_cache = True
+    can_cache = can_split = True
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         return full_attention(*heads, causal=self.causal, mask=mask, dropout=dropout)

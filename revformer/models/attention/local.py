@@ -10,13 +10,14 @@ from revformer.errors import require_at_least
 from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
+from revformer.models.stretches import Stretch
 from revformer.registry import register
 
 
 class LocalAttention(SelfAttention):
     """Softmax attention to the tokens less than `window` away."""
 
-    is_linear = True
+    is_linear = can_split = True
 
     def __init__(self, dim: int, heads: int = 8, *, window: int = 128, **options: Any) -> None:
         super().__init__(dim, heads, **options)
@@ -48,15 +49,18 @@ class WithLocalHeads(nn.Module):
     def __init__(self, far: nn.Module, near: nn.Module) -> None:
         super().__init__()
         self.far, self.near = far, near
-        for ability in "can_cache", "can_slice", "is_linear":
+        for ability in "can_cache", "can_slice", "can_split", "is_linear":
             setattr(self, ability, getattr(far, ability, False))
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, cache: LayerCache | Carry | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        cache: LayerCache | Carry | Stretch | None = None,
     ) -> Tensor:
         if cache is None:
             return self.far(x, mask=mask) + self.near(x, mask)
-        if isinstance(cache, Carry):  # the two kinds leave their tensors under different names
+        if isinstance(cache, Carry | Stretch):  # in a carry, the two kinds use different names
             return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache)
         cache.beside = cache.beside or LayerCache(cache.capacity)
         return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache.beside)

@@ -26,7 +26,7 @@ class LSHAttention(SelfAttention):
     """
 
     projections = 2  # shared queries and keys, and values
-    is_linear = True
+    is_linear = can_split = True
 
     def __init__(
         self,

@@ -54,9 +54,9 @@ class RunDirectory:
         own = list_checkpoints(self.path)
         if resume is None and not own:
             return None
-        checkpoint = find_checkpoint(resume or self.path, with_optimizer=True)
+        checkpoint = find_checkpoint(resume or self.path, needs="all")
         if own and not self.owns(checkpoint):
-            source, checkpoint = checkpoint, find_checkpoint(self.path, with_optimizer=True)
+            source, checkpoint = checkpoint, find_checkpoint(self.path, needs="all")
             if not checkpoint.run_id.startswith(f"{source.run_id}-"):  # or it is this same branch
                 raise CheckpointError(
                     f"{self.path} holds the checkpoints of another run; choose another directory."

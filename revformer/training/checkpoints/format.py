@@ -6,25 +6,29 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from revformer.data.files import file_digest
 from revformer.errors import CheckpointError, InputTypeError
 from revformer.training.checkpoints.files import sync, write_atomically
+from revformer.training.checkpoints.shards import StoredTensor, stored_tensors
+from revformer.training.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
 TOKENIZER = "tokenizer.json"
+
+Needs = Literal["settings", "model", "all"]
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -70,32 +74,46 @@ class Checkpoint:
     def write(
         cls,
         path: Path,
+        world: World,
         tensors: Mapping[str, dict[str, Tensor]],
         texts: Mapping[str, str],
         **manifest: Any,
     ) -> "Checkpoint":
-        """Write aside, sync and rename, so that `path` is either absent or whole."""
-        partial = path.with_name(f".partial-{path.name}")
+        """All ranks call this, each with the files of `tensors` that are its own.
+
+        They write aside and sync, and then rank 0 renames, so `path` is either absent or whole.
+        """
+        draft = path.with_name(f".partial-{path.name}")
+
+        def write_own() -> dict[str, str]:
+            own = texts if world.rank == 0 else {}
+            with _writing(path):
+                draft.mkdir(parents=True, exist_ok=True)
+                for name, text in own.items():
+                    (draft / name).write_bytes(text.encode())
+                for name, contents in tensors.items():
+                    save_file(contents, draft / name)
+                for name in *tensors, *own:
+                    sync(draft / name)
+                return {name: file_digest(draft / name) for name in (*tensors, *own)}
+
+        def finish() -> None:
+            with _writing(path):
+                (draft / MANIFEST).write_text(_manifest_text(manifest), "utf-8")
+                for name in manifest["files"]:  # safetensors makes its own private to the user
+                    shutil.copymode(draft / MANIFEST, draft / name)
+                sync(draft / MANIFEST)
+                sync(draft)
+                draft.rename(path)
+                sync(path.parent)
+
         try:
-            partial.mkdir(parents=True)
-            for name, text in texts.items():
-                (partial / name).write_text(text, "utf-8")
-            for name, contents in tensors.items():
-                save_file(contents, partial / name)
-            manifest["files"] = {name: file_digest(partial / name) for name in (*tensors, *texts)}
-            (partial / MANIFEST).write_text(_manifest_text(manifest), "utf-8")
-            for name in tensors:  # safetensors makes them private to the user
-                shutil.copymode(partial / MANIFEST, partial / name)
-            for written in *partial.iterdir(), partial:
-                sync(written)
-            partial.rename(path)
-            sync(path.parent)
-        except (OSError, SafetensorError) as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise CheckpointError(
-                f"The checkpoint {path} cannot be written ({error}). Earlier ones are intact: free "
-                f"some space, then continue with resume={path.parent.parent}."
-            ) from None
+            parts = world.on_each_rank(write_own)
+            manifest["files"] = {name: digest for part in parts for name, digest in part.items()}
+            world.on_first_rank(finish)
+        except CheckpointError:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
         return cls(path, **manifest)
 
     def add_scores(self, **scores: Any) -> None:
@@ -107,9 +125,10 @@ class Checkpoint:
         shared = self.validation.keys() & validation.keys()
         return all(self.validation[key] == validation[key] for key in shared)
 
-    def verify(self, with_optimizer: bool) -> "Checkpoint":
+    def verify(self, needs: Needs) -> "Checkpoint":
+        skipped = {"settings": ("model", "optimizer"), "model": ("optimizer",), "all": ()}[needs]
         for name, digest in self.files.items():
-            if name == OPTIMIZER and not with_optimizer:
+            if name.startswith(skipped):
                 continue
             if not (self.path / name).is_file():
                 raise _damaged(self.path, f"{name} is missing")
@@ -117,8 +136,10 @@ class Checkpoint:
                 raise _damaged(self.path, f"{name} does not match its checksum")
         return self
 
-    def tensors(self, name: str) -> dict[str, Tensor]:
-        return load_file(self.path / name)
+    def tensors(self, name: str) -> dict[str, StoredTensor]:
+        """Those of `MODEL` or of `OPTIMIZER`, none of which is read yet."""
+        files = sorted(file for file in self.files if file.startswith(name.partition(".")[0]))
+        return stored_tensors([self.path / file for file in files])
 
 
 def as_json(values: Any) -> Any:
@@ -172,10 +193,13 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).exists() or (path / MODEL).exists()
 
 
-def find_checkpoint(path: Path, best: bool = False, with_optimizer: bool = False) -> Checkpoint:
-    """The checkpoint at `path` or, in a run directory, the newest or best one that is whole."""
+def find_checkpoint(path: Path, best: bool = False, needs: Needs = "model") -> Checkpoint:
+    """The checkpoint at `path` or, in a run directory, the newest or best one that is whole.
+
+    Only the files that the caller `needs` are read and checked.
+    """
     if is_checkpoint(path):
-        return Checkpoint.read(path).verify(with_optimizer)
+        return Checkpoint.read(path).verify(needs)
     run = path.parent if path.name == "checkpoints" and not list_checkpoints(path) else path
     candidates = list_checkpoints(run)[::-1]
     if not candidates:
@@ -190,10 +214,21 @@ def find_checkpoint(path: Path, best: bool = False, with_optimizer: bool = False
         candidates = [c.path for c in ranked if c.is_scored_like(newest.validation)]
     for candidate in candidates[:-1]:
         try:
-            return Checkpoint.read(candidate).verify(with_optimizer)
+            return Checkpoint.read(candidate).verify(needs)
         except DamagedCheckpointError as error:
             logger.warning("%s Trying the one before it.", error)
-    return Checkpoint.read(candidates[-1]).verify(with_optimizer)
+    return Checkpoint.read(candidates[-1]).verify(needs)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"The checkpoint {path} cannot be written ({error}). Earlier ones are intact: free "
+            f"some space, then continue with resume={path.parent.parent}."
+        ) from None
 
 
 def _damaged(path: Path, reason: str) -> DamagedCheckpointError:

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from revformer.errors import CheckpointError
 from revformer.torch_private import tree_map
 from revformer.training.checkpoints.format import OPTIMIZER, Checkpoint
-from revformer.training.checkpoints.tensors import model_tensors, shard_like
+from revformer.training.checkpoints.shards import StoredTensor, shard_like
+from revformer.training.checkpoints.tensors import model_tensors
 from revformer.training.optim.optimizers import Optimizers
 
 logger = logging.getLogger(__name__)
@@ -119,7 +120,7 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     return {"unknown": name}
 
 
-def _decode(value: Any, tensors: dict[str, Tensor], parameter: Tensor | None = None) -> Any:
+def _decode(value: Any, tensors: dict[str, StoredTensor], parameter: Tensor | None = None) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from revformer.errors import CheckpointError, InputTypeError
 from revformer.reversible.widening import widen
-from revformer.torch_private import is_sharded, uncompiled_name
+from revformer.torch_private import uncompiled_name
 from revformer.training.checkpoints.format import MODEL, Checkpoint
+from revformer.training.checkpoints.shards import StoredTensor, shard_like
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -28,16 +28,6 @@ def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
     return {uncompiled_name(name): tensor for name, tensor in reversed(unique.values())}
 
 
-def gather(tensors: Mapping[str, Any], keep: bool) -> dict[str, Tensor]:
-    """Whole tensors on the CPU. All ranks must call this; only those that `keep` get them."""
-    gathered = {}
-    for name, tensor in sorted(tensors.items()):
-        whole = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
-        if keep:
-            gathered[name] = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return gathered
-
-
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """With the range of the streams that these weights need."""
     load_model(model, checkpoint.tensors(MODEL), str(checkpoint.path))
@@ -45,8 +35,8 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
         widen(model, checkpoint.fraction_bits)
 
 
-def load_model(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
-    """Load into a model that is not sharded yet."""
+def load_model(model: nn.Module, tensors: Mapping[str, Tensor | StoredTensor], source: str) -> None:
+    """Of a sharded tensor, only this rank's rows are read."""
     own = _distinct(state := model.state_dict(keep_vars=True))
     for name in sorted(own.keys() | tensors.keys()):
         saved, wanted = (tuple(t[name].shape) if name in t else "absent" for t in (tensors, own))
@@ -55,14 +45,5 @@ def load_model(model: nn.Module, tensors: Mapping[str, Tensor], source: str) -> 
                 f"{source} does not fit this model: {name} is {saved} there and {wanted} here. "
                 "Use the model settings that it was trained with."
             )
-    names = {id(tensor): name for name, tensor in own.items()}
-    model.load_state_dict({key: tensors[names[id(tensor)]] for key, tensor in state.items()})
-
-
-def shard_like(parameter: Any, tensor: Tensor) -> Tensor:
-    if not is_sharded(parameter) or tensor.shape != parameter.shape:
-        return tensor.clone()
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return distribute_tensor(tensor.clone(), mesh, placements, src_data_rank=None)
+    read = {id(tensor): shard_like(tensor, tensors[name]) for name, tensor in own.items()}
+    model.load_state_dict({key: read[id(tensor)] for key, tensor in state.items()})

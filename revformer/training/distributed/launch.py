@@ -25,15 +25,11 @@ from tqdm import tqdm
 
 from revformer.errors import ConfigError, RevformerError
 from revformer.training.distributed.signals import Interrupted, StopSignals
-from revformer.training.distributed.world import backend_for, pick_device
+from revformer.training.distributed.world import TIMEOUT, RankError, pick_device, start_group
 
 T = TypeVar("T")
 
 START_METHOD = "spawn"
-
-
-class RankError(RevformerError, RuntimeError):
-    """A rank crashed or was killed."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,9 @@ class _Outcome:
     time: float = 0.0
 
 
-def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
+def launch(
+    function: Callable[[], T], nproc: int, device: str = "cpu", timeout: float = TIMEOUT
+) -> T:
     """Call `function` in `nproc` fresh processes that share a group; return rank 0's result.
 
     If a rank fails, the others are killed and its error is raised here. A signal to stop is
@@ -58,7 +56,8 @@ def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
     ranks: dict[Any, Any] = {}
 
     def ask_to_stop() -> None:
-        for process in ranks.values():
+        # On Windows this would kill them, and Ctrl-C reaches them by itself.
+        for process in ranks.values() if sys.platform != "win32" else ():
             process.terminate()
 
     with tempfile.TemporaryDirectory() as scratch, StopSignals(ask_to_stop) as signals:
@@ -66,7 +65,7 @@ def launch(function: Callable[[], T], nproc: int, device: str = "cpu") -> T:
         try:
             for rank in range(nproc):
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (Path(scratch), rank, nproc, device, threads, sender)
+                arguments = (Path(scratch), rank, nproc, device, timeout, threads, sender)
                 process = context.Process(target=_run_rank, args=arguments)
                 process.start()
                 ranks[receiver] = process
@@ -139,16 +138,22 @@ def _receive(receiver: Any, process: Any, rank: int) -> _Outcome:
     process.join(5)
     status = process.exitcode or 0
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-    hint = " It may have run out of memory." if status == -signal.SIGKILL else ""
+    hints = {
+        "SIGKILL": " It may have run out of memory.",
+        "SIGABRT": " On GPUs, that is how a rank ends that has waited for trainer.timeout.",
+    }
+    hint = hints.get(signal.Signals(-status).name, "") if status < 0 else ""
     return _Outcome(error=RankError(f"Rank {rank} {how}.{hint}"))
 
 
-def _run_rank(scratch: Path, rank: int, nproc: int, device: str, threads: int, sender: Any) -> None:
+def _run_rank(
+    scratch: Path, rank: int, nproc: int, device: str, timeout: float, threads: int, sender: Any
+) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on
-    os.environ["LOCAL_RANK"] = str(rank)
-    if "lo" in (name for _, name in socket.if_nameindex()):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(nproc))
+    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     torch.set_num_threads(threads)
     multiprocessing.set_start_method(None, force=True)  # loader workers start as anywhere else
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a kill would leak
@@ -157,8 +162,9 @@ def _run_rank(scratch: Path, rank: int, nproc: int, device: str, threads: int, s
         function = pickle.loads((scratch / "job").read_bytes())
         if nproc > 1:  # meeting through a file, so that jobs side by side need no port
             store = dist.FileStore(str(scratch / "store"), nproc)
-            backend = backend_for(pick_device(device, rank))
-            dist.init_process_group(backend, store=store, rank=rank, world_size=nproc)
+            start_group(
+                pick_device(device, rank), timeout, store=store, rank=rank, world_size=nproc
+            )
         value = function()
         outcome = _Outcome(value if rank == 0 else None)
     except (RevformerError, Interrupted) as error:

@@ -1,6 +1,6 @@
 """Spread a model over the ranks, by replicating it (DDP) or by sharding it (FSDP2)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from revformer.errors import ConfigError
-from revformer.reversible.blocks import ReversibleBlock
 from revformer.reversible.diagnostics import unused_parameters
-from revformer.reversible.rewind.chain import rewound_layers
 from revformer.training.compiling import compile_sublayers
 from revformer.training.config import TrainerConfig
+from revformer.training.distributed.sharding import broadcast, shard_model
 from revformer.training.distributed.world import World
 
 
@@ -25,7 +24,12 @@ class ParallelModel:
     """
 
     def __init__(
-        self, model: nn.Module, world: World, config: TrainerConfig, is_graphed: bool
+        self,
+        model: nn.Module,
+        world: World,
+        config: TrainerConfig,
+        is_graphed: bool,
+        load: Callable[[], None],
     ) -> None:
         self._model, self._size = model.to(world.device), world.size
         self._is_unwrapped = is_graphed and world.size > 1
@@ -34,10 +38,11 @@ class ParallelModel:
         if config.compile:
             compile_sublayers(model)
         if self.is_sharded:
-            _shard(model, world)
-        elif self._is_unwrapped:
-            _broadcast(model.state_dict().values())
-        elif world.size > 1:
+            shard_model(model, world, world.resolve_precision(config.precision))
+        load()
+        if self._is_unwrapped:
+            broadcast(model.state_dict().values())
+        elif world.size > 1 and not self.is_sharded:
             self.module = DistributedDataParallel(
                 model, find_unused_parameters=config.find_unused_parameters
             )
@@ -76,7 +81,7 @@ class ParallelModel:
         torch.distributed.all_reduce(flat)
         for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(mean.view_as(grad))
-        _broadcast(self._model.buffers())
+        broadcast(self._model.buffers())
 
 
 def _unused(names: list[str]) -> ConfigError:
@@ -84,28 +89,3 @@ def _unused(names: list[str]) -> ConfigError:
         f"These parameters took no part in the loss: {', '.join(names)}. Freeze them, or "
         "set trainer.find_unused_parameters=true."
     )
-
-
-def _broadcast(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        torch.distributed.broadcast(tensor, 0)
-
-
-def _shard(model: nn.Module, world: World) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-
-    # Unlike DDP, FSDP takes each rank's initial weights as they are.
-    _broadcast(model.state_dict().values())
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    blocks: list[nn.Module] = [
-        module for module in model.modules() if isinstance(module, ReversibleBlock)
-    ]
-    blocks += [forward.module for forward in rewound_layers(model)]
-    parameters = [id(parameter) for block in blocks for parameter in block.parameters()]
-    if len(set(parameters)) == len(parameters):  # a parameter can belong to one unit only
-        for block in blocks:
-            fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    if hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")

@@ -1,21 +1,36 @@
 """This process's place among the ranks, and the device that it trains on."""
 
+import logging
 import os
 import re
+import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError, RevformerError
 from revformer.torch_private import tree_map
+from revformer.training.distributed.slurm import slurm_ranks
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+TIMEOUT = 1800.0  # seconds that a rank waits for the others
+
+
+class RankError(RevformerError, RuntimeError):
+    """A rank crashed, hangs or was killed."""
 
 
 @dataclass(frozen=True)
@@ -23,18 +38,34 @@ class World:
     rank: int
     size: int
     device: torch.device
+    sequence_ranks: int = 1
+    sequence_group: Any = None
 
     @classmethod
-    def join(cls, device: str = "auto") -> "World":
+    def join(cls, device: str = "auto", timeout: float = TIMEOUT) -> "World":
         """Join the process group that a launcher has announced, if there is one."""
+        os.environ.update(slurm_ranks())
         chosen = pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
         if chosen.type == "cuda":
             torch.cuda.set_device(chosen)
         if is_launched() and not dist.is_initialized():
-            dist.init_process_group(backend_for(chosen))
+            start_group(chosen, timeout)
         if not dist.is_initialized():
             return cls(0, 1, chosen)
         return cls(dist.get_rank(), dist.get_world_size(), chosen)
+
+    def with_sequence_ranks(self, count: int, timeout: float = TIMEOUT) -> "World":
+        """Each run of `count` neighbouring ranks gets the same micro-batches."""
+        check_divides(count, self.size)
+        if count == 1:
+            return self
+        group, _ = dist.new_subgroups(count, timeout=timedelta(seconds=timeout))
+        return replace(self, sequence_ranks=count, sequence_group=group)
+
+    @property
+    def replicas(self) -> int:
+        """The ranks, or groups of them, among which micro-batches are dealt."""
+        return self.size // self.sequence_ranks
 
     def sum(self, values: list[Any]) -> list[float]:
         """Add up numbers or scalar tensors over the ranks, in double precision and in one wait."""
@@ -57,17 +88,19 @@ class World:
 
     def on_first_rank(self, function: Callable[[], T]) -> T:
         """Run on rank 0. Every rank gets the result, or the `RevformerError`."""
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome[0] = function()
-            except RevformerError as error:
-                outcome[0] = error
-        if self.size > 1:
-            dist.broadcast_object_list(outcome)
-        if isinstance(outcome[0], RevformerError):
-            raise outcome[0]
-        return outcome[0]
+        return self.on_each_rank(function if self.rank == 0 else lambda: cast(T, None))[0]
+
+    def on_each_rank(self, function: Callable[[], T]) -> list[T]:
+        """Every rank gets all the results, or the first `RevformerError`."""
+        outcome: Any
+        try:
+            outcome = function()
+        except RevformerError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for failure in filter(lambda x: isinstance(x, RevformerError), outcomes):
+            raise failure
+        return outcomes
 
     def deal(self, items: range, size: int, even: bool) -> Iterator[tuple[int, range, bool]]:
         """Cut `items` into batches and yield this rank's as (number, indices, is_real).
@@ -76,10 +109,10 @@ class World:
         many as any other. Fillers repeat the first batch and are not real.
         """
         starts = range(0, len(items), size)
-        mine = range(self.rank, len(starts), self.size)
+        mine = range(self.rank // self.sequence_ranks, len(starts), self.replicas)
         for number in mine:
             yield number, items[starts[number] : starts[number] + size], True
-        for _ in range((-(-len(starts) // self.size) if even else 1) - len(mine)):
+        for _ in range((-(-len(starts) // self.replicas) if even else 1) - len(mine)):
             yield 0, items[:size], False
 
     def move(self, batch: T) -> T:
@@ -102,33 +135,64 @@ class World:
         """In bytes: allocated on the GPU, or resident in this process."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        with suppress(OSError):  # unlike getrusage, this does not inherit the parent's peak
-            if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
-                return int(found[1]) * 1024
-        with suppress(ImportError):
-            import resource
+        if peak := getattr(psutil.Process().memory_info(), "peak_wset", None):  # only on Windows
+            return peak
+        import resource
 
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return 0
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def is_launched() -> bool:
     """Whether this process is already one rank of a job."""
-    return dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    is_announced = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or slurm_ranks()
+    return dist.is_initialized() or bool(is_announced)
 
 
 def is_first_rank() -> bool:
     if dist.is_initialized():
         return dist.get_rank() == 0
-    return not is_launched() or os.environ["RANK"] == "0"
+    return not is_launched() or {**os.environ, **slurm_ranks()}["RANK"] == "0"
 
 
-def backend_for(device: torch.device) -> str:
-    return "nccl" if device.type == "cuda" else "gloo"
+def start_group(device: torch.device, timeout: float, **meeting: Any) -> None:
+    """Without `device_id`, NCCL would take GPU number LOCAL_RANK, whichever this rank uses."""
+    is_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if is_gpu else "gloo",
+        timeout=timedelta(seconds=timeout),
+        device_id=device if is_gpu else None,
+        **meeting,
+    )
+
+
+@contextmanager
+def explaining_timeouts(timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        is_ours = isinstance(error, RevformerError) or not dist.is_initialized()
+        if is_ours or not re.search(r"Timed out waiting \d+ms|operation timeout", str(error)):
+            raise
+        raise RankError(
+            f"Rank {dist.get_rank()} has waited trainer.timeout={timeout:g} seconds for another, "
+            "which hangs. Checkpoints are intact. If that rank is only slow, raise the time-out."
+        ) from None
+
+
+def check_divides(sequence_ranks: int, size: int) -> None:
+    if size % sequence_ranks:
+        raise ConfigError(
+            f"trainer.sequence_ranks={sequence_ranks} does not divide the number of ranks, {size}; "
+            "set trainer.nproc to a multiple of it."
+        )
 
 
 def pick_device(name: str, local_rank: int = 0) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "auto" and not torch.cuda.is_available():
+        _warn_of_unusable_gpu()
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0) + local_rank
     if index >= torch.cuda.device_count():
@@ -137,6 +201,18 @@ def pick_device(name: str, local_rank: int = 0) -> torch.device:
             f"{torch.cuda.device_count()}; lower trainer.nproc, or use trainer.device=cpu."
         )
     return torch.device("cuda", index)
+
+
+@cache
+def _warn_of_unusable_gpu() -> None:
+    if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+        logger.warning(
+            "This machine has NVIDIA's driver, but torch %s, which %s, finds no GPU, so the CPU is "
+            "used. Install a build for the CUDA version that nvidia-smi shows, or set "
+            "trainer.device=cpu.",
+            *(torch.__version__, build),
+        )
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from revformer.registry import register
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.torch_private import is_sharded
-from revformer.training.checkpoints.tensors import shard_like
+from revformer.training.checkpoints.shards import shard_like
 from revformer.training.optim.adamw import adamw
 from revformer.training.optim.config import OptimConfig
 
@@ -21,10 +21,8 @@ def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]
     optimizers: list[torch.optim.Optimizer] = [adamw(rest, config)] if rest else []
     if matrices:
         is_mixed = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        muon = torch.optim.Muon if is_mixed else Float32Muon
-        # Updates are scaled to the size of AdamW's, so that one learning rate serves both.
-        scaling = "match_rms_adamw"
-        optimizers.append(muon(matrices, config.lr, config.weight_decay, adjust_lr_fn=scaling))
+        dtype = torch.bfloat16 if is_mixed else torch.float32
+        optimizers.append(Muon(matrices, config.lr, config.weight_decay, dtype))
     return optimizers
 
 
@@ -37,13 +35,18 @@ def _hidden_matrices(model: nn.Module) -> set[int]:
     return {id(layer.weight) for layer in (layers if blocks else layers[:-1])}
 
 
-class Float32Muon(torch.optim.Muon):
-    """`torch.optim.Muon` with its Newton-Schulz iteration in fp32 rather than in bf16.
+class Muon(torch.optim.Muon):
+    """`torch.optim.Muon` with its Newton-Schulz iteration in `dtype`, and on whole matrices.
 
     In bf16, a change in the last bit of a gradient changes the update by a percent, so runs on
     different numbers of ranks drift apart within a few steps. bf16 is also slow on many CPUs.
-    Its updates are always scaled as under `adjust_lr_fn="match_rms_adamw"`.
+    A sharded matrix is gathered once, where torch's would communicate in every product.
+    Updates are scaled to the size of AdamW's, so that one learning rate serves both.
     """
+
+    def __init__(self, params: Any, lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(params, lr, weight_decay, adjust_lr_fn="match_rms_adamw")
+        self._dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -56,6 +59,7 @@ class Float32Muon(torch.optim.Muon):
                     state["momentum_buffer"] = torch.zeros_like(weight.grad)
                 state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
                 direction = weight.grad.lerp(state["momentum_buffer"], group["momentum"])
+                direction = direction.to(self._dtype)
                 whole = direction.full_tensor() if is_sharded(direction) else direction
                 update = shard_like(weight, _orthogonalise(whole, group))
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
@@ -64,7 +68,7 @@ class Float32Muon(torch.optim.Muon):
 
 def _orthogonalise(matrix: Tensor, group: dict[str, Any]) -> Tensor:
     is_tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if is_tall else matrix).float()
+    x = matrix.T if is_tall else matrix
     x = x / x.norm().clamp(min=group["eps"])
     a, b, c = group["ns_coefficients"]
     for _ in range(group["ns_steps"]):

@@ -13,6 +13,8 @@ from revformer.settings import Rules, Section, setting
 
 logger = logging.getLogger(__name__)
 
+_PATIENCE = 60  # seconds for the last uploads, which must not hold up a requeue
+
 
 @dataclass
 class WandbConfig(Section):
@@ -48,7 +50,7 @@ class WandbLogger:
 
             self._run = wandb.init(
                 id=run_id,
-                resume="allow" if options.mode == "online" else None,
+                resume="allow",  # offline too, or `wandb sync` would replace the earlier parts
                 dir=directory,
                 mode="online" if options.mode == "online" else "offline",
                 project=options.project,
@@ -62,6 +64,7 @@ class WandbLogger:
                     console="off",
                     init_timeout=30,
                     login_timeout=30,
+                    finish_timeout=_PATIENCE,
                     x_disable_stats=not options.system_stats,
                     x_disable_machine_info=not options.system_stats,
                 ),
