@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest $(PARALLEL)
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow test-triton lint bench peers
+.PHONY: train test test-slow test-torch test-triton lint bench peers
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -18,6 +19,12 @@ test: $(VENV)/.with-test
 # Third-party wrappers, torch.compile, launchers, fresh installs, and the longer runs on many ranks.
 test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
 	$(PYTEST) -m slow $(ARGS)
+
+# The tests on another torch, in a venv of its own, as in `make test-torch TORCH=torch==2.10.0`.
+test-torch: $(VENV)/.with-uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/other
+	$(BIN)/uv pip install --quiet --python $(VENV)/other "$(TORCH)" --editable ".[test]"
+	$(VENV)/other/bin/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 # The GPU kernels in Triton's interpreter. Triton stays out of the venv, where others would find it.
 test-triton: $(VENV)/.with-test
@@ -39,6 +46,11 @@ peers: $(VENV)/.with-peers $(VENV)/.with-plot
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/.with-uv:
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 	touch $@
 
 $(VENV)/.with-%: $(VENV)/.base
