@@ -13,8 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from revformer.training.checkpoints.format import (
-    MODEL,
-    OPTIMIZER,
     find_checkpoint,
     list_checkpoints,
     step_of,
@@ -29,8 +27,9 @@ SETTINGS = (
 MOMENTS = ("saving", "training", "saving", "training", "starting")
 
 
-def start(run: Path, steps: int) -> subprocess.Popen:
+def start(run: Path, steps: int, strategy: str) -> subprocess.Popen:
     arguments = [*SETTINGS.split(), f"trainer.steps={steps}", f"hydra.run.dir={run.name}"]
+    arguments.append(f"trainer.strategy={strategy}")
     return subprocess.Popen(
         [sys.executable, "-m", "revformer.train", *arguments],
         cwd=run.parent,
@@ -46,7 +45,7 @@ def wait_until(condition: Callable[[], object], process: subprocess.Popen) -> No
         time.sleep(0.0005)
 
 
-def kill_once(run: Path, steps: int, moment: str, rng: random.Random) -> bool:
+def kill_once(run: Path, steps: int, strategy: str, moment: str, rng: random.Random) -> bool:
     """Return whether the kill left a checkpoint half written or half deleted."""
 
     def saved() -> int:
@@ -55,7 +54,7 @@ def kill_once(run: Path, steps: int, moment: str, rng: random.Random) -> bool:
     def half_done() -> bool:
         return any(run.glob("checkpoints/.partial-*"))
 
-    before, process = saved(), start(run, steps)
+    before, process = saved(), start(run, steps, strategy)
     try:
         if moment == "starting":
             time.sleep(rng.uniform(0, 3))
@@ -74,20 +73,21 @@ def kill_once(run: Path, steps: int, moment: str, rng: random.Random) -> bool:
 
 def outcome(run: Path) -> tuple:
     files, keys = find_checkpoint(run).files, ("step", "train/loss", "val/loss")
-    return files[MODEL], files[OPTIMIZER], [[row.get(k) for k in keys] for row in read_metrics(run)]
+    return files, [[row.get(k) for k in keys] for row in read_metrics(run)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="ddp")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
     rng, steps = random.Random(flags.seed), 10 * flags.kills + 40
     with tempfile.TemporaryDirectory() as folder:
         whole, killed = Path(folder, "whole"), Path(folder, "killed")
         moments = [MOMENTS[number % len(MOMENTS)] for number in range(flags.kills)]
-        in_saves = sum(kill_once(killed, steps, moment, rng) for moment in moments)
-        if start(killed, steps).wait() or start(whole, steps).wait():
+        in_saves = sum(kill_once(killed, steps, flags.strategy, moment, rng) for moment in moments)
+        if any(start(run, steps, flags.strategy).wait() for run in (killed, whole)):
             sys.exit("A run failed.")
         if outcome(killed) != outcome(whole):
             sys.exit("The killed run differs from the unbroken one.")

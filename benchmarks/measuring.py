@@ -37,7 +37,7 @@ def _call(function: Callable[..., T], arguments: tuple, weighing: bool) -> T:
     if not weighing:
         with cpu_pool():
             return function(*arguments)
-    _return_memory_at_once()
+    return_memory_at_once()
     return function(*arguments)  # `peak_mib` opens the pool, so that it holds no warm-up's pages
 
 
@@ -77,7 +77,7 @@ def allocate_gradients(model: torch.nn.Module) -> None:
         parameter.grad = torch.ones_like(parameter)
 
 
-def _return_memory_at_once() -> None:
+def return_memory_at_once() -> None:
     """Or the holes that a warm-up and small tensors leave in the heap would count as memory."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
