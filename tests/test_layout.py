@@ -22,7 +22,7 @@ FLOORS = [
     {"rewinding"},
     {"runs"},
     {"cli"},
-    {"__init__", "train", "evaluate", "export", "generate", "plot"},
+    {"__init__", "train", "evaluate", "export", "generate", "plot", "predict"},
 ]
 FLOOR_OF = {part: number for number, parts in enumerate(FLOORS) for part in parts}
 

@@ -15,6 +15,7 @@ from revformer.data.records import read_records, survey
 from revformer.data.sampling import shuffled
 from revformer.data.store_writer import FORMAT, copy_store, write_store
 from revformer.data.tokenizer import Tokenizer
+from revformer.errors import DataError
 
 
 class TokenStore:
@@ -27,10 +28,10 @@ class TokenStore:
         self.folder = folder
         meta = json.loads((folder / "meta.json").read_text("utf-8"))
         if meta["format"] != FORMAT:
-            raise ValueError(f"format {meta['format']}")
+            raise DataError(f"format {meta['format']}")
         for name, size in meta["sizes"].items():
             if (folder / name).stat().st_size != size:
-                raise ValueError(f"{name} is cut short")
+                raise DataError(f"{name} is cut short")
         self.fingerprint: str = meta["fingerprint"]
         self.label_names: list[str] = meta["labels"]
         self.formats: list[str] = meta.get("formats", ["text or jsonl"])  # of its sources

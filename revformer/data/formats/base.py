@@ -80,10 +80,10 @@ class Source:
 
 def get(values: dict[str, Any], field: str, *types: type) -> Any:
     if field not in values:
-        raise ValueError(no_field(field, list(values)))
+        raise DataError(no_field(field, list(values)))
     if not isinstance(values[field], types):
         wanted = describe(types[0]())
-        raise ValueError(f'"{field}" is {describe(values[field])}; it must be {wanted}.')
+        raise DataError(f'"{field}" is {describe(values[field])}; it must be {wanted}.')
     return values[field]
 
 
