@@ -47,7 +47,8 @@ def adapt(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:
             _Training(module)
             split += ["the loss"] * (module.get_output_embeddings() is not None)
     lists = {"in chunks": split, "left whole": whole}
-    return [f"{how}: {', '.join(dict.fromkeys(names))}" for how, names in lists.items() if names]
+    parts = [f"{how}: {', '.join(dict.fromkeys(names))}" for how, names in lists.items() if names]
+    return [*parts, "in training, no cache without use_cache=True, and no large logits with labels"]
 
 
 def has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ makes them whole first, so no architecture can get another function.
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, partialmethod
@@ -27,6 +28,7 @@ _PIECE_SIZE = 4
 _GROUPS = 4
 _ARITHMETIC = "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "div", "neg"
 _POINTWISE = {*_ARITHMETIC, "tanh", "sigmoid", "float", "to", "contiguous"}
+_POINTWISE |= {f"__{name}__" for name in _ARITHMETIC}
 
 Change = Callable[[Tensor], Tensor]
 
@@ -52,20 +54,49 @@ class _DeferringHead(Forward):
         change = partial(on_rows, self.inner, dims=args[0].dim())
         with torch.no_grad():
             row = change(args[0].flatten(0, -2)[:1])
-        return Logits(self, args[0], (change,), row, [])
+        return Logits(_Family(self), args[0], (change,), row, partial(self.inner, args[0]))
+
+
+class _Family:
+    """All `Logits` that derive from one call of a head.
+
+    They become whole together, each from its parent. So views stay views, and a change in place
+    reaches just those that it would have reached.
+    """
+
+    def __init__(self, head: Forward) -> None:
+        self.head, self.has_gradients = head, torch.is_grad_enabled()
+        self.members: list[weakref.ref[Logits]] = []
+        self.is_scored = self.is_whole = False
+
+    def make_whole(self) -> None:
+        if self.has_gradients and not torch.is_grad_enabled():
+            raise UnsupportedError(
+                "This model uses its logits where gradients are off, so rewind cannot defer "
+                "them; call it without labels, and take the loss from its logits."
+            )
+        self.is_whole = True
+        for reference in self.members:
+            if (member := reference()) is not None:
+                member._whole = member._make()
 
 
 class Logits:
     """Stands for `changes`, applied in turn to each row of `hidden`."""
 
+    _whole: Tensor  # what `make` gives, once the family is whole
+
     def __init__(
-        self, head: Forward, hidden: Tensor, changes: tuple[Change, ...], row: Tensor, scored: list
+        self,
+        family: _Family,
+        hidden: Tensor,
+        changes: tuple[Change, ...],
+        row: Tensor,
+        make: Callable[[], Tensor],
     ) -> None:
-        self._head, self._hidden, self._changes = head, hidden, changes
+        self._family, self._hidden, self._changes, self._make = family, hidden, changes, make
         self._row = row  # one real row, for its size, dtype and device
-        self._scored = scored  # shared with all that derive from the same call of the head
-        self._whole: Tensor | None = None
-        self._has_gradients = torch.is_grad_enabled()
+        family.members.append(weakref.ref(self))
         self.shape = torch.Size([*hidden.shape[:-1], row.shape[-1]])
         self.dtype, self.device, self.ndim = row.dtype, row.device, hidden.dim()
 
@@ -77,16 +108,11 @@ class Logits:
 
     def for_output(self) -> Tensor | None:
         """Nothing, if they have served a loss without ever being whole."""
-        return None if self._scored and self._whole is None else self.whole()
+        return None if self._family.is_scored and not self._family.is_whole else self.whole()
 
     def whole(self) -> Tensor:
-        if self._whole is None:
-            if self._has_gradients and not torch.is_grad_enabled():
-                raise UnsupportedError(
-                    "This model uses its logits where gradients are off, so rewind cannot defer "
-                    "them; call it without labels, and take the loss from its logits."
-                )
-            self._whole = _apply(self._changes, self._hidden.flatten(0, -2)).view(self.shape)
+        if not self._family.is_whole:
+            self._family.make_whole()
         return self._whole
 
     def __getattr__(self, name: str) -> Any:
@@ -98,7 +124,7 @@ class Logits:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         first, kwargs = args[0] if args else None, kwargs or {}
-        if isinstance(first, Logits) and first._whole is None:
+        if isinstance(first, Logits) and not first._family.is_whole:
             if func is F.cross_entropy and (loss := first._loss(*args[1:], **kwargs)) is not None:
                 return loss
             if func in (torch.tanh, torch.sigmoid):
@@ -107,20 +133,18 @@ class Logits:
         return func(*args, **kwargs)
 
     def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if self._whole is None:
-            if name.strip("_") in _POINTWISE and all(
-                map(self._is_constant, (*args, *kwargs.values()))
-            ):
-                change = operator.methodcaller(name, *args, **kwargs)
-                return self._derive(self._hidden, change)
+        if not self._family.is_whole:
+            change = operator.methodcaller(name, *args, **kwargs)
+            if name in _POINTWISE and all(map(self._is_constant, (*args, *kwargs.values()))):
+                return self._derive(self._hidden, change, change)
             if not kwargs and (hidden := self._rearranged(name, args)) is not None:
-                return self._derive(hidden)
+                return self._derive(hidden, change)
         args, kwargs = tree_map(_made_whole, (args, kwargs))
         return getattr(self.whole(), name)(*args, **kwargs)
 
-    def _derive(self, hidden: Tensor, *more: Change) -> "Logits":
-        row = _apply(more, self._row)
-        return Logits(self._head, hidden, self._changes + more, row, self._scored)
+    def _derive(self, hidden: Tensor, of_whole: Change, *of_rows: Change) -> "Logits":
+        changes, row = self._changes + of_rows, _apply(of_rows, self._row)
+        return Logits(self._family, hidden, changes, row, lambda: of_whole(self._whole))
 
     def _is_constant(self, value: Any) -> bool:
         """The same for every row, and without a gradient."""
@@ -165,10 +189,9 @@ class Logits:
             )
 
         count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)
-        each = in_pieces(
-            self._head.module, losses, [self._hidden, target], count, self._head._watch
-        )
-        self._scored.append(True)
+        owner = self._family.head
+        each = in_pieces(owner.module, losses, [self._hidden, target], count, owner._watch)
+        self._family.is_scored = True
         if reduction == "none":
             return each
         total = each.sum(dtype=torch.promote_types(each.dtype, torch.float32))

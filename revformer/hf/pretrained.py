@@ -128,8 +128,13 @@ def _with_lora(model: Any, rank: int) -> Any:
         lora_alpha=2 * rank,
         target_modules="all-linear",
         fan_in_fan_out=is_transposed,
+        # Mamba's kernels read this layer's weight, and would pass an adapter by.
+        exclude_modules=["out_proj"] if "mamba" in model.config.model_type else None,
     )
-    return peft.get_peft_model(model, config)
+    try:
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise ConfigError(f"peft refuses this model ({error}); unset model.lora_rank.") from None
 
 
 def _drop_unsaved(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
@@ -122,16 +123,34 @@ class ChatTokenizer(PretrainedTokenizer):
         for number, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            marker = {"role": "assistant", "content": _FILLER * 3}
-            others = [*messages[:number], marker, *messages[number + 1 :]]
-            before, found, after = self._render(chat | {"messages": others}).partition(_FILLER * 3)
-            if not found:  # the template leaves this turn out
-                continue
-            start = _shared_length(before, text)
-            end = len(text) - _shared_length(after[::-1], text[start:][::-1])
-            closing = self._any_special.search(text, end)
-            is_closed = closing and not text[end : closing.start()].strip()
-            yield start, closing.end() if closing and is_closed else end
+            if not message.get("tool_calls"):
+                spans = [self._answer(chat, number, text)]
+            else:  # a tool's reply may name the call, or need it, so this is also tried without
+                cut = chat | {
+                    "messages": [*messages[: number + 1], {"role": "user", "content": "."}]
+                }
+                spans = []
+                for version in chat, cut:
+                    with suppress(DataError):
+                        start, end = self._answer(version, number, other := self._render(version))
+                        spans += [(start, end)] * (other[:end] == text[:end] and start < end)
+                if not spans:
+                    raise DataError(
+                        f"the chat template does not show where turn {number + 1} ends."
+                    )
+            yield min(spans, key=lambda span: span[1])
+
+    def _answer(self, chat: dict[str, Any], number: int, text: str) -> tuple[int, int]:
+        messages = list(chat["messages"])
+        messages[number] = {"role": "assistant", "content": _FILLER * 3}
+        before, found, after = self._render(chat | {"messages": messages}).partition(_FILLER * 3)
+        if not found:  # the template leaves this turn out
+            return 0, 0
+        start = _shared_length(before, text)
+        end = len(text) - _shared_length(after[::-1], text[start:][::-1])
+        closing = self._any_special.search(text, end)
+        is_closed = closing and not text[end : closing.start()].strip()
+        return start, closing.end() if closing and is_closed else end
 
     def _without_special(self, chat: dict[str, Any]) -> dict[str, Any]:
         def hide(value: Any) -> Any:

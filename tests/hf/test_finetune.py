@@ -17,6 +17,7 @@ from revformer import ConfigError, DataError, RevformerError
 from revformer.hf import rows
 from revformer.hf.export import export_transformers
 from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.predict import PredictionOptions, predict
 from revformer.runs.train import open_task, run
 from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.reporting.metrics import read_metrics
@@ -112,6 +113,38 @@ def test_only_the_assistants_turns_are_scored_and_the_loss_is_that_of_transforme
     expected = tf.AutoModelForCausalLM.from_pretrained(base)(ids, labels=labels).loss.item()
     score = finetune(tmp_path / "run", base, data, "data.seq_len=200", "optim.lr=0")
     assert score == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("otherwise", ["''", "raise_exception('no call')"])
+def test_a_call_of_a_tool_is_scored_and_its_reply_is_not(otherwise, tmp_path):
+    template = (
+        "{% for m in messages %}<turn>{{ m.role }}\n"
+        "{% set call = messages[loop.index0 - 1].tool_calls %}"
+        f"{{% if m.role == 'tool' %}}"
+        f"{{{{ call[0].function.name if call else {otherwise} }}}}: {{% endif %}}"
+        "{{ 'CALL ' + m.tool_calls[0].function.name if m.tool_calls else m.content }}"
+        "<end>{% endfor %}"
+    )
+    chat, call = turns("q", "", "R", "b"), {"tool_calls": [{"function": {"name": "f"}}]}
+    chat["messages"][1] |= call
+    chat["messages"][2]["role"] = "tool"
+    base, data = save_base(tmp_path / "base", template=template), write_chats(tmp_path, [chat] * 20)
+    opened = open_task(configure(*settings(base, data, "data.seq_len=200")))
+    targets = opened.task.train_batch(range(1))["targets"]
+    assert opened.tokenizer.original.decode(targets[targets != -100]) == "CALL f<end>b<end>"
+
+
+def test_predict_gives_the_loss_of_evaluate_and_the_last_hidden_states(base, tmp_path):
+    data, output = write_chats(tmp_path), tmp_path / "out.jsonl"
+    finetune(tmp_path / "run", base, data, "model.lora_rank=2", "trainer.steps=1")
+    predict(tmp_path / "run", PredictionOptions(str(data), output, embeddings=True, batch_size=7))
+    got = [*map(json.loads, output.read_text().splitlines())]
+    mean = sum(r["loss"] * r["tokens"] for r in got) / sum(r["tokens"] for r in got)
+    assert mean == pytest.approx(evaluate(tmp_path / "run", EvaluationOptions(split="all"))["loss"])
+    model = revformer.load(tmp_path / "run")
+    ids = model.tokenizer.original.apply_chat_template(got[0]["messages"])["input_ids"][:48]
+    hidden = model.base(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1]
+    assert got[0]["embedding"] == pytest.approx(hidden.mean(1)[0].tolist(), abs=1e-4)
 
 
 def test_the_name_of_a_special_token_in_a_message_stays_text(base, tmp_path):

@@ -210,7 +210,7 @@ def test_what_is_not_position_wise_stays_whole_and_says_so(change, message, capl
 def test_one_line_says_what_was_done(name, line, caplog):
     run(rewind(build(name)), batch_for(name))
     (said,) = [r.message for r in caplog.records if r.name.startswith("revformer")]
-    assert said.endswith(line)
+    assert f"{line[:-1]}; in training, no cache" in said
 
 
 def overwritten(logits):
@@ -245,7 +245,7 @@ def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(change, stays_
 
     with deferred(head, None):
         logits = change(head(hidden))
-    assert (isinstance(logits, Logits) and logits._whole is None) == stays_deferred
+    assert (isinstance(logits, Logits) and not logits._family.is_whole) == stays_deferred
     torch.testing.assert_close(loss_of(logits), loss_of(change(head(hidden))))
 
 
@@ -283,3 +283,44 @@ def test_real_models_keep_their_loss_and_gradients(name):
     plain, output = assert_like_plain(model, batch, [3, None])
     assert plain.loss < 4
     assert output.logits is None
+
+
+def _in_place(logits):
+    logits.div_(0.1)
+    return logits
+
+
+def _through_a_view(logits):
+    logits.float()[:, :, :].clamp_(max=0)
+    return logits
+
+
+def _after_a_copy(logits):
+    doubled = logits * 2
+    logits.tanh_()
+    return doubled
+
+
+@pytest.mark.parametrize("change", [_in_place, _through_a_view, _after_a_copy])
+def test_a_change_in_place_reaches_the_deferred_logits_that_it_would_have(change):
+    head, hidden, targets = nn.Linear(4, 99), torch.randn(2, 9, 4), torch.randint(99, (18,))
+    expected = F.cross_entropy(change(head(hidden)).view(-1, 99), targets)
+    with deferred(head, None):
+        logits = head(hidden)
+    assert isinstance(logits, Logits)
+    assert_equal(F.cross_entropy(change(logits).view(-1, 99), targets), expected)
+
+
+def test_an_mlp_that_mixes_positions_behind_a_gate_of_zero_stays_whole():
+    class GatedMlp(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.gate = inner, nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            return self.inner(x) + self.gate * x.cumsum(1)
+
+    model = build("llama")
+    model.model.layers[1].mlp = GatedMlp(model.model.layers[1].mlp)
+    assert_like_plain(model, batch_for("llama"), [2])
+    assert model.model.layers[1].mlp.gate == 0

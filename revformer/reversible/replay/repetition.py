@@ -140,7 +140,8 @@ def not_repeated(name: str, symptom: str) -> ReplayError:
     return ReplayError(
         f"{name} did not repeat itself: its second run {symptom}, so the gradients of this "
         "backward pass are wrong. Between forward and backward, change no weight, hook, submodule "
-        "or object that it uses. Draw random numbers from torch's default generator, use "
+        "or object that it uses. Pass any state in, and return the new one. "
+        "Draw random numbers from torch's default generator, use "
         "deterministic operations (torch.use_deterministic_algorithms, no cudnn.benchmark), and "
         'run lazy modules once beforehand. Otherwise set memory="store", or do not rewind it.'
     )
