@@ -70,6 +70,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=FORMATS, help="of --data, if it is not recognised")
     parser.add_argument("--text-field", metavar="NAME", help="of the records in --data")
     parser.add_argument("--encoding", metavar="NAME", help="of the text in --data")
+    parser.add_argument("--token-dtype", metavar="TYPE", help="of the ids in --data, as uint32")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:

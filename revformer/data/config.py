@@ -4,7 +4,7 @@ from revformer.errors import ConfigError, require_choice
 from revformer.settings import Rules, Section, setting
 
 _PLACE = Rules(is_path=True, resume="free")  # data may move, since the fingerprint guards it
-FORMATS = "auto", "text", "jsonl", "csv", "parquet", "arrow", "fasta", "tokens", "bytes"
+FORMATS = "auto", "text", "jsonl", "csv", "raw_tsv", "parquet", "arrow", "fasta", "tokens", "bytes"
 _ID_TYPES = "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"
 
 

@@ -26,7 +26,7 @@ from revformer.errors import DataError
 logger = logging.getLogger(__name__)
 
 _BENCHMARK = re.compile(r"(enwik\d|text8)(\.txt)?")
-_WITH_FIELDS = {"jsonl", "csv", "parquet", "arrow"}
+_WITH_FIELDS = {"jsonl", "csv", "raw_tsv", "parquet", "arrow"}
 
 Store = TokenStore | IdStore
 
@@ -35,7 +35,7 @@ def check_options(formats: set[str], label: str, given: dict[str, str]) -> None:
     """Refuse an option that none of the formats has a use for. `given` has the flag of each."""
     takers = {
         "text_field": _WITH_FIELDS | {"fasta"},
-        "encoding": {"text", "jsonl", "csv", "fasta"},
+        "encoding": {"text", "jsonl", "csv", "raw_tsv", "fasta"},
         "token_dtype": {"tokens"},
     }
     for name, flag in given.items():

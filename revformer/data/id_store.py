@@ -111,7 +111,7 @@ def id_files(files: list[Path], reading: Reading) -> list[Path]:
     data = [file for file in others if not is_description(file.name)]
     if reading.format == "auto":
         texts = [s.member.label for s, name in survey(data, reading) if isinstance(name, str)]
-        if texts and _size(ids) < _size(data):
+        if texts and 10 * _size(ids) < _size(data):
             return []  # stray files among texts, which are left out
         if texts:
             raise DataError(

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 # Files that describe a data set. Among texts they are texts too.
 _DESCRIPTION = re.compile(
-    r"(readme|licen[cs]e|copying)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|_success"
+    r"(readme|licen[cs]e|copying|citation|dataset_card|(md5|sha\d+)sums?)([.-][a-z]+)?"
+    r"(?<!\.csv)(?<!\.tsv)(?<!\.jsonl)(?<!\.parquet)(\.md|\.txt|\.rst)?"
+    r"|(dataset_infos?|dataset_dict|state)\.json|_success"
 )
 
 
@@ -67,8 +69,14 @@ def read_records(
     """A record's documents must be read before the next. `wants_all` fields, and empty texts."""
     if reading.format == "bytes" and not reading.needs_fields:
         members = (m for file in files for m in open_members(file, on_read, reading.packed))
-        row = Row(str(files[0]), {"file": str(files[0])})
-        yield Record([(block for member in members for block in member.blocks)], None, row, "bytes")
+        if wants_all:
+            for member in members:
+                yield Record(
+                    [member.blocks], None, Row(member.label, {"file": member.label}), "bytes"
+                )
+        else:  # one stream
+            blocks = (block for member in members for block in member.blocks)
+            yield Record([blocks], None, Row(str(files[0]), {}), "bytes")
         return
     for source, name in _data_sources(files, reading, on_read):
         source.wants_all, place = wants_all, source.member.label
@@ -134,7 +142,8 @@ def _data_sources(
     files: list[Path], reading: Reading, on_read: Callable[[int], Any]
 ) -> Iterator[tuple[Source, str]]:
     reasons: list[LeftOut] = []
-    n_read = n_left_out = 0
+    first_of: dict[str, str] = {}  # each format
+    n_left_out = 0
     for source, name in survey(files, reading, on_read):
         if name == "tokens":
             name = LeftOut(
@@ -142,13 +151,19 @@ def _data_sources(
                 "unpacked, for task=lm or task=mlm; if they are, set data.format=tokens."
             )
         if isinstance(name, str):
-            n_read += 1
+            first_of.setdefault(name, source.member.label)
             yield source, name
         else:
             n_left_out += 1
             reasons = sorted([*reasons, name], key=lambda r: "only describes" in str(r))[:10]
-    if reasons and not n_read:
+    if reasons and not first_of:
         raise reasons[0]
+    if "text" in first_of and len(first_of) > 1:
+        logger.warning(
+            "%s is read as plain text, beside files of records. If it is no data, name the others "
+            "by a glob.",
+            first_of["text"],
+        )
     for reason in reasons:
         logger.warning("Left out: %s", reason)
     if n_left_out > len(reasons):

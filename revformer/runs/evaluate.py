@@ -1,5 +1,6 @@
 """Score a checkpoint, on its own data or on other data."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.world import World, is_launched, tuned_process
 from revformer.training.validation import validate
+
+logger = logging.getLogger(__name__)
 
 _SLICE_LEN = {"cpu": 1 << 14, "cuda": 1 << 17}  # for models that were trained without slices
 
@@ -45,6 +48,7 @@ class EvaluationOptions:
     contexts: Sequence[int] = ()  # of which `seq_len` is one
     by_position: bool = False
     format: str | None = None
+    token_dtype: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
@@ -136,27 +140,39 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
         moved = open_split(options.split or "val", path=options.data)
         if is_known(moved, path=options.data):
             return moved
-    other = for_other_data(data, options.data, options.format, options.encoding)
+    other = for_other_data(data, options)
     found = open_split(options.split or "all", **vars(other))
     if isinstance(corpus := getattr(found[0].task, "corpus", None), Corpus):
-        flags = {"text_field": "--text-field", "encoding": "--encoding"}
-        check_options(corpus.formats, options.data, {k: flags[k] for k in flags if k in reading})
+        check_other_data(corpus.formats, config, options)
     return found
 
 
-def for_other_data(
-    data: DataConfig, path: str, format: str | None, encoding: str | None
-) -> DataConfig:
-    """Without the settings that were about the files of training."""
+def for_other_data(data: DataConfig, options: Any) -> DataConfig:
+    """With the flags in `options`, and without what was only about the files of training."""
+    inherited = None if options.data.lower().endswith(".npy") else data.token_dtype
     return replace(
         data,
-        path=path,
-        format=format or ("bytes" if data.format == "bytes" else "auto"),
-        encoding=encoding,
+        path=options.data,
+        format=options.format or ("bytes" if data.format == "bytes" else "auto"),
+        encoding=options.encoding,
+        token_dtype=options.token_dtype or inherited,
         val_path=None,
         split_seed=None,
         reader_version=DataConfig.reader_version,
     )
+
+
+def check_other_data(formats: set[str], trained: RunConfig, options: Any) -> None:
+    """`formats` are those that were found in `options.data`."""
+    names = (name for name in ("text_field", "encoding", "token_dtype") if getattr(options, name))
+    check_options(formats, options.data, {name: f"--{name.replace('_', '-')}" for name in names})
+    was_text = trained.data.format == "text" or trained.data.reader_version == 1
+    if was_text and formats & {"csv", "fasta"} and trained.task.name in ("lm", "mlm"):
+        logger.warning(
+            "%s is read as records, but training took such files for plain text. To do that here, "
+            "pass --format text.",
+            options.data,
+        )
 
 
 def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions) -> dict:

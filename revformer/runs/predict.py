@@ -15,7 +15,8 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from revformer.data.corpus import as_published, check_options, reading_of
+from revformer.data.config import DataConfig
+from revformer.data.corpus import as_published, reading_of
 from revformer.data.files import find_files
 from revformer.data.formats.base import Reading, Row
 from revformer.data.formats.tokens import open_ids
@@ -25,7 +26,7 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError, DivergedError, require_at_least
 from revformer.models.decoding import evaluating
 from revformer.runs.config import RunConfig
-from revformer.runs.evaluate import for_other_data, slice_long_inputs
+from revformer.runs.evaluate import check_other_data, for_other_data, slice_long_inputs
 from revformer.runs.load import restore_model
 from revformer.runs.predictors import Item, Predictor, Results, batches, predictor_class
 from revformer.runs.registry import import_modules
@@ -48,6 +49,7 @@ class PredictionOptions:
     format: str | None = None
     text_field: str | None = None
     encoding: str | None = None
+    token_dtype: str | None = None
     seq_len: int | None = None
     batch_size: int | None = None
     precision: str | None = None
@@ -108,8 +110,7 @@ def predict(path: Path, options: PredictionOptions) -> int:
         formats.add(record.format)
     if not count:
         raise DataError(f"--data {options.data} holds no records; give some.")
-    given = {"text_field": options.text_field, "encoding": options.encoding}
-    check_options(formats, options.data, {k: f"--{k.replace('_', '-')}" for k in given if given[k]})
+    check_other_data(formats, RunConfig.from_checkpoint(checkpoint), options)
     work = partial(_predict, checkpoint, config, source, count, options)
     if options.nproc > 1 and not is_launched():
         launch(work, options.nproc, options.device)
@@ -120,7 +121,8 @@ def predict(path: Path, options: PredictionOptions) -> int:
 
 def _config(checkpoint: Checkpoint, options: PredictionOptions) -> RunConfig:
     config = RunConfig.from_checkpoint(checkpoint)
-    data = for_other_data(config.data, options.data, options.format, options.encoding)
+    data = for_other_data(config.data, options)
+    data = replace(data, name=DataConfig.name)  # or a file could pass for a benchmark's stand-in
     data = replace(data, start_len=None, growth_steps=None, seq_len=options.seq_len or data.seq_len)
     if field := options.text_field:
         data = replace(data, text_field=field)

@@ -13,6 +13,8 @@ import pytest
 from backports import zstd
 
 from revformer.data import members, text
+from revformer.data.formats.base import Reading
+from revformer.data.records import read_records
 from revformer.errors import DataError
 from tests.data.files import (
     as_arrow,
@@ -136,7 +138,8 @@ def test_format_text_reads_any_of_them_as_it_stands(data, tmp_path):
 
 
 def test_what_describes_a_data_set_is_left_out_beside_it(tmp_path, caplog):
-    files = {"README.md": b"About", "dataset_info.json": b"{\n}", "state.json": b"{\n}"}
+    files = {"README.md": b"About", "LICENSE-MIT": b"x", "md5sums.txt": b"x"}
+    files |= {"dataset_info.json": b"{\n}", "state.json": b"{\n}"}
     assert_holds(save(tmp_path / "set", files | {"data-0.arrow": as_arrow(PROSE)}), PROSE)
     assert "README.md only describes" in caplog.text
 
@@ -150,9 +153,13 @@ def test_a_named_encoding_does_not_make_text_of_binary_files(encoding, tmp_path)
 
 LONG = {"text": "x" * 2**21}
 BAD = {
-    "ragged.csv": (b"id,text\n1,a\n\n2,b,c\n", ":4: this row has 3 cells, and the header 2"),
+    "ragged.csv": (b"id,text\n1,a\n\n2,b,c\n", ":4: this row has 3 cells, and the header names 2"),
     "short.csv": (b'text,id\n"a\nb",1\nc\n', ":4: this row has 1 cells"),
     "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', ":3: the quotes of this row do not match"),
+    "unnamed.csv": (b"text,label,\nhello, world,pos\n", ":2: this row has 3 cells"),
+    "value.csv": (b"id,type,body\n1,image,a\n2,text,b\n3,text,c\n", ': .*no column "text"'),
+    "merged.tsv": (b'text\tid\n"open\t1\nplain\t2\n5 ft 11"\t3\n', ":2: .*data.format=raw_tsv"),
+    "long.fq": (b"@r1\n" + b"ACGT" * 9999 + b"\n+\n", " is FASTQ"),
     "twice.csv": (b"text,text\na,b\n", ':1: two columns are called "text"'),
     "column.csv": (b"Title\nid;body\n1;a\n", r': .*no column "text", only \["id", "body"\]'),
     "column.parquet": (as_parquet([{"body": "a"}]), r': .*no column "text", only \["body"\]'),
@@ -192,6 +199,18 @@ def test_a_bad_file_is_refused_with_its_name_and_the_place(name, tmp_path, monke
     assert not list(tmp_path.glob(".work/**/*.bin"))
     del caught
     assert csv.field_size_limit() == before
+
+
+def test_raw_tsv_takes_quotes_for_text(tmp_path):
+    path = save(tmp_path, {"a.tsv": b'text\tid\n"open\t1\n5 ft 11"\t3\n'})
+    assert texts_in(corpus_at(path, format="raw_tsv").splits["all"]) == ['"open', '5 ft 11"']
+
+
+def test_the_pairs_in_a_fasta_header_are_fields(tmp_path):
+    headers = ["label=a b c", "label=a;len=4", 'label="a b" c', "[label=a b] [c=d]", "OS=a b OX=9"]
+    path = save(tmp_path, {"a.txt": "".join(f">p {h}\nGIL.F\n" for h in headers).encode()})
+    rows = [record.row.values for record in read_records([path], Reading())]
+    assert [row.get("label") or row["OS"] for row in rows] == ["a", "a", "a b", "a b", "a b"]
 
 
 def test_json_lines_are_known_however_long_their_first_record_is(tmp_path):
@@ -290,9 +309,10 @@ def test_token_ids_are_mapped_where_they_lie(files, options, tmp_path):
         ({"a.npy": npy(np.array([{}]))}, r"a\.npy cannot be read"),
         ({"a.bin": IDS.astype("<u2").tobytes()[:-1]}, r"a\.bin has 5,999 bytes"),
         ({"a.bin": IDS.astype("<u4").tobytes()}, "data.token_dtype=uint32"),
-        ({"a.txt": b"words", "a.npy": npy(IDS)}, "choose between them"),
+        ({"a.bin": (IDS % 65).astype("<i8").tobytes()}, "data.token_dtype=uint32 or int64"),
+        ({"a.txt": b"words " * 9999, "a.npy": npy(IDS)}, "choose between them"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_token_ids_are_refused(files, message, tmp_path):
     with pytest.raises(DataError, match=message):
@@ -300,6 +320,6 @@ def test_bad_token_ids_are_refused(files, message, tmp_path):
 
 
 def test_a_stray_binary_among_texts_is_left_out(tmp_path, caplog):
-    files = {"a.txt": b"one " * 99, "b.txt": b"two", "c.bin": bytes(range(99))}
+    files = {"a.txt": b"one " * 999, "b.txt": b"two", "c.bin": bytes(range(99))}
     assert texts_in(corpus_at(save(tmp_path / "set", files)).splits["all"])[1:] == ["two"]
     assert "c.bin seems to hold token ids" in caplog.text

@@ -65,7 +65,7 @@ def as_released(run):
 
 
 @pytest.mark.parametrize("by_name", [True, False])
-def test_a_run_that_read_a_table_as_text_goes_on_reading_it_so(by_name, tmp_path):
+def test_a_run_that_read_a_table_as_text_goes_on_reading_it_so(by_name, tmp_path, caplog):
     files = {"a.csv": as_csv(ROWS[:50]), "b.jsonl": as_jsonl(ROWS[50:]), "README": b"About"}
     old = f"data.path={save(tmp_path / 'set', files)}", "optim.decay_steps=6"
     whole = train(tmp_path / "whole", *old, "data.reader_version=1")
@@ -73,6 +73,8 @@ def test_a_run_that_read_a_table_as_text_goes_on_reading_it_so(by_name, tmp_path
     assert store.tokens[1:17].tobytes() == b"About\xfftext,label"
     as_released(run := train(tmp_path / "run", *old, "data.reader_version=1", "trainer.steps=3"))
     assert evaluate(run, EvaluationOptions())["bpb"] == column(run, "val/bpb")[-1]
+    evaluate(run, EvaluationOptions(data=str(tmp_path / "set/a.csv")))
+    assert "pass --format text" in caplog.text
     train(run, *((f"resume={run}", "trainer.steps=6") if by_name else old))
     assert_same_run(run, whole)
     assert column(train(tmp_path / "new", *old)) != column(whole)

@@ -90,6 +90,12 @@ def test_a_file_of_ids_is_one_record(tmp_path):
     assert (got["tokens"], got["bpb"]) == (900, None)
 
 
+def test_a_model_of_raw_bytes_scores_each_file(tmp_path):
+    run = train(tmp_path / "run", "data.format=bytes")
+    got = lines(run, save(tmp_path / "new", {"a": b"\xff" * 40, "b.csv": b"text\r\n"}))
+    assert [(row["file"][-1], row["tokens"]) for row in got] == [("a", 40), ("v", 6)]
+
+
 def test_other_fields_come_out_as_strict_json(classifier, tmp_path):
     row = {"body": "a\u2028b", "on": datetime.date(2020, 1, 2), "x": [math.nan], "raw": b"\xff"}
     save(tmp_path, {"a.parquet": as_parquet([row])})

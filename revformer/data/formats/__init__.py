@@ -13,15 +13,16 @@ from revformer.data.text import is_binary
 from revformer.errors import DataError
 
 _BINARY: dict[str, Any] = {"parquet": parquet, "arrow": arrow, "tokens": tokens}
-_TEXTUAL: dict[str, Any] = {"jsonl": jsonl, "csv": csv, "fasta": fasta}
+_TEXTUAL: dict[str, Any] = {"jsonl": jsonl, "csv": csv, "fasta": fasta, "raw_tsv": csv}
 FORMATS = _BINARY | _TEXTUAL | {"text": text}
 
+_FASTQ = "is FASTQ; convert it to FASTA"
 # What might pass for text, and how it begins.
 _FOREIGN = {
     "is a document or spreadsheet, or a zip in an archive; save it as text or CSV": rb"PK\x03\x04",
     "is an old Office file; save it as text or CSV": rb"\xd0\xcf\x11\xe0",
     "is a PDF or RTF document; save it as text": rb"%PDF-\d|\{\\rtf1",
-    "is FASTQ; convert it to FASTA": rb"@.*\r?\n[A-Za-z.]+\r?\n\+.*\r?\n[!-~]+\r?\n",
+    _FASTQ: rb"@.*\r?\n[A-Za-z.]+\r?\n\+.*\r?\n[!-~]+\r?\n",
 }
 
 
@@ -47,6 +48,8 @@ def format_of(source: Source) -> str:
     for reason, magic in _FOREIGN.items():
         if chosen == "auto" and re.match(magic, member.start[:8192]):
             raise LeftOut(f"{label} {reason}.")
+    if chosen == "auto" and member.name.endswith((".fq", ".fastq")):
+        raise LeftOut(f"{label} {_FASTQ}.")
     if is_binary(member.start, source.encoding):
         raise _not_text(label)
     if chosen in _TEXTUAL or (chosen == "text" and not reading.needs_fields):

@@ -65,6 +65,14 @@ def columns(source: Source, names: list[str]) -> list[str]:
 
 
 def rows(source: Source, batches: Iterator[Any]) -> Iterator[Row]:
-    records = (values for batch in batches for values in batch.to_pylist())
+    records = (values for batch in batches for values in _as_python(batch))
     for number, values in enumerate(records, 1):
         yield Row(f"{source.member.label}, row {number}", values)
+
+
+def _as_python(batch: Any) -> list[dict[str, Any]]:
+    """Python has no nanoseconds, so such times become text."""
+    for index, field in enumerate(batch.schema):
+        if getattr(field.type, "unit", None) == "ns":
+            batch = batch.set_column(index, field.name, batch.column(index).cast("string"))
+    return batch.to_pylist()

@@ -14,6 +14,7 @@ from revformer.errors import DataError
 _SUFFIXES = ".csv", ".tsv", ".tab"
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, a spreadsheet need not quote any of them
+_RAW = "if quotes in this file are only text, set data.format=raw_tsv."
 _TITLE_ROWS = 100  # the most that may stand above the header
 
 
@@ -43,13 +44,14 @@ def read(source: Source) -> Iterator[Row]:
     line, header = next(islice(rows, layout.titles, None))
     columns, width = _columns(header, source, line), _width(header)
     for line, row in rows:
-        if len(row) < width or _width(row) > len(header):
+        if not len(row) >= width >= _width(row):
             raise DataError(
-                f"{label}:{line}: this row has {len(row)} cells, and the header {len(header)}; "
+                f"{label}:{line}: this row has {len(row)} cells, and the header names {width}; "
                 f"mend it, and put quotes around cells with a {layout.delimiter!r} or a line break."
             )
+        if layout.delimiter == "\t" and _joins_rows(row):
+            raise DataError(f"{label}:{line}: a quote here runs over whole rows; {_RAW}")
         if row != header:  # joined files repeat it
-            row += [""] * (len(header) - len(row))
             yield Row(f"{label}:{line}", {name: row[index] for name, index in columns.items()})
 
 
@@ -69,14 +71,16 @@ def _rows(source: Source, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             raise text.too_long(place) from None
         raise DataError(
             f"{place}: the quotes of this row do not match ({error}); close each, and double those "
-            "inside a cell."
+            "inside a cell." + f" Or {_RAW}" * (delimiter == "\t")
         ) from None
 
 
 def _dialect(source: Source, delimiter: str) -> dict[str, Any]:
     """Spreadsheets quote cells between tabs too. Scripts often write quotes as they come."""
     options: dict[str, Any] = {"delimiter": delimiter}
-    if delimiter == "\t":
+    if source.reading.format == "raw_tsv":
+        options["quoting"] = csv.QUOTE_NONE
+    elif delimiter == "\t":
         try:
             list(csv.reader(io.StringIO(source.preview), strict=True, **options))
         except csv.Error as error:
@@ -99,7 +103,9 @@ def _find_header(source: Source, within: int) -> _Layout | None:
     for delimiter in _DELIMITERS:
         rows = _sample(source, delimiter, within + 5)
         for index, row in enumerate(rows[:within]):
-            if wanted <= set(map(_folded, row)):
+            # Or a value in a table without the wanted columns could pass for a name.
+            titles = (_filled(above) < max(2, _filled(row)) for above in rows[:index])
+            if wanted <= set(map(_folded, row)) and all(titles):
                 found.append(_Layout(delimiter, index, rows[index:]))
 
     def rank(layout: _Layout) -> tuple[bool, int, int]:
@@ -159,6 +165,16 @@ def _width(row: list[str]) -> int:
     while width and not row[width - 1].strip():
         width -= 1
     return width
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _joins_rows(row: list[str]) -> bool:
+    """Whether this row has several lines, each of which could be a row by itself."""
+    lines = "\t".join(row).split("\n")
+    return len(row) > 1 and len(lines) > 1 and all(x.count("\t") == len(row) - 1 for x in lines)
 
 
 def _folded(name: str) -> str:

@@ -11,9 +11,27 @@ from revformer.data import text
 from revformer.data.formats.base import Row, Source
 from revformer.errors import DataError
 
-_SUFFIXES = ".fasta", ".fna", ".faa", ".ffn", ".frn", ".fas", ".fsa", ".mpfa"
-_OPENING = re.compile(r">.*\n[A-Za-z*-]{20,}[ \t]*(\n|$)")
-_PAIR = re.compile(r"\[(\w+)=([^\]]*)\]|(\w+)=(\S*)")  # NCBI's [key=some value], or key=value
+_SUFFIXES = (
+    ".fasta",
+    ".fna",
+    ".faa",
+    ".ffn",
+    ".frn",
+    ".fas",
+    ".fsa",
+    ".mpfa",
+    ".afa",
+    ".a2m",
+    ".a3m",
+)
+# One long line of letters, or three records.
+_OPENING = re.compile(r">.*\n[A-Za-z*.-]{20,}[ \t]*(\n|$)|(>.*\n([A-Za-z*.-]+[ \t]*\n)+){3}")
+_PAIRS = [
+    re.compile(r"\b(\w+)=([^\s;|]*)"),
+    re.compile(r"\b([A-Z]{2})=(.*?)(?= [A-Z]{2}=|$)"),  # UniProt's OS=Homo sapiens OX=9606
+    re.compile(r'\b(\w+)="([^"]*)"'),
+    re.compile(r"\[(\w+)=([^\]]*)\]"),  # NCBI's
+]
 _HEADER = re.compile(r"^([>;].*\n?)", re.MULTILINE)  # or a comment
 
 
@@ -29,7 +47,7 @@ def read(source: Source) -> Iterator[Row]:
         raise DataError(f'{label} is FASTA, which has no field "{field}"; use "sequence".')
     for (line, header), pieces in groupby(_pieces(source), lambda piece: piece[:2]):
         name, description = [*header.split(maxsplit=1), "", ""][:2]
-        pairs = {a or c: b or d for a, b, c, d in _PAIR.findall(description)}
+        pairs = dict(pair for form in _PAIRS for pair in form.findall(description))
         values = {"id": name, "description": description} | pairs
         values.pop(field, None)
         yield Row(f"{label}:{line}", values, (piece[2] for piece in pieces))

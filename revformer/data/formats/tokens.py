@@ -54,18 +54,13 @@ def open_ids(path: Path, dtype: str | None) -> IdFile:
     if size % kind.itemsize or size < 0:
         raise DataError(
             f"{path} has {size:,} bytes, which is no whole number of {kind.name} ids; replace it "
-            "with a whole copy, or set data.token_dtype."
+            "with a whole copy, or set data.token_dtype. For raw bytes, set data.format=bytes."
         )
-    halves = np.frombuffer(start[offset : len(start) // 4 * 4], "<u2")
-    if (
-        not dtype
-        and len(halves) >= 32
-        and halves[1::2].max() < min(4, halves[::2].max())
-        and (np.median(halves[1::2]) == 0 < np.median(halves[::2]))
-    ):
+    low, high = np.frombuffer(start[offset : len(start) // 4 * 4], "<u2").reshape(-1, 2).T
+    if not dtype and len(low) >= 16 and high.max() < min(4, low.max()) and not np.median(high):
         raise DataError(
             f"Read as uint16, every second id in {path} is near 0, so its ids seem to be wider; "
-            "set data.token_dtype=uint32, or whichever type they have."
+            "set data.token_dtype=uint32 or int64, whichever they have."
         )
     return IdFile(path, kind.str, offset, size // kind.itemsize)
 

@@ -1,6 +1,7 @@
 """Tasks whose examples are records with several fields."""
 
 import logging
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
@@ -65,7 +66,10 @@ class Classification(RecordTask):
         stores = [split.record_store for split in self.corpus.splits.values()]
         found = {name for store in stores for name in store.label_names}
         labels = config.task.labels or sorted(found)
-        if unknown := sorted(found - set(labels)):
+        # A run of the first reader may have labels with spaces around them.
+        self._classes = {name.strip(): index for index, name in enumerate(labels)}
+        self._classes |= {name: index for index, name in enumerate(labels)}
+        if unknown := sorted(found - self._classes.keys()):
             raise DataError(
                 f"{self.corpus.label} has the label {unknown[0]!r}, which is not among "
                 f"task.labels={labels}; mend those records."
@@ -77,7 +81,6 @@ class Classification(RecordTask):
                 "Texts have up to %d tokens, of which the first data.seq_len=%d are used.",
                 *(self.longest, config.data.seq_len),
             )
-        self._classes = {name: index for index, name in enumerate(labels)}
         self.config = replace(config, task=replace(config.task, labels=labels))
         self.complete_model(n_special=1, causal=None)
 
@@ -92,8 +95,9 @@ class Classification(RecordTask):
                 *(label, unseen[:10]),
             )
         spellings: dict[str, list[str]] = {}
-        for name in self._classes:
-            spellings.setdefault(name.casefold(), []).append(name)
+        for name in self.config.task.labels or []:
+            plain = unicodedata.normalize("NFC", name).casefold().removesuffix(".0")
+            spellings.setdefault(plain, []).append(name)
         for alike in [names for names in spellings.values() if len(names) > 1][:10]:
             logger.warning("In %s, the labels %s are different classes.", label, alike)
 

@@ -13,7 +13,7 @@ def slurm_ranks() -> dict[str, str]:
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) < 2 or {"RANK", "WORLD_SIZE"} & env.keys():
         return {}
     step = int(env["SLURM_JOB_ID"]) * 31 + int(env.get("SLURM_STEP_ID", 0))
-    sees_one_gpu = env.get("SLURM_GPUS_PER_TASK") == "1"
+    sees_one_gpu = "," not in env.get("CUDA_VISIBLE_DEVICES", ",")  # as under --gpus-per-task=1
     return {
         "RANK": env["SLURM_PROCID"],
         "WORLD_SIZE": env["SLURM_STEP_NUM_TASKS"],
