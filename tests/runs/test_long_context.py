@@ -83,9 +83,9 @@ def test_a_delta_model_learns_recall_and_is_evaluated_in_slices(tmp_path, monkey
     assert column(run, "val/accuracy")[-1] > 0.9
     whole = evaluate(run, EvaluationOptions(seq_len=100, tokens=60))
     monkeypatch.setattr("revformer.runs.evaluate._SLICE_LEN", {"cpu": 16})
-    assert evaluate(run, EvaluationOptions(seq_len=100, tokens=60)) == pytest.approx(
-        whole, rel=1e-3
-    )
+    sliced = evaluate(run, EvaluationOptions(seq_len=100, tokens=60))
+    for key in "loss", "accuracy", "tokens":
+        assert sliced[key] == pytest.approx(whole[key], rel=1e-3)
 
 
 def test_isolated_documents_are_scored_as_each_is_alone(tmp_path):

@@ -1,5 +1,6 @@
 """What the built-in tasks, which all work on tokens, add to `Task`."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -138,7 +139,7 @@ def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]
 
 def accuracy_at_targets(model: Any, tokens: Tensor, targets: Tensor) -> dict[str, Tensor | float]:
     """Of a language model. If it goes in slices, the other positions never get logits."""
-    if not model.config.slice_len:
+    if tokens.shape[1] <= (model.config.slice_len or math.inf):
         return token_accuracy(model(tokens), targets)
     scored = targets != IGNORED
     parts = [
