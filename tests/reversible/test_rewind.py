@@ -78,6 +78,8 @@ def under_autocast(model):
     with torch.autocast("cpu"):
         with torch.no_grad():
             model(data())
+        if torch.__version__ < "2.13":  # whose plain model would reuse casts that have no graph
+            torch.clear_autocast_cache()
         loss = model(data()).float().square().mean()
     loss.backward()
 

@@ -4,13 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from revformer.torch_private import constant_when_compiled
+
 
 def result_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
-    can_cast = x.dtype != torch.float64 and torch.amp.is_autocast_available(kind)
+    can_cast = x.dtype != torch.float64 and _has_autocast(kind)
     return (
         torch.get_autocast_dtype(kind) if can_cast and torch.is_autocast_enabled(kind) else x.dtype
     )
+
+
+@constant_when_compiled  # torch 2.10 cannot trace this
+def _has_autocast(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind)
 
 
 def pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:

@@ -158,12 +158,14 @@ def is_first_rank() -> bool:
 def start_group(device: torch.device, timeout: float, **meeting: Any) -> None:
     """Without `device_id`, NCCL would take GPU number LOCAL_RANK, whichever this rank uses."""
     is_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if is_gpu else "gloo",
-        timeout=timedelta(seconds=timeout),
-        device_id=device if is_gpu else None,
-        **meeting,
-    )
+    options: Any = {"timeout": timedelta(seconds=timeout), "device_id": device if is_gpu else None}
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # in torch 2.10 gloo prints a greeting, which would spoil the output of --json
+    try:
+        dist.init_process_group("nccl" if is_gpu else "gloo", **options, **meeting)
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @contextmanager
