@@ -84,6 +84,7 @@ def test_the_pool_holds_no_more_than_was_once_in_use_and_nothing_once_closed():
     """)
 
 
+@pytest.mark.slow
 def test_a_stack_gives_the_same_bits_in_far_less_resident_memory():
     code = """
         torch.manual_seed(0)

@@ -6,6 +6,7 @@ import re
 import shlex
 
 import numpy as np
+import pytest
 
 from revformer.data.tokenizer import read_tokenizer
 from tests.data.files import as_fasta, save
@@ -44,6 +45,7 @@ def test_from_fasta_to_predictions(tmp_path):
     assert len(rows[0]["embedding"]) == 16
 
 
+@pytest.mark.slow
 def test_from_token_ids_to_generated_text(tmp_path):
     tokenizer = read_tokenizer(write_tokenizer(tmp_path))
     for name, size in ("train", 9000), ("val", 900):

@@ -70,6 +70,7 @@ def test_a_checkpoint_never_causes_an_import(module, tmp_path):
     assert not (tmp_path / "imported").exists()
 
 
+@pytest.mark.slow
 def test_an_own_task_sweeps_and_its_model_of_any_class_loads_and_generates(tmp_path):
     arguments = tiny(tmp_path, *ALPHABET[:-1], "optim.lr=0,2", "hydra.sweep.dir=sweep")
     command("revformer.train", "-m", *arguments, cwd=tmp_path)

@@ -62,6 +62,7 @@ def test_replays_train_as_ordinary_passes_do_bit_for_bit(options, tmp_path, caps
 
 
 @pytest.mark.parametrize("batch_size", [6, 2])  # at 2, the second rank has no examples
+@pytest.mark.slow
 def test_replays_on_two_ranks_train_as_ddp_does(batch_size, tmp_path):
     ranks = "trainer.nproc=2", f"trainer.batch_size={batch_size}"
     eager, graphed = train(tmp_path / "eager", *ranks), tmp_path / "graphed"

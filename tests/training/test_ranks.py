@@ -75,6 +75,7 @@ def test_ranks_draw_different_data_and_masks(tmp_path):
     assert len(set(map(tuple, masks))) == 8
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_numbers_of_ranks_and_between_ddp_and_fsdp(one_rank, tmp_path):
     run = train(tmp_path / "run", *TWENTY, "trainer.steps=5", "optim.decay_steps=20")
     train(run, f"resume={run}", "trainer.steps=10", "trainer.nproc=3", "trainer.strategy=fsdp")
@@ -100,6 +101,7 @@ def endless(tmp_path, *overrides):
 @pytest.mark.parametrize(
     ("number", "nproc"), [(signal.SIGTERM, 2), (signal.SIGINT, 2), (signal.SIGINT, 1)]
 )
+@pytest.mark.slow
 def test_on_a_signal_the_ranks_agree_on_a_step_save_and_exit(number, nproc, tmp_path):
     run = tmp_path / "run"
     with endless(tmp_path, f"trainer.nproc={nproc}", "trainer.batch_size=4") as process:
@@ -117,6 +119,7 @@ def test_on_a_signal_the_ranks_agree_on_a_step_save_and_exit(number, nproc, tmp_
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.slow
 def test_when_a_process_is_killed_no_other_is_left(victim, tmp_path):
     with endless(tmp_path, "trainer.nproc=2") as process:
         wait_for(lambda: column(tmp_path / "run"))
@@ -129,6 +132,7 @@ def test_when_a_process_is_killed_no_other_is_left(victim, tmp_path):
         assert "Rank 1 was killed by SIGKILL" in output
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_share_one_directory_and_match_one_process(one_rank, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
