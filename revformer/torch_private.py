@@ -177,7 +177,7 @@ def is_traced() -> bool:
     These get PyTorch's own operators only, and no decision that depends on a value or a length.
     """
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_exporting()
+        return _is_exporting()
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return is_transformed or torch._C._is_tracing() or torch.compiler.is_exporting()
 
@@ -191,6 +191,12 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its second of imports."""
     cast(Any, function)._dynamo_marked_constant = True
     return function
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """Really called, since torch 2.10's compiler would answer True for it."""
+    return torch.compiler.is_exporting()
 
 
 @contextmanager
