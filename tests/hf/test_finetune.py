@@ -10,7 +10,6 @@ import sys
 import pytest
 import torch
 import transformers as tf
-from safetensors.torch import load_file
 
 import revformer
 from revformer import ConfigError, DataError, RevformerError
@@ -23,7 +22,7 @@ from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.reporting.metrics import read_metrics
 from tests.hf.tiny import download, save_base
 from tests.support import assert_equal, sample_text
-from tests.tiny_runs import command, configure
+from tests.tiny_runs import command, configure, weights
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +54,6 @@ def settings(base, data, *overrides):
 
 def finetune(directory, base, data, *overrides):
     return run(configure(*settings(base, data, *overrides)), directory)
-
-
-def weights(directory):
-    return load_file(find_checkpoint(directory).path / "model.safetensors")
 
 
 def losses(directory):
