@@ -32,7 +32,8 @@ def export_transformers(model: Any, folder: Path) -> float:
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     if not (is_free and folder.parent.is_dir()):
         raise ConfigError(f"{folder} is taken, or has no parent; give --output a new folder.")
-    tokens = torch.tensor([model.tokenizer.prompt("One, two, three")[: model.config.max_len]])
+    text = "1 0 0 1 1" if isinstance(model.tokenizer, IdTokenizer) else "One, two, three"
+    tokens = torch.tensor([model.tokenizer.prompt(text)[: model.config.max_len]])
     with torch.no_grad():
         expected = model.float()(tokens)
     exported, tokenizer = _converted(model) if is_ours else _merged(model)

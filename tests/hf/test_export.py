@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -152,3 +153,13 @@ def test_nothing_is_overwritten_and_other_models_and_later_formats_are_refused(t
     config.write_text(json.dumps(saved | {"format": 2}))
     with pytest.raises(CheckpointError, match="upgrade it"):
         load(tmp_path / "out")
+
+
+def test_a_model_of_bare_ids_is_exported_with_their_numbers_as_its_text(tmp_path):
+    np.save(tmp_path / "ids.npy", np.arange(900) % 70)
+    run = train(tmp_path / "run", f"data.path={tmp_path / 'ids.npy'}")
+    export_transformers(revformer.load(run), tmp_path / "out")
+    model, tokenizer = load(tmp_path / "out")
+    tokens = tokenizer("5 69 12", return_tensors="pt").input_ids
+    assert tokens.tolist() == [[5, 69, 12]]
+    torch.testing.assert_close(model(tokens).logits, revformer.load(run)(tokens))
