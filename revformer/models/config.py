@@ -75,6 +75,7 @@ class ModelConfig(Section):
     feed_forward: str = setting("mlp", Rules(is_recent=True))
     options: dict[str, Any] = setting({}, Rules(is_recent=True))
     grow_buckets: bool = setting(False, Rules(is_recent=True))
+    gate_noise: float = setting(0.0, Rules(least=0, is_recent=True))
     tie_embeddings: bool = setting(False, Rules(of_task=True, is_recent=True))
 
     # The revision identifies the model, so its folder may move.

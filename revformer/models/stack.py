@@ -128,15 +128,15 @@ class Stack(Adjustable):
             x = x + self.positions(places.clamp(max=stretch.length - 1))
         f_kwargs = {"mask": None if self.config.causal else mask, "cache": stretch}
         with ExitStack() as undo:
-            if self.training and self._has_dropout():
+            if self.training and self._is_random():
                 self.layers._skip_generator = torch.default_generator.clone_state()
                 undo.callback(delattr, self.layers, "_skip_generator")
                 undo.enter_context(stretch.own_randomness(x.device))
             return self.norm(self.layers(x, f_kwargs, context or None))
 
-    def _has_dropout(self) -> bool:
+    def _is_random(self) -> bool:
         in_modules = any(isinstance(m, nn.Dropout) and m.p for m in self.modules())
-        return in_modules or self.config.attn_dropout > 0
+        return in_modules or self.config.attn_dropout > 0 or self.config.gate_noise > 0
 
     def _read(self, name: str) -> Any:
         return getattr(self.layers if hasattr(self.layers, name) else self.config, name)

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from revformer import DeltaAttention, DeltaLM
 from revformer.attention import delta_attention
 from revformer.errors import InputError
 from revformer.kernels.delta import library
 from revformer.kernels.delta.spec import Rule, naive_delta_rule
-from tests.support import assert_equal, relative_error
+from tests.support import assert_equal, assert_modes_agree, relative_error
 
 
 def random_inputs(batch, heads, length, dim):
@@ -104,6 +105,23 @@ def test_shapes_that_do_not_fit_are_refused():
         inputs[spoilt] = inputs[spoilt][:, :, :3]
         with pytest.raises(InputError, match="the gates"):
             fast(*inputs)
+
+
+def test_an_untrained_layer_returns_what_followed_the_same_token_before():
+    layer = DeltaAttention(256, heads=1)
+    layer.output = torch.nn.Identity()
+    x = torch.randn(1, 8, 256)
+    out = layer(torch.cat([x, x[:, [5, 2, 0]]], 1))[0, -3:]
+    assert (out @ layer.inputs[2](x[0]).T).argmax(1).tolist() == [6, 3, 1]
+
+
+def test_gate_noise_acts_in_training_alone_and_is_replayed():
+    model, x = DeltaLM(dim=16, depth=3, heads=2, gate_noise=1.0), torch.randint(256, (2, 40))
+    assert not torch.equal(model(x), model(x))
+    assert_modes_agree(model, lambda m: m(x, targets=x).backward(), ["reversible"])
+    quiet = DeltaLM(dim=16, depth=3, heads=2)
+    quiet.load_state_dict(model.state_dict())
+    assert torch.equal(model.eval()(x), quiet.eval()(x))
 
 
 @pytest.mark.cuda
