@@ -20,7 +20,7 @@ from revformer.errors import UnsupportedError
 from revformer.hf.rows import count_pieces, may_split, on_rows
 from revformer.reversible.guards import Watch
 from revformer.reversible.rewind.forwards import Forward
-from revformer.reversible.rewind.pieces import in_pieces
+from revformer.reversible.rewind.pieces import FrozenLosses, in_pieces
 from revformer.torch_private import tree_map
 
 # In multiples of the hidden states. The two that exist at once weigh about as much as a layer.
@@ -52,9 +52,9 @@ class _DeferringHead(Forward):
         if not (is_large and may_split(self.module, self.inner, args[0])):
             return self.inner(*args, **kwargs)
         change = partial(on_rows, self.inner, dims=args[0].dim())
-        with torch.no_grad():
-            row = change(args[0].flatten(0, -2)[:1])
-        return Logits(_Family(self), args[0], (change,), row, partial(self.inner, args[0]))
+        row = change(args[0].detach().flatten(0, -2)[:1])
+        family = _Family(self, is_frozen=not row.requires_grad)
+        return Logits(family, args[0], (change,), row.detach(), partial(self.inner, args[0]))
 
 
 class _Family:
@@ -64,8 +64,8 @@ class _Family:
     reaches just those that it would have reached.
     """
 
-    def __init__(self, head: Forward) -> None:
-        self.head, self.has_gradients = head, torch.is_grad_enabled()
+    def __init__(self, head: Forward, is_frozen: bool) -> None:
+        self.head, self.is_frozen, self.has_gradients = head, is_frozen, torch.is_grad_enabled()
         self.members: list[weakref.ref[Logits]] = []
         self.is_scored = self.is_whole = False
 
@@ -190,7 +190,10 @@ class Logits:
 
         count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)
         owner = self._family.head
-        each = in_pieces(owner.module, losses, [self._hidden, target], count, owner._watch)
+        if self._family.is_frozen:
+            each = FrozenLosses.apply(owner.module, losses, self._hidden, target, count)
+        else:
+            each = in_pieces(owner.module, losses, [self._hidden, target], count, owner._watch)
         self._family.is_scored = True
         if reduction == "none":
             return each

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 import transformers as tf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import revformer
 from revformer import rewind, undo_rewind
@@ -125,8 +127,10 @@ def test_lora_may_be_added_before_or_after(is_rewound_first, dropout):
     assert relative_error(gradients, expected) < 1e-5
 
 
-def test_checkpointing_autocast_and_retained_graphs_may_come_on_top():
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_checkpointing_autocast_and_retained_graphs_may_come_on_top(is_frozen):
     model, batch = rewind(build("gemma2"), snapshots=2), batch_for("gemma2")
+    model.lm_head.requires_grad_(not is_frozen)
 
     def loss(model):
         with torch.autocast("cpu"):
@@ -140,6 +144,10 @@ def test_checkpointing_autocast_and_retained_graphs_may_come_on_top():
         model.zero_grad()
         kept.backward(retain_graph=True)
         assert_equal(grads(model), expected)
+    torch.manual_seed(1)
+    model.zero_grad()
+    checkpoint(lambda: model(**batch).loss, use_reentrant=False).backward()
+    assert_equal(grads(model), expected)
     model.activation_checkpointing_enable()
     assert relative_error(run(model, batch)[1], expected) < 1e-6
 
@@ -235,18 +243,36 @@ def overwritten(logits):
 @pytest.mark.parametrize(
     "options", [{}, {"reduction": "sum", "label_smoothing": 0.1, "ignore_index": 2}]
 )
-def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(change, stays_deferred, options):
-    head, hidden = nn.Linear(4, 50), torch.randn(2, 6, 4, requires_grad=True)
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(
+    change, stays_deferred, options, is_trained
+):
+    head = nn.Linear(4, 50).requires_grad_(is_trained)
+    hidden = torch.randn(2, 6, 4, requires_grad=True)
+    given = [hidden, *head.parameters()] if is_trained else [hidden]
 
     def loss_of(logits):
         logits = logits.reshape(-1, logits.size(-1))
         loss = F.cross_entropy(logits, torch.arange(logits.shape[0]) % 7, **options)
-        return loss, torch.autograd.grad(loss, [hidden, *head.parameters()])
+        first = torch.autograd.grad(3 * loss, given, retain_graph=True)
+        slope, *_ = torch.autograd.grad(loss, given, create_graph=True)
+        return loss, first, torch.autograd.grad(slope.square().sum(), given)
 
     with deferred(head, None):
         logits = change(head(hidden))
     assert (isinstance(logits, Logits) and not logits._family.is_whole) == stays_deferred
     torch.testing.assert_close(loss_of(logits), loss_of(change(head(hidden))))
+
+
+@pytest.mark.parametrize(("is_trained", "runs"), [(False, 1), (True, 2)])
+def test_a_frozen_head_runs_only_once(is_trained, runs):
+    head = nn.Linear(4, 50).requires_grad_(is_trained)
+    hidden = torch.randn(12, 4, requires_grad=True)
+    with deferred(head, None):
+        logits = head(hidden)
+    with FlopCounterMode(display=False) as counter:
+        F.cross_entropy(logits, torch.arange(12)).backward()
+    assert counter.get_total_flops() == (runs + 1 + is_trained) * 2 * 12 * 4 * 50
 
 
 def test_a_gradient_cache_takes_a_rewound_encoder():

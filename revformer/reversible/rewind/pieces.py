@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.reversible.auxiliary import on_share
 from revformer.reversible.guards import Watch
-from revformer.reversible.replay.recording import uncached_autocast
+from revformer.reversible.replay.recording import Recording, uncached_autocast
 from revformer.reversible.replay.saved import is_storing, save
 from revformer.reversible.rewind.calls import Call, Calls
 from revformer.torch_private import never_compiled
@@ -48,3 +49,41 @@ class _Pieces(Calls):
 
     def _inputs_of(self, index: int) -> Sequence[Tensor]:
         return [self._whole().chunk(self._count)[index]]
+
+
+class FrozenLosses(torch.autograd.Function):
+    """As `in_pieces`, for a function that gives one loss for each row, and has nothing to train.
+
+    A row's gradient is then known at once, up to a factor. So no piece needs a second run.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        module: nn.Module,
+        function: Callable[[Tensor, Tensor], Tensor],
+        rows: Tensor,
+        targets: Tensor,
+        count: int,
+    ) -> Tensor:
+        ctx.function, losses, slopes = function, [], torch.empty_like(rows)
+        pieces = (x.chunk(count) for x in (rows.detach(), targets, slopes))
+        with Recording.first_run(module, [rows.device], alone=False) as ctx.recording:
+            for piece, target, slope in zip(*pieces, strict=True):
+                # The hooks hide this brief graph from any checkpointing around the model.
+                with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
+                    loss = function(piece.requires_grad_(), target)
+                with torch.autocast(rows.device.type, enabled=False):
+                    slope.copy_(torch.autograd.grad(loss, piece, torch.ones_like(loss))[0])
+                losses.append(loss.detach())
+        ctx.save_for_backward(rows, targets, slopes)
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, targets, slopes = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, None, slopes * grad[:, None], None, None
+        with ctx.recording.second_run():  # a second derivative needs the whole graph
+            losses = ctx.function(rows, targets)
+        return None, None, *torch.autograd.grad(losses, rows, grad, create_graph=True), None, None
