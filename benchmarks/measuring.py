@@ -67,6 +67,15 @@ def peak_mib(work: Callable[[], Any], device: str = "cpu") -> float:
     return status_mib("VmHWM") - before
 
 
+def peak_tensor_bytes(work: Callable[[], Any]) -> int:
+    """The most bytes that the CPU's allocator held for `work` at any time."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+
+
 def status_mib(field: str, pid: int | str = "self") -> float:
     found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) / 1024 if found else 0.0

@@ -89,15 +89,6 @@ def relative_error(got, expected):
     return float((got - expected).norm() / expected.norm())
 
 
-def peak_tensor_bytes(function):
-    """The most bytes that the CPU's allocator held for `function` at any time. Not a timing."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
-
-
 def sample_text(size, seed=0):
     """Sentences of a few words, which a tiny model learns in a few steps."""
     words = ["the", "stream", "block", "adds", "and", "undoes", "a", "bucket", "of", "tokens.\n"]

@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import revformer
+from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import InputError
 from revformer.models.documents import find_documents
 from tests.models.test_language_model import every_kind, small, tokens
-from tests.support import assert_modes_agree, grads, peak_tensor_bytes, relative_error
+from tests.support import assert_modes_agree, grads, relative_error
 
 LENGTHS = [[1, 30, 25, 2, 22], [80], [40, 1, 1, 38]]
 # An id may come again, and is then another document.

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import revformer
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import PerformerLM, ReformerLM
 from revformer.errors import ConfigError
 from revformer.models import layers
@@ -11,7 +12,6 @@ from tests.support import (
     assert_equal,
     assert_modes_agree,
     grads,
-    peak_tensor_bytes,
     relative_error,
     run_in_mode,
 )

@@ -6,11 +6,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import revformer
+from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
 from revformer.models import positions, slicing
 from revformer.models.caches import Carry
 from revformer.training.distributed.launch import launch
-from tests.support import assert_equal, assert_modes_agree, grads, peak_tensor_bytes, relative_error
+from tests.support import assert_equal, assert_modes_agree, grads, relative_error
 
 VARIANTS = {
     "preset": {},

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import Reformer, ReversibleBlock, ReversibleSequence
 from tests.support import (
     Lambda,
@@ -12,7 +13,6 @@ from tests.support import (
     assert_modes_agree,
     grads,
     make_stack,
-    peak_tensor_bytes,
     plain_forward,
     relative_error,
     run_in_mode,

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import revformer
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import ReversibleBlock, ReversibleSequence
 from revformer.errors import ConfigError
 from revformer.reversible.budget import parse_budget
-from tests.support import Mlp, assert_modes_agree, make_stack, peak_tensor_bytes
+from tests.support import Mlp, assert_modes_agree, make_stack
 
 
 def count_second_runs(stack, x):

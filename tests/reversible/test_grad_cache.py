@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import (
     GradCache,
     ReplayError,
@@ -28,7 +29,6 @@ from tests.support import (
     assert_modes_agree,
     grads,
     make_stack,
-    peak_tensor_bytes,
     relative_error,
     run_in_mode,
 )

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import AdditiveCoupling, AffineCoupling, Invertible, ReplayError, check_inverse
 from tests.support import (
     Mlp,
     assert_equal,
     assert_modes_agree,
     make_stack,
-    peak_tensor_bytes,
     relative_error,
     run_in_mode,
     set_memory,

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import ReformerLM
 from revformer.reversible.replay import recipes
 from tests.models.test_language_model import every_kind, small, tokens
-from tests.support import assert_modes_agree, peak_tensor_bytes
+from tests.support import assert_modes_agree
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ from torch import nn
 from torch.func import functional_call
 
 import revformer
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import ConfigError, ReplayError, RevformerError, rewind, undo_rewind
 from revformer.reversible.replay import module_state
-from tests.support import Lambda, Mlp, assert_equal, grads, make_stack, peak_tensor_bytes
+from tests.support import Lambda, Mlp, assert_equal, grads, make_stack
 
 
 class Layer(Mlp):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
 from revformer.runs import dry_run
-from tests.support import peak_tensor_bytes
 from tests.tiny_runs import TINY, column, command, configure, train
 
 SIZES = """model.dim=64 model.depth=8 model.heads=2 data.seq_len=1024 trainer.micro_batch_size=2
