@@ -15,7 +15,7 @@ import peft
 import torch
 import torch.nn.functional as F
 import transformers
-from measuring import allocate_gradients, in_fresh_process, peak_mib, seconds
+from measuring import allocate_gradients, in_fresh_process, peak_mib, peak_tensor_bytes, seconds
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -25,7 +25,7 @@ from revformer.cli.console import table
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKPOINTING, CHUNKED = "checkpointing", "checkpointing, loss and MLPs in chunks"
 SNAPSHOTS = {"rewind, 30 snapshots": 30, "rewind, 7 snapshots": 7, "rewind, 4 snapshots": 4}
-LOSS_CHUNKS, MLP_CHUNKS = 22, 3  # as many as rewind takes at 2,048 tokens
+LOSS_CHUNKS, MLP_CHUNKS = 29, 6  # as many as rewind takes at 2,048 tokens
 
 Work = tuple[nn.Module, Callable[[int], Any]]  # the function takes a number of tokens or steps
 
@@ -80,12 +80,14 @@ def loop() -> Work:
     return cell, work
 
 
-def weigh(make: Callable[[], Work], size: int, warm_up: int) -> float:
+def weigh(make: Callable[[], Work], size: int, warm_up: int, only_tensors: bool = False) -> float:
+    """Resident memory includes autograd's graph, which on a GPU stays with the host."""
     logging.disable()
     model, work = make()
     work(warm_up)
     allocate_gradients(model)
-    return peak_mib(partial(work, size))
+    run = partial(work, size)
+    return peak_tensor_bytes(run) / 2**20 if only_tensors else peak_mib(run)
 
 
 def time_all(length: int, repeats: int) -> dict[str, list[float]]:
@@ -119,9 +121,12 @@ def growth(flags: argparse.Namespace) -> None:
         "12 and 96 layers, 4 snapshots": deep,
         "64 and 1,024 iterations, 16 snapshots": [(loop, n, 2) for n in (64, 1024)],
     }.items():
-        small, large = (in_fresh_process(weigh, *case, weighing=True) for case in cases)
-        rows.append([name, f"{small:.0f}", f"{large:.0f}", f"{large / small:.2f}"])
-    print(table(["", "MiB", "MiB", "ratio"], rows))
+        for memory in "tensors", "resident":
+            small, large = (
+                in_fresh_process(weigh, *case, memory == "tensors", weighing=True) for case in cases
+            )
+            rows.append([name, memory, f"{small:.0f}", f"{large:.0f}", f"{large / small:.2f}"])
+    print(table(["", "memory", "MiB", "MiB", "ratio"], rows))
 
 
 if __name__ == "__main__":

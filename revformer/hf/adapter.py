@@ -22,6 +22,9 @@ logger = logging.getLogger(__name__)
 
 LAYER_CLASS = GradientCheckpointingLayer
 
+# In multiples of the hidden states. About eight tensors of this size exist at once in an MLP.
+_PIECE_SIZE = 0.5
+
 # Names only nominate a module. Whether it treats each position alone is tried at its first call.
 _MLP = re.compile("mlp|feedforward|ffn|dense.*dense", re.IGNORECASE)
 _ROUTED = re.compile("moe(?!.*mlp)|expert|router", re.IGNORECASE)
@@ -91,7 +94,7 @@ class _SplitMlp(Forward):
     @never_compiled
     def _count(self, x: Tensor) -> int:
         widths = (getattr(m, "out_features", getattr(m, "nf", 0)) for m in self.module.modules())
-        count = count_pieces(x, max(widths))
+        count = count_pieces(x, max(widths), _PIECE_SIZE)
         return count if count > 1 and may_split(self.module, self.inner, x) else 1
 
 

@@ -24,7 +24,7 @@ from revformer.reversible.rewind.pieces import FrozenLosses, in_pieces
 from revformer.torch_private import tree_map
 
 # In multiples of the hidden states. The two that exist at once weigh about as much as a layer.
-_PIECE_SIZE = 4
+_PIECE_SIZE = 3
 _GROUPS = 4
 _ARITHMETIC = "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "div", "neg"
 _POINTWISE = {*_ARITHMETIC, "tanh", "sigmoid", "float", "to", "contiguous"}

@@ -26,7 +26,7 @@ _reported: set[tuple[str, str]] = set()
 DROPOUT = "its dropout would draw other masks"
 
 
-def count_pieces(x: Tensor, width: int, size: int = 1) -> int:
+def count_pieces(x: Tensor, width: int, size: float) -> int:
     """So that a piece, widened to `width`, is about `size` times as large as all of `x`."""
     piece = size * max(x.numel(), SMALLEST_PIECE["cpu" if x.is_cpu else "other"])
     return math.ceil(x.numel() // x.shape[-1] * width / piece)

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import revformer
+from benchmarks.measuring import peak_tensor_bytes
 from revformer import rewind, undo_rewind
 from revformer.hf import rows
 from revformer.hf.logits import Logits, deferred
 from tests.hf.tiny import ARCHITECTURES, VOCABULARY, batch_for, build, download
-from tests.support import assert_equal, grads, peak_tensor_bytes, relative_error
+from tests.support import assert_equal, grads, relative_error
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +87,7 @@ def test_an_mlp_runs_in_pieces_and_no_third_time_if_it_comes_last(name, runs_of_
     run(rewind(model, snapshots=99), batch_for(name))
     sizes.clear()
     run(model, batch_for(name))
-    assert sizes == [3 * 24 // 3] * 3 * runs_of_a_piece
+    assert sizes == [3 * 24 // 6] * 6 * runs_of_a_piece
 
 
 def test_memory_is_far_below_checkpointing_and_does_not_grow_with_depth():
@@ -95,7 +96,7 @@ def test_memory_is_far_below_checkpointing_and_does_not_grow_with_depth():
             build("llama", num_hidden_layers=depth, vocab_size=2000, attention_dropout=0.0)
         )
         prepare(model)
-        tokens = batch_for("llama", 512)["input_ids"]
+        tokens = batch_for("llama", 1024)["input_ids"]
         model(input_ids=tokens, labels=tokens).loss.backward()
         return peak_tensor_bytes(lambda: model(input_ids=tokens, labels=tokens).loss.backward())
 
