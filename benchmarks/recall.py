@@ -16,23 +16,12 @@ from revformer.cli.console import run_command, table
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 
 LENGTHS = [256 << 2 * n for n in range(7)]
-# For each preset: the length that it trains up to, its steps, and the longest evaluated length.
-PRESETS = {
-    "delta": (65_536, 1200, 1 << 20),
-    "reformer": (4096, 3000, 1 << 16),
-    "performer": (4096, 3000, 1 << 16),
-    "transformer": (4096, 3000, 1 << 14),
-}
+# The longest length at which each preset is evaluated.
+PRESETS = {"delta": 1 << 20, "reformer": 1 << 16, "performer": 1 << 16, "transformer": 1 << 14}
 
 
 def train(run: Path) -> None:
-    length, steps, _ = PRESETS[run.name]
-    settings = (
-        f"model={run.name}",
-        f"data.seq_len={length}",
-        f"trainer.steps={steps}",
-        f"hydra.run.dir={run}",
-    )
+    settings = f"model={run.name}", f"hydra.run.dir={run}"
     command = [sys.executable, "-m", "revformer.train", "+experiment=recall", *settings]
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
@@ -41,13 +30,13 @@ def report(runs: list[Path], output: Path) -> None:
     figure, rows = Figure(figsize=(6.5, 3.8), layout="constrained"), []
     axes = figure.subplots()
     for run in runs:
-        lengths = [length for length in LENGTHS if length <= PRESETS[run.name][2]]
+        lengths = [length for length in LENGTHS if length <= PRESETS[run.name]]
         each = (EvaluationOptions(seq_len=n, tokens=256 if n > 65_536 else 1024) for n in lengths)
         percent = [100 * evaluate(run, options)["accuracy"] for options in each]
         axes.plot(lengths, percent, marker="o", label=run.name)
         cells = [f"{value:.1f}" for value in percent] + [None] * (len(LENGTHS) - len(lengths))
-        rows.append([run.name, PRESETS[run.name][0], *cells])
-    print(table(["accuracy in %", "trained up to", *map(str, LENGTHS)], rows))
+        rows.append([run.name, *cells])
+    print(table(["accuracy in %", *map(str, LENGTHS)], rows))
     axes.set_xscale("log", base=2)
     axes.set_xticks(LENGTHS, [f"{length:,}" for length in LENGTHS])
     axes.set(xlabel="tokens", ylabel="values recalled, in %", ylim=(0, 103))

@@ -10,17 +10,18 @@ model:
   depth: 2
   heads: 2
   window: 32
+  gate_noise: 2.0
   n_hashes: 16
   grow_buckets: true
   memory: store # two layers leave little to save
 data:
   start_len: 64
-  seq_len: 65536
+  seq_len: 4096
 trainer:
-  steps: 1200
+  steps: 3000
   batch_size: 1
   micro_batch_size: 1
-  eval_every: 400
+  eval_every: 500
   eval_tokens: 256
 optim:
   lr: 2e-2
