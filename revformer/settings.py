@@ -1,5 +1,6 @@
 """The config's building blocks. All that a key allows stands on its field, as `Rules`."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -15,6 +16,8 @@ from revformer.errors import (
 )
 
 T = TypeVar("T")
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # of a model on the Hugging Face hub
 
 # What a run may change and still go on. "free" keys say how or where it runs, not which run it is.
 # "by request" ones may change when the run is named with `resume`, and otherwise tell runs apart.
@@ -35,9 +38,7 @@ class Rules:
     of_task: bool = False  # `init_from` inherits all of a model's keys, but these only in its task
     of_pretrained: bool = False  # one of the few `model.*` keys that apply to a pretrained model
     is_recent: bool = False  # newer than sweep job format 1, whose digest skips it at its default
-    if_absent: Any = (
-        None  # in checkpoints from before this key, where the default would not be true
-    )
+    if_absent: Any = None  # in checkpoints from before this key, if that is not the default
 
     def check(self, key: str, value: Any) -> None:
         if self.least is not None:

@@ -25,7 +25,17 @@ from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed import launch, world
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.slurm import slurm_ranks
-from tests.tiny_runs import ROOT, background, column, command, configure, tiny, train, wait_for
+from tests.tiny_runs import (
+    ROOT,
+    background,
+    column,
+    command,
+    configure,
+    free_port,
+    tiny,
+    train,
+    wait_for,
+)
 from tests.training.regression import Regression, fit, make_model
 
 CPU = torch.device("cpu")
@@ -172,11 +182,6 @@ def test_the_tasks_of_srun_are_ranks_unless_something_else_says_so(monkeypatch):
     for env in SRUN | {"WORLD_SIZE": "1"}, {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}:
         monkeypatch.setattr(os, "environ", env)
         assert not slurm_ranks()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
 
 
 @pytest.mark.slow

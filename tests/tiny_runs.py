@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -147,3 +148,8 @@ def assert_same_run(got, expected):
     assert column(got, "step") == column(expected, "step")
     assert column(got) == column(expected)
     assert_equal(weights(got), weights(expected))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import logging
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +44,7 @@ class IdStore:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mapped": {}}
 
-    @cached_property
+    @property
     def n_bytes(self) -> int:
         """For splitting, which here goes by tokens."""
         return len(self) - 1
@@ -69,7 +68,7 @@ class IdStore:
         if self.largest >= tokenizer.base_size:
             for file in self._files:
                 check_ids(file, tokenizer.base_size)
-        self.widths = tokenizer.widths()
+        self.widths = tokenizer.widths
 
     def _map(self, number: int) -> np.ndarray:
         if number not in self._mapped:

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -54,24 +55,23 @@ class Tokenizer:
     def encode_document(
         self, blocks: Iterable[Any], place: str
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield ids, and the bytes of text that each stands for, from blocks of text or bytes."""
-        if self.definition is None:
-            for block in blocks:
-                ids = np.frombuffer(block.encode() if isinstance(block, str) else block, np.uint8)
-                yield ids, np.ones_like(ids)
-            return
-        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        """`encode_blocks` for blocks of text or bytes, with `place` in its errors."""
+        if self.definition:  # only bytes can be taken as they are
+            utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+            blocks = (block if isinstance(block, str) else utf8.decode(block) for block in blocks)
         try:
-            yield from self.encode_blocks(
-                b if isinstance(b, str) else utf8.decode(b) for b in blocks
-            )
+            yield from self.encode_blocks(blocks)
         except DataError as error:
             is_placed = str(error).startswith(place.rstrip("0123456789"))
             raise error if is_placed else DataError(f"{place}: {error}") from None
 
-    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return self.encode_document(blocks, "")
+    def encode_blocks(self, blocks: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield ids, and the bytes of text that each stands for."""
+        for block in blocks:
+            ids = np.frombuffer(block.encode() if isinstance(block, str) else block, np.uint8)
+            yield ids, np.ones_like(ids)
 
+    @cached_property
     def widths(self) -> np.ndarray | None:
         """The bytes of text that each id stands for, if they are known."""
         return np.ones(self.base_size, np.int64)
@@ -143,6 +143,7 @@ class FileTokenizer(Tokenizer):
             ends[-1] = len(data)
             yield np.array(encoding.ids), np.diff(ends, prepend=0)
 
+    @cached_property
     def widths(self) -> np.ndarray:
         """Each id is decoded after another, since a text's first may lose its space."""
         backend, before = self._backend, self.encode("a")[-1:]
@@ -193,6 +194,7 @@ class IdTokenizer(Tokenizer):
             ids = np.array(self.encode(piece), np.int64)
             yield ids, np.zeros_like(ids)
 
+    @cached_property
     def widths(self) -> None:
         return None
 

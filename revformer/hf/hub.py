@@ -1,7 +1,6 @@
 """Find a pretrained model by its name or folder, pin its revision, and load its parts."""
 
 import hashlib
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from revformer.data.files import file_digest
 from revformer.errors import ConfigError
+from revformer.settings import HUB_NAME
 
 _PARTS = ".json", ".safetensors", ".bin", ".jinja", ".model"  # of a folder, that decide the model
 
@@ -30,7 +30,7 @@ class Source(NamedTuple):
                     "the model that the run was trained on."
                 )
             return cls(str(folder), found)
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        if not HUB_NAME.fullmatch(name):
             raise ConfigError(
                 f"model.pretrained={name} is no folder, and no name on the Hugging Face hub; give "
                 "one such as HuggingFaceTB/SmolLM2-135M-Instruct, or put the folder back."

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -14,7 +13,7 @@ from revformer.hf.logits import deferred
 from revformer.hf.tokenizers import PretrainedTokenizer
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
-from revformer.models.token_model import IGNORED, checked_targets, reduce
+from revformer.models.token_model import checked_targets, cross_entropy, reduce
 from revformer.reversible.guards import Guarded
 from revformer.reversible.replay.saved import storing
 
@@ -60,12 +59,7 @@ class PretrainedLM(Guarded):
             targets = checked_targets(targets, tokens.shape, mask, reduction)
             with deferred(self.base.get_output_embeddings(), self._watch):
                 logits = self.base(**inputs).logits
-            losses = F.cross_entropy(
-                logits.float().flatten(0, 1),
-                targets.flatten(),
-                ignore_index=IGNORED,
-                reduction="none",
-            )
+            losses = cross_entropy(logits.flatten(0, 1), targets.flatten(), "none")
         return (
             losses.view_as(targets)
             if reduction == "none"

@@ -1,6 +1,5 @@
 """All the settings of a run: what conf/ composes, and what a checkpoint stores."""
 
-import re
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from revformer.data.config import DataConfig
 from revformer.errors import CheckpointError, ConfigError, require_at_least
 from revformer.models.config import ModelConfig
-from revformer.settings import Rules, Section, flatten, rules_of, setting
+from revformer.settings import HUB_NAME, Rules, Section, flatten, rules_of, setting
 from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.config import TrainerConfig
 from revformer.training.optim.config import OptimConfig
@@ -121,7 +120,7 @@ RULES = rules_of(RunConfig)
 
 def is_on_hub(name: str) -> bool:
     """Whether this looks like a name on the Hugging Face hub, and nothing here has that name."""
-    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.lower().endswith(".json")
+    is_name = HUB_NAME.fullmatch(name) and not name.lower().endswith(".json")
     return bool(is_name) and not Path(name).exists()
 
 

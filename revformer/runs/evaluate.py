@@ -1,6 +1,5 @@
 """Score a checkpoint, on its own data or on other data."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,51 +7,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from revformer.data.config import DataConfig
-from revformer.data.corpus import Corpus, check_options
+from revformer.data.corpus import Corpus
 from revformer.errors import ConfigError, DataError, require_at_least
 from revformer.models.language_model import LanguageModel
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.load import restore_model
+from revformer.runs.options import CheckpointOptions
 from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
 from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
-from revformer.training.config import TrainerConfig
-from revformer.training.distributed.launch import launch
-from revformer.training.distributed.world import World, is_launched, tuned_process
+from revformer.training.distributed.world import World, tuned_process
 from revformer.training.validation import validate
-
-logger = logging.getLogger(__name__)
 
 _SLICE_LEN = {"cpu": 1 << 14, "cuda": 1 << 17}  # for models that were trained without slices
 
 
 @dataclass(frozen=True)
-class EvaluationOptions:
-    """The flags of `python -m revformer.evaluate`. None means: as in training."""
+class EvaluationOptions(CheckpointOptions):
+    """The flags of `python -m revformer.evaluate`."""
 
-    best: bool = False
     split: str | None = None
     data: str | None = None
-    text_field: str | None = None
-    encoding: str | None = None
     tokens: int | None = None
-    seq_len: int | None = None
     stride: int | None = None
     n_hashes: int | None = None
-    batch_size: int | None = None
-    precision: str | None = None
-    device: str = "auto"
-    nproc: int = 1
-    imports: Sequence[str] = ()
     contexts: Sequence[int] = ()  # of which `seq_len` is one
     by_position: bool = False
-    format: str | None = None
-    token_dtype: str | None = None
-
-    def __post_init__(self) -> None:
-        require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
-        TrainerConfig(nproc=self.nproc)  # checks its limit
 
 
 class Scores(dict[str, Any]):
@@ -67,9 +47,7 @@ def evaluate(path: Path, options: EvaluationOptions) -> Scores:
     opened, split = _open_task(checkpoint, options)
     if not opened.task.val_size():
         raise DataError(f"The task of {checkpoint.path} has no examples to score; give it some.")
-    score = partial(_score, checkpoint, opened, options)
-    launching = options.nproc > 1 and not is_launched()
-    metrics = launch(score, options.nproc, options.device) if launching else score()
+    metrics = options.on_ranks(partial(_score, checkpoint, opened, options))
     scores = Scores(metrics, split=split, step=checkpoint.step, checkpoint=str(checkpoint.path))
     scores.objective = opened.task.objective
     return scores
@@ -80,14 +58,12 @@ def evaluate_contexts(path: Path, options: EvaluationOptions) -> list[Scores]:
     if options.seq_len:
         raise ConfigError("--context gives the lengths; leave out --seq-len.")
     require_at_least(1, context=min(options.contexts))
-    path = find_checkpoint(
-        path, options.best, "settings"
-    ).path  # which stays the same while a run goes on
+    checkpoint = find_checkpoint(path, options.best, "settings")  # one, though the run may go on
     each = [replace(options, seq_len=n, best=False) for n in sorted(set(options.contexts))]
     import_modules(options.imports)
     for one in each:  # so that a length is refused before any time is spent
-        _open_task(find_checkpoint(path, needs="settings"), one)
-    return [Scores({"context": one.seq_len} | evaluate(path, one)) for one in each]
+        _open_task(checkpoint, one)
+    return [Scores({"context": one.seq_len} | evaluate(checkpoint.path, one)) for one in each]
 
 
 def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[OpenTask, str]:
@@ -140,39 +116,11 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
         moved = open_split(options.split or "val", path=options.data)
         if is_known(moved, path=options.data):
             return moved
-    other = for_other_data(data, options)
+    other = options.for_other_data(options.data, data)
     found = open_split(options.split or "all", **vars(other))
     if isinstance(corpus := getattr(found[0].task, "corpus", None), Corpus):
-        check_other_data(corpus.formats, config, options)
+        options.check_other_data(options.data, corpus.formats, config)
     return found
-
-
-def for_other_data(data: DataConfig, options: Any) -> DataConfig:
-    """With the flags in `options`, and without what was only about the files of training."""
-    inherited = None if options.data.lower().endswith(".npy") else data.token_dtype
-    return replace(
-        data,
-        path=options.data,
-        format=options.format or ("bytes" if data.format == "bytes" else "auto"),
-        encoding=options.encoding,
-        token_dtype=options.token_dtype or inherited,
-        val_path=None,
-        split_seed=None,
-        reader_version=DataConfig.reader_version,
-    )
-
-
-def check_other_data(formats: set[str], trained: RunConfig, options: Any) -> None:
-    """`formats` are those that were found in `options.data`."""
-    names = (name for name in ("text_field", "encoding", "token_dtype") if getattr(options, name))
-    check_options(formats, options.data, {name: f"--{name.replace('_', '-')}" for name in names})
-    was_text = trained.data.format == "text" or trained.data.reader_version == 1
-    if was_text and formats & {"csv", "fasta"} and trained.task.name in ("lm", "mlm"):
-        logger.warning(
-            "%s is read as records, but training took such files for plain text. To do that here, "
-            "pass --format text.",
-            options.data,
-        )
 
 
 def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions) -> dict:

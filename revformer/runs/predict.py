@@ -5,7 +5,7 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,40 +26,28 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError, DivergedError, require_at_least
 from revformer.models.decoding import evaluating
 from revformer.runs.config import RunConfig
-from revformer.runs.evaluate import check_other_data, for_other_data, slice_long_inputs
+from revformer.runs.evaluate import slice_long_inputs
 from revformer.runs.load import restore_model
+from revformer.runs.options import CheckpointOptions
 from revformer.runs.predictors import Item, Predictor, Results, batches, predictor_class
 from revformer.runs.registry import import_modules
 from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
-from revformer.training.config import TrainerConfig
-from revformer.training.distributed.launch import launch
-from revformer.training.distributed.world import World, is_launched, tuned_process
+from revformer.training.distributed.world import World, tuned_process
 from revformer.training.overflow import within_range
 
 
 @dataclass(frozen=True)
-class PredictionOptions:
-    """The flags of `python -m revformer.predict`. None means: as in training."""
+class PredictionOptions(CheckpointOptions):
+    """The flags of `python -m revformer.predict`."""
 
     data: str
     output: Path
     embeddings: bool = False
-    best: bool = False
-    format: str | None = None
-    text_field: str | None = None
-    encoding: str | None = None
-    token_dtype: str | None = None
-    seq_len: int | None = None
-    batch_size: int | None = None
-    precision: str | None = None
-    device: str = "auto"
-    nproc: int = 1
-    imports: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        require_at_least(1, batch_size=self.batch_size, nproc=self.nproc, seq_len=self.seq_len)
-        TrainerConfig(nproc=self.nproc)  # checks its limit
+        super().__post_init__()
+        require_at_least(1, seq_len=self.seq_len)
 
 
 @dataclass(frozen=True)
@@ -82,7 +70,7 @@ class _Input:
         if self.are_ids:
             file = open_ids(Path(place), self.token_dtype)
             check_ids(file, tokenizer.base_size)
-            widths = tokenizer.widths()
+            widths = tokenizer.widths
             size = 0 if widths is None else sum(int(widths[ids].sum()) for ids in file.blocks())
             return Item(place, file.mapped() if file.length else np.empty(0, int), size)
         dtype = np.min_scalar_type(tokenizer.base_size)
@@ -97,7 +85,8 @@ def predict(path: Path, options: PredictionOptions) -> int:
     """Returns the number of records. All are checked before the model sees the first."""
     checkpoint = find_checkpoint(path, options.best)
     import_modules(options.imports)
-    config = _config(checkpoint, options)
+    trained = RunConfig.from_checkpoint(checkpoint)
+    config = _with_flags(trained, options)
     kind, files = predictor_class(config, options.embeddings), find_files(options.data, "--data")
     _check_output(options.output, files)
     reading = as_published(files, config.data, reading_of(config.data, kind.reading(config)))
@@ -110,18 +99,13 @@ def predict(path: Path, options: PredictionOptions) -> int:
         formats.add(record.format)
     if not count:
         raise DataError(f"--data {options.data} holds no records; give some.")
-    check_other_data(formats, RunConfig.from_checkpoint(checkpoint), options)
-    work = partial(_predict, checkpoint, config, source, count, options)
-    if options.nproc > 1 and not is_launched():
-        launch(work, options.nproc, options.device)
-    else:
-        work()
+    options.check_other_data(options.data, formats, trained)
+    options.on_ranks(partial(_predict, checkpoint, config, source, count, options))
     return count
 
 
-def _config(checkpoint: Checkpoint, options: PredictionOptions) -> RunConfig:
-    config = RunConfig.from_checkpoint(checkpoint)
-    data = for_other_data(config.data, options)
+def _with_flags(config: RunConfig, options: PredictionOptions) -> RunConfig:
+    data = options.for_other_data(options.data, config.data)
     data = replace(data, name=DataConfig.name)  # or a file could pass for a benchmark's stand-in
     data = replace(data, start_len=None, growth_steps=None, seq_len=options.seq_len or data.seq_len)
     if field := options.text_field:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from revformer.data.formats.base import Reading
 from revformer.data.records import ChatReading
-from revformer.data.sampling import ScoringWindows
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.token_model import IGNORED
@@ -137,12 +136,10 @@ class Losses(Predictor):
         ]
 
     def rows(self, item: Item) -> Iterator[Any]:
-        lead = self.tokenizer.separator if self.tokenizer.definition else ord("\n")
-        windows = ScoringWindows(range(len(item.tokens)), self.length, self.length)
-        for window, _ in (windows[n] for n in range(len(windows) if len(item.tokens) else 0)):
-            before = item.tokens[window.start - 1] if window.start else lead
-            row = np.append(int(before), item.tokens[window.start : window.stop].astype(np.int64))
-            yield torch.from_numpy(row), len(window)
+        before = self.tokenizer.separator if self.tokenizer.definition else ord("\n")
+        for window in self.windows(item.tokens):
+            yield torch.from_numpy(np.append(before, window.astype(np.int64))), len(window)
+            before = int(window[-1])
 
     def batch(self, rows: list[Any]) -> dict[str, Tensor]:
         return started(self.tokenizer, *scoring_rows(rows))

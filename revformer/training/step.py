@@ -56,7 +56,9 @@ class Stepper:
         self._config, self._optim, self._seed = config, optim, seed
         self.precision = world.resolve_precision(config.precision)
         is_graphed = uses_graphs(model, world, config)
-        self.parallel = ParallelModel(model.train(), world, config, is_graphed, load)
+        self.parallel = ParallelModel(
+            model.train(), world, config, self.precision, is_graphed, load
+        )
         agree_on_budget(model, world)
         self._graph = GraphedPass(model, world.device, self._pass) if is_graphed else None
         with world.autocast(self.precision):  # which tells an optimizer the run's precision

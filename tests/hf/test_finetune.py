@@ -19,10 +19,9 @@ from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.predict import PredictionOptions, predict
 from revformer.runs.train import open_task, run
 from revformer.training.checkpoints.format import find_checkpoint
-from revformer.training.reporting.metrics import read_metrics
 from tests.hf.tiny import download, save_base
 from tests.support import assert_equal, sample_text
-from tests.tiny_runs import command, configure, weights
+from tests.tiny_runs import column, command, configure, weights
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +53,6 @@ def settings(base, data, *overrides):
 
 def finetune(directory, base, data, *overrides):
     return run(configure(*settings(base, data, *overrides)), directory)
-
-
-def losses(directory):
-    return [row["train/loss"] for row in read_metrics(directory) if "train/loss" in row]
 
 
 @pytest.mark.parametrize("write", [write_text, write_chats])
@@ -169,7 +164,7 @@ def test_two_ranks_follow_one_process(strategy, base, tmp_path):
     common = base, write_chats(tmp_path), "model.lora_rank=2", "model.snapshots=2", "optim.lr=0.01"
     finetune(tmp_path / "one", *common)
     finetune(tmp_path / "two", *common, "trainer.nproc=2", f"trainer.strategy={strategy}")
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
+    assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), rel=1e-5)
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0
     )

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 from contextlib import ExitStack
 
 import pytest
@@ -16,6 +15,7 @@ from tests.tiny_runs import (
     background,
     column,
     command,
+    free_port,
     group_members,
     tiny,
     train,
@@ -134,8 +134,7 @@ def test_when_a_process_is_killed_no_other_is_left(victim, tmp_path):
 
 @pytest.mark.slow
 def test_two_nodes_under_torchrun_share_one_directory_and_match_one_process(one_rank, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = (
         f"--nnodes=2 --master-addr=127.0.0.1 --master-port={port} --local-addr=127.0.0.1".split()
     )

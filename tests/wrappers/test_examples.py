@@ -1,7 +1,6 @@
 """The examples on two real ranks, against one process that stores its activations."""
 
 import os
-import socket
 import subprocess
 import sys
 from functools import cache, partial
@@ -13,7 +12,7 @@ import torch
 from revformer import undo_rewind
 from revformer.training.distributed.launch import launch
 from tests.support import set_memory
-from tests.tiny_runs import ROOT, command
+from tests.tiny_runs import ROOT, command, free_port
 from tests.wrappers.matrix import as_under_torchrun, snapshot
 
 NATIVE = (
@@ -97,8 +96,7 @@ def test_an_example_follows_one_process_with_stored_activations(variant):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({variant[0] for variant in NATIVE + THIRD_PARTY}))
 def test_an_example_runs_under_torchrun(name, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = command(

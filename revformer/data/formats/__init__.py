@@ -13,8 +13,8 @@ from revformer.data.text import is_binary
 from revformer.errors import DataError
 
 _BINARY: dict[str, Any] = {"parquet": parquet, "arrow": arrow, "tokens": tokens}
-_TEXTUAL: dict[str, Any] = {"jsonl": jsonl, "csv": csv, "fasta": fasta, "raw_tsv": csv}
-FORMATS = _BINARY | _TEXTUAL | {"text": text}
+_TEXTUAL: dict[str, Any] = {"jsonl": jsonl, "csv": csv, "fasta": fasta}
+FORMATS = _BINARY | _TEXTUAL | {"raw_tsv": csv, "text": text}  # the last two are never matched
 
 _FASTQ = "is FASTQ; convert it to FASTA"
 # What might pass for text, and how it begins.
@@ -52,7 +52,7 @@ def format_of(source: Source) -> str:
         raise LeftOut(f"{label} {_FASTQ}.")
     if is_binary(member.start, source.encoding):
         raise _not_text(label)
-    if chosen in _TEXTUAL or (chosen == "text" and not reading.needs_fields):
+    if chosen in (*_TEXTUAL, "raw_tsv") or (chosen == "text" and not reading.needs_fields):
         return chosen
     other = "jsonl" if reading.needs_fields else "text"
     return next((name for name, kind in _TEXTUAL.items() if kind.matches(source)), other)

@@ -40,7 +40,7 @@ def read(source: Source) -> Iterator[Row]:
         return
     if not (layout := _find_header(source, _TITLE_ROWS)):
         raise _no_header(source)
-    rows = _rows(source, layout.delimiter if _width(layout.rows[0]) > 1 else _single(layout))
+    rows = _rows(source, layout.delimiter if len(layout.rows[0]) > 1 else _NO_DELIMITER)
     line, header = next(islice(rows, layout.titles, None))
     columns, width = _columns(header, source, line), _width(header)
     for line, row in rows:
@@ -114,10 +114,6 @@ def _find_header(source: Source, within: int) -> _Layout | None:
         return is_table, -layout.titles, len(header)
 
     return max(found, key=rank, default=None)
-
-
-def _single(layout: _Layout) -> str:
-    return layout.delimiter if len(layout.rows[0]) > 1 else _NO_DELIMITER
 
 
 def _columns(header: list[str], source: Source, line: int) -> dict[str, int]:

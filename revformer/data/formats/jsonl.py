@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from revformer.data.formats.base import Row, Source, describe
+from revformer.data.text import preview
 from revformer.errors import DataError
 
 _SUFFIXES = ".jsonl", ".ndjson", ".jsonlines", ".json"
@@ -46,9 +47,9 @@ def read(source: Source) -> Iterator[Row]:
 
 
 def _has_field(source: Source) -> bool:
-    start = source.member.start.decode(source.encoding or "utf-8", "replace")
+    start = preview(source.member.start, source.encoding, len(source.member.start))
     try:
-        first = json.loads(re.split("[\r\n]", start.removeprefix("\ufeff").lstrip(), maxsplit=1)[0])
+        first = json.loads(start.lstrip().partition("\n")[0])
     except (ValueError, RecursionError):
         return False
     return isinstance(first, dict) and source.reading.fields[0] in first

@@ -28,6 +28,7 @@ class ParallelModel:
         model: nn.Module,
         world: World,
         config: TrainerConfig,
+        precision: str,
         is_graphed: bool,
         load: Callable[[], None],
     ) -> None:
@@ -38,7 +39,7 @@ class ParallelModel:
         if config.compile:
             compile_sublayers(model)
         if self.is_sharded:
-            shard_model(model, world, world.resolve_precision(config.precision))
+            shard_model(model, world, precision)
         load()
         if self._is_unwrapped:
             broadcast(model.state_dict().values())

@@ -1,0 +1,69 @@
+"""The flags that `evaluate` and `predict` share, and what follows from them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from revformer.data.config import DataConfig
+from revformer.data.corpus import check_options
+from revformer.errors import require_at_least
+from revformer.runs.config import RunConfig
+from revformer.training.config import TrainerConfig
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.world import is_launched
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions:
+    """How to apply a checkpoint to data. None means: as in training."""
+
+    best: bool = False
+    format: str | None = None
+    text_field: str | None = None
+    encoding: str | None = None
+    token_dtype: str | None = None
+    seq_len: int | None = None
+    batch_size: int | None = None
+    precision: str | None = None
+    device: str = "auto"
+    nproc: int = 1
+    imports: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
+        TrainerConfig(nproc=self.nproc)  # checks its limit
+
+    def on_ranks(self, work: Callable[[], T]) -> T:
+        is_launching = self.nproc > 1 and not is_launched()
+        return launch(work, self.nproc, self.device) if is_launching else work()
+
+    def for_other_data(self, path: str, data: DataConfig) -> DataConfig:
+        """With these flags, and without what was only about the files of training."""
+        inherited = None if path.lower().endswith(".npy") else data.token_dtype
+        return replace(
+            data,
+            path=path,
+            format=self.format or ("bytes" if data.format == "bytes" else "auto"),
+            encoding=self.encoding,
+            token_dtype=self.token_dtype or inherited,
+            val_path=None,
+            split_seed=None,
+            reader_version=DataConfig.reader_version,
+        )
+
+    def check_other_data(self, path: str, formats: set[str], trained: RunConfig) -> None:
+        """`formats` are those that were found at `path`."""
+        names = (name for name in ("text_field", "encoding", "token_dtype") if getattr(self, name))
+        check_options(formats, path, {name: f"--{name.replace('_', '-')}" for name in names})
+        was_text = trained.data.format == "text" or trained.data.reader_version == 1
+        if was_text and formats & {"csv", "fasta"} and trained.task.name in ("lm", "mlm"):
+            logger.warning(
+                "%s is read as records, but training took such files for plain text. To do that "
+                "here, pass --format text.",
+                path,
+            )
