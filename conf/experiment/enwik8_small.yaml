@@ -14,7 +14,7 @@ model:
 data:
   seq_len: 512
 trainer:
-  steps: 1800
+  steps: 3000
   batch_size: 4
   micro_batch_size: 4
   eval_every: 500

@@ -9,6 +9,7 @@ model:
   dim: 64
   depth: 2
   heads: 2
+  head_dim: 64
   window: 32
   gate_noise: 2.0
   n_hashes: 16
