@@ -183,7 +183,7 @@ def report(results: dict[str, list[dict]], output: Path) -> None:
     by_steps.set(xlabel="steps of 4,096 tokens", ylabel="validation bits per byte")
     by_time.set(xlabel="seconds of training on one core")
     by_steps.legend()
-    figure.savefig(output / "quality.svg")
+    figure.savefig(output / "quality.svg", metadata={"Date": None})
     (output / "quality.json").write_text(json.dumps(results))
 
 
