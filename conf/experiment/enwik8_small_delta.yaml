@@ -3,7 +3,7 @@ defaults:
   - enwik8_small
   - override /model: delta
 
-model:
-  dropout: 0.1
+data:
+  seq_len: 1024
 trainer:
-  steps: 3600
+  steps: 1300
