@@ -1,5 +1,5 @@
 # @package _global_
-# For a laptop: a few minutes on two cores.
+# For a laptop: five to ten minutes.
 defaults:
   - override /model: reformer
   - override /data: enwik8
