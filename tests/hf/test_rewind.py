@@ -296,12 +296,13 @@ def test_a_gradient_cache_takes_a_rewound_encoder():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_models_keep_their_loss_and_gradients(name):
+def test_real_models_keep_their_loss_and_gradients(name, monkeypatch):
+    monkeypatch.undo()  # pieces as large as users get: BLAS rounds those of a few rows otherwise
     download(name)
     tokenizer = tf.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
     texts = [
-        "A river runs down to the sea, and the rain fills it again. " * 3,
+        "A river runs down to the sea, and the rain fills it again. " * 13,
         "Two and two are four.",
     ]
     batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
