@@ -206,7 +206,7 @@ def fsdp1(model):
 
 
 def compile_sublayers(model):
-    torch.compiler.reset()
+    torch.compiler.config.recompile_limit = 64  # beyond it, they would run uncompiled
     for module in model.modules():
         if is_sublayer(module):
             module.compile()
@@ -380,8 +380,10 @@ def run_cells(wrappers, cases):
         for wrapper in wrappers:
             for case in cases:
                 cell = results[wrapper, case] = {}
+                if "compile" in wrapper:  # so that it compiles under the engine, which runs first
+                    torch.compiler.reset()
                 with spy(stream_kernel, "add", used := set()), spy(recipes._Recipe, "get", used):
-                    for memory in "store", *modes(wrapper, case):
+                    for memory in *modes(wrapper, case), "store":
                         cell[memory] = (NATIVE | THIRD_PARTY)[wrapper](build(case, memory))
                 assert "rewound" in case or used == {"add", "get"}
                 alone = build(case, "store")
