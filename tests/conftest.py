@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -27,6 +28,10 @@ def pytest_sessionstart(session):
         forkserver.ensure_running()
 
 
+def pytest_collection_finish(session):
+    gc.freeze()  # or each full collection would walk through all that the imports have made
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -39,11 +44,13 @@ def _seeded():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request, monkeypatch):
-    if request.param == "cuda":
-        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    with torch.device(request.param):
-        yield request.param
+    if request.param == "cpu":  # the default, which `with` would only make slower
+        yield "cpu"
+        return
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    with torch.device("cuda"):
+        yield "cuda"
     torch.use_deterministic_algorithms(False)
 
 

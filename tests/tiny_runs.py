@@ -21,6 +21,7 @@ from revformer.cli.composition import to_run_config
 from revformer.cli.train import CONF, register
 from revformer.runs.train import run
 from revformer.training.checkpoints.format import list_checkpoints
+from revformer.training.distributed import launch
 from revformer.training.reporting.metrics import read_metrics
 from tests.support import assert_equal, sample_text
 
@@ -64,7 +65,10 @@ def train(directory, *overrides):
 
 
 def command(module, *arguments, cwd, status=0, env=None, preexec_fn=None):
-    """As `python -m`, in a process of its own, but without the seconds of importing torch."""
+    """As `python -m`, in a process of its own, but without the seconds of importing torch.
+
+    `preexec_fn=fork_ranks` spares its ranks and jobs those too, where their start is no subject.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch, name) for name in ("out", "err")]
         how = [*map(str, arguments)], cwd, dict(env or os.environ), files, preexec_fn
@@ -79,6 +83,11 @@ def command(module, *arguments, cwd, status=0, env=None, preexec_fn=None):
         done = subprocess.CompletedProcess(arguments, process.exitcode, *map(Path.read_text, files))
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def fork_ranks():
+    if sys.platform == "linux":
+        launch.START_METHOD = "fork"
 
 
 def _as_main(module, arguments, cwd, env, files, preexec_fn):

@@ -17,6 +17,7 @@ from tests.tiny_runs import (
     command,
     compose,
     configure,
+    fork_ranks,
     group_members,
     tiny,
     train,
@@ -28,7 +29,7 @@ from tests.training.test_wandb import wandb_runs
 def test_a_sweep_marks_bad_jobs_goes_on_and_ranks_the_rest(tmp_path):
     swept = ["optim.lr=1e-4,1e30,3e-2", "model.heads=2,3", "wandb.mode=offline"]
     arguments = [a for a in tiny(tmp_path) if not a.startswith(("optim.lr", "model.heads"))]
-    done = command("revformer.train", "-m", *arguments, *swept, cwd=tmp_path)
+    done = command("revformer.train", "-m", *arguments, *swept, cwd=tmp_path, preexec_fn=fork_ranks)
     (sweep,) = tmp_path.glob("multirun/*")
     states = [(job.directory.name, job.state) for job in list_jobs(sweep)]
     assert states == [
@@ -65,7 +66,7 @@ def test_an_interrupted_two_rank_sweep_skips_finished_jobs_and_resumes_the_other
         assert process.wait(60) == 130
     (sweep,) = tmp_path.glob("multirun/*")
     assert [job.state for job in list_jobs(sweep)] == ["finished", "interrupted"]
-    output = command("revformer.train", *arguments, cwd=tmp_path).stdout
+    output = command("revformer.train", *arguments, cwd=tmp_path, preexec_fn=fork_ranks).stdout
     assert "0: finished before" in output
     assert "continuing from step" in output
     for job, seed in ("0", 1), ("1", 2):
@@ -174,8 +175,9 @@ def test_jobs_of_the_local_launcher_see_the_gpus_that_the_sweep_sees(tmp_path):
 def test_an_optuna_sweep_that_is_started_again_adds_its_trials(tmp_path):
     arguments = [a for a in tiny(tmp_path) if not a.startswith("optim.lr")]
     arguments += ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweep.dir=s"]
+    arguments += ["optim.lr=interval(1e-3,1e-2)"]
     for _ in range(2):
-        command("revformer.train", "-m", *arguments, "optim.lr=interval(1e-3,1e-2)", cwd=tmp_path)
+        command("revformer.train", "-m", *arguments, cwd=tmp_path, preexec_fn=fork_ranks)
     assert [job.state for job in list_jobs(tmp_path / "s")] == ["finished"] * 4
     results = [file.read_text() for file in tmp_path.glob("s/optimization_results.yaml*")]
     assert len(set(results)) == 2

@@ -15,6 +15,7 @@ from tests.tiny_runs import (
     background,
     column,
     command,
+    fork_ranks,
     free_port,
     group_members,
     tiny,
@@ -156,7 +157,9 @@ def test_two_nodes_under_torchrun_share_one_directory_and_match_one_process(one_
 
 
 def test_evaluation_is_the_same_on_any_number_of_ranks(one_rank, tmp_path):
-    done = command("revformer.evaluate", one_rank, "--json", "--nproc=3", cwd=tmp_path)
+    done = command(
+        "revformer.evaluate", one_rank, "--json", "--nproc=3", cwd=tmp_path, preexec_fn=fork_ranks
+    )
     assert json.loads(done.stdout)["bpb"] == column(one_rank, "val/bpb")[-1]
 
 
