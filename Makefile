@@ -16,7 +16,7 @@ train: $(VENV)/.base
 test: $(VENV)/.with-test
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Third-party wrappers, torch.compile, launchers, fresh installs, and the longer runs on many ranks.
+# Third-party wrappers, torch.compile, launchers, fresh installs, and the longer runs.
 test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
 	$(PYTEST) -m slow $(ARGS)
 

@@ -3,10 +3,16 @@
 import copy
 import random
 
+import pytest
 import torch
 from torch import nn
 
 from revformer import ReversibleBlock, ReversibleSequence
+
+
+def slow(*values):
+    """Parameters that run under `make test-slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 class Mlp(nn.Module):

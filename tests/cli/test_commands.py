@@ -18,7 +18,7 @@ from revformer.cli.train import CONF
 from revformer.errors import ConfigError, DataError, RevformerError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.train import build_model, open_task
-from tests.support import sample_text, write_tokenizer
+from tests.support import sample_text, slow, write_tokenizer
 from tests.tiny_runs import ROOT, TINY, column, command, configure, tiny, train
 
 
@@ -194,7 +194,9 @@ def test_users_add_experiments_and_are_told_of_a_clash(tmp_path):
 EXPERIMENTS = {path.stem for path in (CONF / "experiment").iterdir()}
 
 
-@pytest.mark.parametrize("name", sorted(EXPERIMENTS - {"finetune"}))  # which tests/hf starts
+@pytest.mark.parametrize(  # tests/hf starts "finetune"
+    "name", ["enwik8", *slow(*sorted(EXPERIMENTS - {"enwik8", "finetune"}))]
+)
 def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_path):
     (tmp_path / "enwik8").write_text(sample_text(80_000))
     overrides = [f"+experiment={name}", f"data.dir={tmp_path}"]

@@ -33,6 +33,7 @@ def sequences(count, seed):
     ]
 
 
+@pytest.mark.slow
 def test_from_fasta_to_predictions(tmp_path):
     unlabelled = [re.sub(rb" label=\w+", b"", as_fasta(sequences(20, seed))) for seed in (0, 1)]
     files = dict(zip(("genome.fa", "new.fa"), unlabelled, strict=True))

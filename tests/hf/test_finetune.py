@@ -20,7 +20,7 @@ from revformer.runs.predict import PredictionOptions, predict
 from revformer.runs.train import open_task, run
 from revformer.training.checkpoints.format import find_checkpoint
 from tests.hf.tiny import download, save_base
-from tests.support import assert_equal, sample_text
+from tests.support import assert_equal, sample_text, slow
 from tests.tiny_runs import column, command, configure, weights
 
 
@@ -55,7 +55,7 @@ def finetune(directory, base, data, *overrides):
     return run(configure(*settings(base, data, *overrides)), directory)
 
 
-@pytest.mark.parametrize("write", [write_text, write_chats])
+@pytest.mark.parametrize("write", [write_chats, *slow(write_text)])
 @pytest.mark.parametrize("lora", ["model.lora_rank=null", "model.lora_rank=2"])
 def test_a_run_learns_resumes_exactly_evaluates_and_exports(
     lora, write, base, tmp_path, monkeypatch
@@ -170,6 +170,7 @@ def test_two_ranks_follow_one_process(strategy, base, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_generate_answers_a_prompt_as_transformers_does(base, tmp_path):
     finetune(tmp_path / "run", base, write_chats(tmp_path), "optim.lr=0.03", "trainer.steps=30")
     done = command("revformer.generate", "run", "--prompt=a block", "--temperature=0", cwd=tmp_path)

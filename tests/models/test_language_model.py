@@ -144,6 +144,7 @@ def test_fp16_stays_finite_and_close(kind, how):
     assert all(gradient.isfinite().all() for gradient in grads(model).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lsh", "favor", "local"])
 def test_compiled_sublayers_are_exact_and_compile_once(kind):
     from torch._dynamo.testing import CompileCounterWithBackend

@@ -16,6 +16,7 @@ from tests.support import (
     relative_error,
     run_in_mode,
     set_memory,
+    slow,
 )
 
 
@@ -214,7 +215,7 @@ def test_the_log_determinant_is_that_of_the_jacobian_and_is_differentiable():
     assert torch.autograd.gradcheck(flow, x)
 
 
-@pytest.mark.parametrize("retain_graph", [False, True])
+@pytest.mark.parametrize("retain_graph", [False, *slow(True)])
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_chain_of_32_needs_the_memory_of_a_chain_of_4(kind, retain_graph):
     x = torch.randn(1, 4, 24, 24, 24)

@@ -11,6 +11,7 @@ SIZES = """model.dim=64 model.depth=8 model.heads=2 data.seq_len=1024 trainer.mi
     trainer.precision=fp32 trainer.device=cpu model.n_features=16""".split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -57,6 +58,7 @@ def test_a_dry_run_refuses_what_the_run_would_refuse_or_could_not_hold():
         dry_run.estimate(configure(*TINY, "model=performer", *short))
 
 
+@pytest.mark.slow
 def test_the_trainer_follows_the_same_course_in_slices_on_two_ranks_and_under_a_budget(tmp_path):
     shared = "model=performer", "model.dropout=0", "model.attn_dropout=0"
     whole = column(train(tmp_path / "whole", *shared))

@@ -76,6 +76,7 @@ def test_each_query_asks_for_the_value_after_its_key(pair_span, query_span, tmp_
     assert (max(pairs), min(queries)) == ((4, 20) if query_span else (26, 37))
 
 
+@pytest.mark.slow
 def test_a_delta_model_learns_recall_and_is_evaluated_in_slices(tmp_path, monkeypatch):
     sizes = "model=delta model.dim=64 model.depth=1 model.dropout=0 model.attn_dropout=0"
     steps = "trainer.steps=250 data.start_len=16 trainer.batch_size=32 trainer.micro_batch_size=32"

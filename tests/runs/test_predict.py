@@ -66,6 +66,7 @@ def test_a_language_model_scores_a_record_as_evaluate_scores_it_alone(has_tokeni
         assert (empty["loss"], empty["embedding"]) == (None, None)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_reproduces_its_exact_matches(tmp_path):
     pairs = [
         {"source": "ab"[n % 2] * (1 + n % 5), "target": ["x", "yy", "z"][n % 2 + (n > 36)]}

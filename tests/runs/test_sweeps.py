@@ -26,6 +26,7 @@ from tests.tiny_runs import (
 from tests.training.test_wandb import wandb_runs
 
 
+@pytest.mark.slow
 def test_a_sweep_marks_bad_jobs_goes_on_and_ranks_the_rest(tmp_path):
     swept = ["optim.lr=1e-4,1e30,3e-2", "model.heads=2,3", "wandb.mode=offline"]
     arguments = [a for a in tiny(tmp_path) if not a.startswith(("optim.lr", "model.heads"))]

@@ -16,6 +16,12 @@ from tests.support import assert_equal, sample_text, write_tokenizer
 from tests.tiny_runs import ROOT, assert_same_run, column, command, configure, train, weights
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """An unbroken run with three checkpoints, to be copied and compared with."""
+    return train(tmp_path_factory.mktemp("unbroken") / "run", "trainer.save_every=2")
+
+
 def steps(run):
     return [step_of(path) for path in list_checkpoints(run)]
 
@@ -80,6 +86,7 @@ def test_a_new_run_never_touches_the_files_of_another(change, tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_write_to_one_directory(tmp_path):
     (tmp_path / "run").mkdir()
     with FileLock(tmp_path / "run" / ".lock"), pytest.raises(CheckpointError, match="Another run"):
@@ -98,10 +105,9 @@ def test_moved_data_is_accepted_and_changed_data_is_not(tmp_path):
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "checkpoint.json"])
 @pytest.mark.parametrize("damage", ["cut", "flip", "delete"])
 def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(
-    name, damage, tmp_path, caplog
+    name, damage, whole, tmp_path, caplog
 ):
-    whole, run = train(tmp_path / "whole", "trainer.save_every=2"), tmp_path / "run"
-    shutil.copytree(whole, run)
+    run = shutil.copytree(whole, tmp_path / "run")
     file = list_checkpoints(run)[-1] / name
     data = bytearray(file.read_bytes())
     data[-20] ^= 1

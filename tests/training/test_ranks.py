@@ -10,6 +10,7 @@ import torch
 
 import revformer
 from revformer.training.checkpoints.format import list_checkpoints
+from tests.support import slow
 from tests.tiny_runs import (
     assert_same_run,
     background,
@@ -33,7 +34,7 @@ def one_rank(tmp_path_factory):
     return train(tmp_path_factory.mktemp("one") / "run", *TWENTY)
 
 
-@pytest.mark.parametrize("how", ["nproc=2", "nproc=3", "nproc=4", "nproc=2 strategy=fsdp"])
+@pytest.mark.parametrize("how", ["nproc=2", *slow("nproc=3", "nproc=4", "nproc=2 strategy=fsdp")])
 def test_any_number_of_ranks_has_the_losses_of_one(how, one_rank, tmp_path):
     run = train(tmp_path / "run", *TWENTY, *(f"trainer.{key}" for key in how.split()))
     assert column(run) == pytest.approx(column(one_rank), abs=1e-4)
@@ -41,6 +42,7 @@ def test_any_number_of_ranks_has_the_losses_of_one(how, one_rank, tmp_path):
     assert column(run, "val/tokens") == [301]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("find_unused", ["true", "false"])
 def test_tied_layers_under_ddp_match_one_process(find_unused, tmp_path):
     tied = ["model.tie_layers=true", "model.depth=4", "model.ff_chunks=3", "optim=adamw"]
@@ -163,6 +165,7 @@ def test_evaluation_is_the_same_on_any_number_of_ranks(one_rank, tmp_path):
     assert json.loads(done.stdout)["bpb"] == column(one_rank, "val/bpb")[-1]
 
 
+@pytest.mark.slow
 def test_a_run_still_saves_when_the_reader_of_its_output_has_gone(tmp_path):
     with endless(
         tmp_path, "trainer.eval_every=1", "trainer.eval_tokens=8", "optim.lr=0"

@@ -38,7 +38,7 @@ THIRD_PARTY = (
     *(("autoregressive_loop", "checkpoint", w) for w in ("ddp", "static_graph", "fsdp", "fabric")),
     *(("tied_reformer", "deepspeed", precision) for precision in ("fp32", "autocast", "half")),
 )
-SLOW = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 def example(name):
@@ -69,9 +69,7 @@ def losses(module, model, step, options):
     return [module.contrastive_loss(*map(torch.cat, sides))]
 
 
-@pytest.mark.parametrize(
-    "variant", [*NATIVE, *(pytest.param(v, marks=SLOW) for v in THIRD_PARTY)], ids="-".join
-)
+@pytest.mark.parametrize("variant", [*NATIVE, *THIRD_PARTY], ids="-".join)
 def test_an_example_follows_one_process_with_stored_activations(variant):
     got = results(NATIVE if variant in NATIVE else THIRD_PARTY)[variant]
     name, *options = variant
@@ -93,7 +91,6 @@ def test_an_example_follows_one_process_with_stored_activations(variant):
     assert (got - snapshot(model)).norm() < rounding * (snapshot(model) - start).norm()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({variant[0] for variant in NATIVE + THIRD_PARTY}))
 def test_an_example_runs_under_torchrun(name, tmp_path):
     port = free_port()
@@ -105,7 +102,6 @@ def test_an_example_runs_under_torchrun(name, tmp_path):
     assert "step 3: loss" in done.stdout
 
 
-@pytest.mark.slow
 def test_a_task_of_ones_own_trains_on_two_ranks_from_a_script(tmp_path):
     script = [sys.executable, ROOT / "examples" / "own_task.py"]
     last_line = subprocess.check_output(script, cwd=tmp_path, text=True).splitlines()[-1]
