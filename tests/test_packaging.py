@@ -25,34 +25,31 @@ def call(*arguments, cwd):
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    venv = tmp_path_factory.mktemp("venv")
-    call(sys.executable, "-m", "venv", venv, cwd=venv)
-    return venv / "bin" / "python"
-
-
-def install(package, python):
-    pin = f"torch=={torch.__version__.partition('+')[0]}"
-    call(python, "-m", "pip", "uninstall", "--yes", "revformer", cwd=python.parent)
-    call(python, "-m", "pip", "install", pin, package, cwd=python.parent)
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    call(sys.executable, "-m", "venv", folder, cwd=folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def from_wheel(python):
-    call(python, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=python.parent)
-    install(*python.parent.glob("*.whl"), python)
+def python(request, venv):
+    """The venv's interpreter, with the package installed from "wheel" or "git"."""
+    python = venv / "bin" / "python"
+    if request.param == "wheel":
+        call(python, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=venv)
+        (package,) = venv.glob("*.whl")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        package = f"git+file://{ROOT}"
+    else:
+        pytest.skip("needs a git checkout")
+    pin = f"torch=={torch.__version__.partition('+')[0]}"
+    call(python, "-m", "pip", "uninstall", "--yes", "revformer", cwd=venv)
+    call(python, "-m", "pip", "install", pin, package, cwd=venv)
+    return python
 
 
-@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs git")
-def test_an_install_from_git_trains(python, tmp_path):
-    install(f"git+file://{ROOT}", python)
-    arguments = *TINY, "trainer.eval_tokens=300", "hydra.run.dir=run"
-    call(python, "-m", "revformer.train", *arguments, cwd=tmp_path)
-    assert len(column(tmp_path / "run")) == 6
-
-
-@pytest.mark.usefixtures("from_wheel")
-def test_the_wheel_trains_sweeps_evaluates_and_generates(python, tmp_path):
+@pytest.mark.parametrize("python", ["wheel", "git"], indirect=True)
+def test_an_install_trains_sweeps_evaluates_and_generates(python, tmp_path):
     (empty := tmp_path / "empty").mkdir()
 
     def run(module, *arguments):
@@ -79,7 +76,7 @@ def test_the_wheel_trains_sweeps_evaluates_and_generates(python, tmp_path):
         ("time_series", "task.name=series", "+task.options.horizon=1,8"),
     ],
 )
-@pytest.mark.usefixtures("from_wheel")
+@pytest.mark.parametrize("python", ["wheel"], indirect=True)
 def test_the_examples_of_own_parts_work_from_the_wheel(example, choice, swept, python, tmp_path):
     source = Path(shutil.copy(ROOT / "examples" / f"{example}.py", tmp_path)).read_text()
     assert re.findall(r"(?:from|import) (revformer\S*)", source) == ["revformer"]
