@@ -17,7 +17,8 @@ torch.set_num_threads(1)
 def pytest_sessionstart(session):
     """Importing torch takes seconds, so ranks and commands are forked from a process that has.
 
-    Those in `background`, and the ranks that a command starts, begin from nothing as users' do.
+    Those in `background` begin from nothing as users' do. So do the ranks that a command starts,
+    unless it is given `fork_ranks`.
     """
     only_hands_out_tests = session.config.pluginmanager.has_plugin("dsession")
     if not only_hands_out_tests and sys.platform == "linux":

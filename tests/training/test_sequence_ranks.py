@@ -12,7 +12,7 @@ from revformer.errors import ConfigError
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.sequence import check_sequence_ranks, sharing_sequences
 from revformer.training.distributed.world import World
-from tests.support import assert_equal
+from tests.support import assert_equal, slow
 from tests.tiny_runs import assert_same_run, column, train
 
 SIZES = {"dim": 24, "depth": 2, "heads": 6, "max_len": 64}
@@ -101,9 +101,11 @@ def one_rank(tmp_path_factory):
     "how",
     [
         "nproc=2 sequence_ranks=2",
-        pytest.param("nproc=4 sequence_ranks=4", marks=pytest.mark.slow),
-        pytest.param("nproc=4 sequence_ranks=2", marks=pytest.mark.slow),
-        pytest.param("nproc=4 sequence_ranks=2 strategy=fsdp", marks=pytest.mark.slow),
+        *slow(
+            "nproc=4 sequence_ranks=4",
+            "nproc=4 sequence_ranks=2",
+            "nproc=4 sequence_ranks=2 strategy=fsdp",
+        ),
     ],
 )
 def test_a_run_has_the_losses_of_one_process(how, one_rank, tmp_path):
