@@ -11,7 +11,7 @@ import yaml
 import revformer
 
 MODULES = "revformer", "revformer.attention", "revformer.errors"
-COMMANDS = "evaluate", "generate", "plot"
+COMMANDS = "evaluate", "export", "generate", "plot", "predict"
 CONF = Path(revformer.__file__).parents[1] / "conf"
 
 

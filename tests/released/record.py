@@ -13,10 +13,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
 import revformer
+from tests.data.files import as_csv, as_jsonl
+from tests.hf.tiny import save_base
 from tests.released import interface
 from tests.support import sample_text, write_tokenizer
 
@@ -36,8 +39,23 @@ RUNS = {
     "classification": "data.path=records.jsonl task=classification optim=adamw",
     "seq2seq": "data.path=records.jsonl task=seq2seq model.positions=learned model.depth=1",
     "duplication": "task=duplication model=lsh model.conv_taps=0",
+    "delta": "data.path=records.jsonl model=delta data.isolate_documents=true data.start_len=8 "
+    "model.tie_embeddings=true",
+    "growing": "data.path=text.txt data.start_len=8",
+    "table": "data.path=western.csv task=classification data.split_seed=1",
+    "ids": "data.path=ids.npy",
+    "sharded": "data.path=text.txt trainer.nproc=2 trainer.strategy=fsdp",
+    "chat": "data.path=chats.jsonl +experiment=finetune model.pretrained=base model.lora_rank=2",
+    "tuned": "data.path=records.jsonl +experiment=finetune model.pretrained=base",
 }
+TOKENS = torch.tensor([list(b"a bucket of tokens")])
 SWEEP = ["-m", *SHARED, "data.path=text.txt", "seed=1,2", "hydra.sweep.dir=sweep"]
+
+
+def overrides(name):
+    """A pretrained model has sizes of its own."""
+    own = RUNS[name].split()
+    return [key for key in SHARED if not ("model.pretrained=base" in own and "model." in key)] + own
 
 
 class Waves(revformer.Task):
@@ -63,8 +81,7 @@ def fit_own_model(directory, steps):
 def logits(run):
     if run.name == "python":
         return revformer.load(run, model=own_model())(Waves().train_batch(range(1))).detach()
-    tokens = torch.tensor([list(b"a bucket of tokens")])
-    return revformer.load(run)(*[tokens] * (2 if run.name == "seq2seq" else 1)).detach()
+    return revformer.load(run)(*[TOKENS] * (2 if run.name == "seq2seq" else 1)).detach()
 
 
 def losses(run):
@@ -81,9 +98,15 @@ def _write_data():
     Path("text.txt").write_text(sample_text(3000))
     rng = random.Random(0)
     texts = [sample_text(rng.randint(5, 25), seed) for seed in range(60)]
-    records = ({"text": t, "label": len(t) % 3, "source": t, "target": t[::-1]} for t in texts)
-    Path("records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    records = [{"text": t, "label": len(t) % 3, "source": t, "target": t[::-1]} for t in texts]
+    Path("records.jsonl").write_bytes(as_jsonl(records))
+    western = [record | {"text": f"Un café: {record['text']}"} for record in records]
+    Path("western.csv").write_bytes(as_csv(western, "cp1252"))
+    turns = (({"role": "user", "content": t[:9]}, {"role": "assistant", "content": t}) for t in texts)
+    Path("chats.jsonl").write_bytes(as_jsonl({"messages": messages} for messages in turns))
+    np.save("ids.npy", np.frombuffer(sample_text(3000).encode(), np.uint8).reshape(60, 50))
     write_tokenizer(Path())
+    save_base(Path("base"), num_hidden_layers=2, hidden_size=8, intermediate_size=8)
 
 
 def record(target):
@@ -96,13 +119,14 @@ def record(target):
             fit_own_model(run, 3)
             fit_own_model(shutil.copytree(run, later), 6)
         else:
-            _command("train", *SHARED, *RUNS[name].split(), f"hydra.run.dir={run}")
+            _command("train", *overrides(name), f"hydra.run.dir={run}")
             _command("train", f"resume={shutil.copytree(run, later)}", "trainer.steps=6")
         expected[name], outputs[name] = {"losses": losses(later)}, logits(run)
         if name != "python":
             scores = json.loads(_command("evaluate", run, "--json", "--tokens=200"))
             expected[name]["scores"] = {k: v for k, v in scores.items() if k != "checkpoint"}
     _command("train", *SWEEP)
+    _command("export", "runs/delta", "--format=transformers", "--output=export")
     save_file(outputs, "logits.safetensors")
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     offered = {
