@@ -13,7 +13,7 @@ PACKAGE = ROOT / "revformer"
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # A part imports only from the floors below its own.
 FLOORS = [
-    {"errors", "torch_private"},
+    {"drafts", "errors", "migrate", "torch_private"},
     {"registry", "settings"},
     {"kernels", "data"},
     {"attention", "reversible", "allocator"},
@@ -22,7 +22,7 @@ FLOORS = [
     {"rewinding"},
     {"runs"},
     {"cli"},
-    {"__init__", "train", "evaluate", "export", "generate", "plot", "predict"},
+    {"__init__", "__main__", "train", "evaluate", "export", "generate", "plot", "predict"},
 ]
 FLOOR_OF = {part: number for number, parts in enumerate(FLOORS) for part in parts}
 

@@ -17,10 +17,10 @@ import psutil
 import pytest
 import torch
 
+from revformer import drafts
 from revformer.data import prepared
 from revformer.kernels import build
 from revformer.reversible import free_memory
-from revformer.training.checkpoints import files
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed import launch, world
 from revformer.training.distributed.signals import StopSignals
@@ -116,7 +116,7 @@ def test_a_run_keeps_to_what_windows_allows(tmp_path, monkeypatch):
             raise PermissionError(13, "Permission denied")
         return open_file(path, flags, *args, **kwargs)
 
-    monkeypatch.setattr(files, "sys", type("Windows", (), {"platform": "win32"}))
+    monkeypatch.setattr(drafts, "sys", type("Windows", (), {"platform": "win32"}))
     monkeypatch.setattr(os, "fsync", fsync)
     monkeypatch.setattr(os, "open", no_folders)
     assert len(list_checkpoints(train(tmp_path / "run"))) == 1

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ _BAD_PLACE = errno.ENAMETOOLONG, errno.EROFS, errno.EACCES, errno.ELOOP, errno.E
 
 def run_command(command: Callable[[], Any]) -> None:
     show_warnings()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts go
     status: Any = 0
     try:
         command()

@@ -4,13 +4,13 @@ import json
 import random
 import string
 import sysconfig
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from revformer.data.sampling import mix
+from revformer.drafts import replacing
 from revformer.errors import DataError
 
 DUPLICATION_SYMBOLS = 127
@@ -39,10 +39,9 @@ def generated_corpus(name: str, folder: Path) -> Path:
         return path
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
+        with replacing(path) as draft:
             lines = (json.dumps(record) + "\n" for record in GENERATED[name](random.Random(0)))
-            Path(scratch, name).write_text("".join(lines), "utf-8")
-            Path(scratch, name).replace(path)
+            draft.write_text("".join(lines), "utf-8")
     except OSError as error:
         raise DataError(f"{path} cannot be written ({error.strerror}); set data.dir.") from None
     return path

@@ -3,7 +3,6 @@
 import hashlib
 import http.client
 import queue
-import socket
 import threading
 import urllib.request
 from pathlib import Path
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from revformer.data.config import DataConfig
 from revformer.data.members import open_members
+from revformer.drafts import replacing
 from revformer.errors import DataError
 
 _PATIENCE = 8  # seconds until an answer
@@ -28,17 +28,13 @@ def named_corpus(config: DataConfig) -> Path:
     if config.url is None:
         raise DataError(f"There is no corpus {name}, and no data.url to fetch it from. {advice}")
     target = next((place for place in places[1:] if config.url.endswith(place.suffix)), places[0])
-    partial = folder / f".{target.name}.{socket.gethostname()}.partial"  # locks may be per machine
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f".{name}.lock"):
             if not target.exists():
-                try:
-                    _fetch(config.url, partial, name)
-                    _check(partial, config.checksum)
-                    partial.replace(target)
-                finally:
-                    partial.unlink(missing_ok=True)
+                with replacing(target) as draft:
+                    _fetch(config.url, draft, name)
+                    _check(draft, config.checksum)
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
         raise DataError(f"{config.url} could not be downloaded ({reason}). {advice}") from None

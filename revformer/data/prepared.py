@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
+from revformer.drafts import publish
 from revformer.errors import DataError
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def named(root: Path, key: Any) -> Path:
 def try_open(folder: Path, opener: Callable[[Path], T]) -> T | None:
     try:
         return opener(folder)
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
@@ -62,8 +63,8 @@ def prepared(folder: Path, write: Callable[[Path], None], opener: Callable[[Path
 
 def _publish(draft: Path, folder: Path, opener: Callable[[Path], Any]) -> None:
     try:
-        draft.rename(folder)
+        publish(draft, folder)
     except OSError:
         if try_open(folder, opener) is None:
             shutil.rmtree(folder)
-            draft.rename(folder)
+            publish(draft, folder)

@@ -1,12 +1,11 @@
 """Writing files so that a kill or a full disk loses nothing."""
 
 import itertools
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from revformer.drafts import replacing
 from revformer.errors import CheckpointError
 
 
@@ -22,11 +21,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, contents: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        sync(partial)
-        partial.replace(path)
+    with writing(path), replacing(path) as draft:
+        draft.write_bytes(contents.encode() if isinstance(contents, str) else contents)
 
 
 def set_aside(path: Path) -> Path:
@@ -34,15 +30,3 @@ def set_aside(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.unused-{n}") for n in itertools.count(1))
     with writing(path):
         return path.rename(next(name for name in names if not name.exists()))
-
-
-def sync(path: Path) -> None:
-    """Windows syncs only files that are open for writing, and cannot open a folder."""
-    is_folder = path.is_dir()
-    if is_folder and sys.platform == "win32":
-        return
-    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
