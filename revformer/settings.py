@@ -37,8 +37,6 @@ class Rules:
     may_be_on_hub: bool = False  # a path that, if nothing is there, may be a name on the hub
     of_task: bool = False  # `init_from` inherits all of a model's keys, but these only in its task
     of_pretrained: bool = False  # one of the few `model.*` keys that apply to a pretrained model
-    is_recent: bool = False  # newer than sweep job format 1, whose digest skips it at its default
-    if_absent: Any = None  # in checkpoints from before this key, if that is not the default
 
     def check(self, key: str, value: Any) -> None:
         if self.least is not None:

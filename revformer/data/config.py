@@ -3,7 +3,7 @@ from dataclasses import dataclass, replace
 from revformer.errors import ConfigError, require_choice
 from revformer.settings import Rules, Section, setting
 
-_PLACE = Rules(is_path=True, resume="free")  # data may move, since the fingerprint guards it
+_PLACE = Rules(is_path=True, resume="free")  # the fingerprint guards the data, not its place
 FORMATS = "auto", "text", "jsonl", "csv", "raw_tsv", "parquet", "arrow", "fasta", "tokens", "bytes"
 _ID_TYPES = "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"
 
@@ -18,23 +18,20 @@ class DataConfig(Section):
     path: str | None = setting(None, _PLACE)
     val_path: str | None = setting(None, _PLACE)
     split: list[float] = setting([90.0, 5.0, 5.0])
-    format: str = setting("auto", Rules(choices=FORMATS))
-    encoding: str | None = None
+    format: str = setting("auto", Rules(choices=FORMATS, resume="free"))
+    encoding: str | None = setting(None, Rules(resume="free"))
     text_field: str = setting("text", Rules(is_text=True))
     tokenizer: str | None = setting(None, replace(_PLACE, may_be_on_hub=True))
     seq_len: int = setting(1024, Rules(least=1, most=2**30))
     url: str | None = setting(None, Rules(is_text=True, resume="free"))
     checksum: str | None = setting(None, Rules(resume="free"))
     dir: str = setting("data", _PLACE)
-    start_len: int | None = setting(None, Rules(least=1, is_recent=True))
-    growth_steps: int | None = setting(None, Rules(least=1, is_recent=True))
-    isolate_documents: bool = setting(False, Rules(is_recent=True))
-    split_seed: int | None = setting(None, Rules(is_recent=True))
-    separator: str | None = setting(None, Rules(is_text=True, is_recent=True))
-    token_dtype: str | None = setting(None, Rules(is_recent=True))
-    reader_version: int = setting(
-        2, Rules(least=1, most=2, resume="free", is_recent=True, if_absent=1)
-    )
+    start_len: int | None = setting(None, Rules(least=1))
+    growth_steps: int | None = setting(None, Rules(least=1))
+    isolate_documents: bool = False
+    split_seed: int | str | None = "auto"
+    separator: str | None = setting(None, Rules(is_text=True))
+    token_dtype: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,8 +49,10 @@ class DataConfig(Section):
                 ) from None
         if self.token_dtype is not None:
             require_choice(_ID_TYPES, **{"data.token_dtype": self.token_dtype})
-        if self.split_seed is not None and self.val_path:
-            raise ConfigError("With data.val_path nothing is split; unset data.split_seed.")
+        if isinstance(self.split_seed, str) and self.split_seed != "auto":
+            raise ConfigError(
+                f"data.split_seed={self.split_seed} is unknown; use a number or null."
+            )
         if self.tokenizer == "bytes":
             self.tokenizer = None
         if self.start_len and self.seq_len % self.start_len:

@@ -6,8 +6,8 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,14 @@ from revformer.data.config import DataConfig
 from revformer.data.download import named_corpus
 from revformer.data.files import find_files
 from revformer.data.formats.base import Reading
-from revformer.data.id_store import IdStore, id_files
+from revformer.data.id_store import IdStore, id_files, id_records
 from revformer.data.members import plain_name
-from revformer.data.store import TokenStore, open_store, shuffled_store
+from revformer.data.prepared import file_stats, named, try_open
+from revformer.data.store import TokenStore
+from revformer.data.store_writer import open_store, shuffled_store
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
+from revformer.migrate import earlier_store_keys
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +66,19 @@ class Split:
         assert isinstance(self.store, TokenStore)
         return self.store
 
+    @property
+    def row_length(self) -> int | None:
+        """Of each record, if they are the rows of an array."""
+        return self.record_store.longest if self.store.formats == ["rows"] else None
+
+    def lengths(self) -> np.ndarray:
+        """The tokens of each document, without the separator."""
+        store, records = self.record_store, self.records
+        ends = store.document_ends[
+            records.start * store.n_fields : records.stop * store.n_fields, 0
+        ]
+        return np.diff(ends, prepend=self.tokens.start) - 1
+
     def labels(self) -> Counter[str]:
         store, counts = self.record_store, Counter[str]()
         for start in self.records[:: 1 << 20]:
@@ -93,7 +109,7 @@ class Corpus:
     def describe(self) -> str:
         """What was read, in one line."""
         parts = [" and ".join(sorted(self.formats))]
-        if self.formats & _WITH_FIELDS:
+        if self.formats & _WITH_FIELDS and self.reading.names:
             names = ", ".join(f'"{name}"' for name in self.reading.names)
             parts.append(f"field{'s' * (len(self.reading.names) > 1)} {names}")
         splits = [self.splits[name] for name in ("train", "val", "test")]
@@ -150,35 +166,64 @@ def open_corpus(
     tokenizer: Tokenizer,
     reading: Reading | None = None,
     for_ids: Callable[[int], Tokenizer] | None = None,
+    trained_on: str = "",
 ) -> Corpus:
     """Prepare the stores that `config` names, if need be, and divide them.
 
     Args:
         reading: Names the fields of a task's records. By default there is one, of text.
         for_ids: Gives the tokenizer of a corpus of token ids, from the largest among them.
+        trained_on: The corpus's fingerprint in a run that goes on. If that run's stores of these
+            files are still there, they are used, however the files would be read now.
     """
     reading, root = reading_of(config, reading), Path(config.dir, ".prepared")
-    sources = _sources(config)
-    stores: list[Store | None] = [
-        IdStore(ids, config.token_dtype, root) if (ids := id_files(files, reading)) else None
-        for _, files in sources
-    ]
-    if found := [store for store in stores if isinstance(store, IdStore)]:
-        tokenizer = for_ids(max(store.largest for store in found)) if for_ids else tokenizer
-    opened = []
-    for (label, files), store in zip(sources, stores, strict=True):
-        if isinstance(store, IdStore):
-            store.check(tokenizer)
-        else:
-            store = open_store(files, as_published(files, config, reading), tokenizer, root)
-        if len(store) <= 1:
-            raise DataError(f"{label} is empty; give a corpus that holds some text.")
-        opened.append(store)
-    (label, _), (store, *held_out) = sources[0], opened
-    if config.split_seed is not None:
-        if not (isinstance(store, TokenStore) and store.n_records):
-            raise DataError(f"{label} has no records to shuffle; unset data.split_seed.")
-        store = shuffled_store(store, config.split_seed, tokenizer)
+    labels, sources = zip(*_sources(config), strict=True)
+    ids = [id_files(files, reading) for files in sources]
+    id_stores = [IdStore(files, config.token_dtype, root) if files else None for files in ids]
+    if for_ids and any(ids):
+        tokenizer = for_ids(max(store.largest for store in id_stores if store is not None))
+
+    def corpus_of(stores: Sequence[Store]) -> Corpus:
+        for label, store in zip(labels, stores, strict=True):
+            if len(store) <= 1:
+                raise DataError(f"{label} is empty; give a corpus that holds some text.")
+        return _split_up(labels[0], stores, config, reading, tokenizer)
+
+    def open_one(files: list[Path], found_ids: list[Path], store: IdStore | None) -> Store:
+        if store is None:
+            return open_store(files, as_published(files, config, reading), tokenizer, root)
+        store.check(tokenizer)
+        if not store.has_rows or reading.format == "tokens":
+            return store
+        return open_store(found_ids, replace(reading, format="rows"), tokenizer, root, id_records)
+
+    if trained_on:
+        options = [_earlier_stores(files, config, reading, tokenizer, root) for files in sources]
+        for corpus in map(corpus_of, itertools.product(*options)):
+            if corpus.fingerprint == trained_on:
+                return corpus
+    return corpus_of([*map(open_one, sources, ids, id_stores)])
+
+
+def _earlier_stores(
+    files: list[Path], config: DataConfig, reading: Reading, tokenizer: Tokenizer, root: Path
+) -> list[TokenStore]:
+    options = asdict(as_published(files, config, reading))
+    keys = earlier_store_keys(file_stats(files), options, tokenizer.key)
+    found = (try_open(named(root, key), TokenStore.verified) for key in keys)
+    return [store for store in found if store is not None]
+
+
+def _split_up(
+    label: str, stores: Sequence[Store], config: DataConfig, reading: Reading, tokenizer: Tokenizer
+) -> Corpus:
+    """Records are shuffled first, since they may be sorted. Text files stay in their order."""
+    store, *held_out = stores
+    seed = config.split_seed
+    if isinstance(seed, str):
+        seed = None if store.formats == ["text"] else 0
+    if seed is not None and not held_out and isinstance(store, TokenStore) and store.n_records:
+        store = shuffled_store(store, seed)
     splits = _divide(store, [1, 0, 0] if held_out else [*config.split, 0][:3])
     if held_out:
         splits["val"] = Split.whole(held_out[0])
@@ -187,9 +232,7 @@ def open_corpus(
 
 def reading_of(config: DataConfig, reading: Reading | None = None) -> Reading:
     reading = reading or Reading(fields=(config.text_field,))
-    return replace(
-        reading, format=config.format, encoding=config.encoding, version=config.reader_version
-    )
+    return replace(reading, format=config.format, encoding=config.encoding)
 
 
 def as_published(files: list[Path], config: DataConfig, reading: Reading) -> Reading:

@@ -2,8 +2,10 @@
 
 import glob
 import hashlib
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from revformer.errors import DataError
 
@@ -40,6 +42,10 @@ def file_digest(path: Path) -> str:
         while block := file.read(BLOCK):
             digest.update(block)
     return digest.hexdigest()
+
+
+def json_digest(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def is_clutter(name: str) -> bool:

@@ -23,6 +23,8 @@ from revformer.data.files import BLOCK, is_clutter
 from revformer.errors import DataError
 
 DEEPEST = 8  # compressions and archives inside each other
+# Beyond this many bytes, a file may unpack to only so many times its size. Text shrinks tenfold.
+ALWAYS_UNPACKED, LARGEST_EXPANSION = 1 << 28, 500
 
 _LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as from `zstd --long`
 _COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
@@ -68,10 +70,10 @@ def open_members(
 
     Args:
         on_read: Hears of the bytes read from the disk.
-        packed: Those of "zstd", "tar" and "office" (a zip that is one document) not to open.
+        packed: Those of "tar" and "office" (a zip that is one document) not to open.
     """
     try:
-        with io.BufferedReader(_Counted(path, on_read), 1 << 16) as file:
+        with io.BufferedReader(disk := _Counted(path, on_read), 1 << 16) as file:
             if re.match(_ZIP, file.peek(4)):
                 with zipfile.ZipFile(file) as archive:
                     names = sorted(archive.namelist())
@@ -79,12 +81,20 @@ def open_members(
                     if not (is_document and "office" in packed):
                         for name in filter(_is_wanted, names):
                             with archive.open(name) as entry:
-                                yield from _unpack(f"{path}:{name}", name, entry, packed, 1)
+                                yield from _unpack(f"{path}:{name}", name, entry, packed, disk, 1)
                         return
                 file.seek(0)
-            yield from _unpack(str(path), path.name, file, packed, 0, path)
+            yield from _unpack(str(path), path.name, file, packed, disk, 0)
     except _DAMAGE as error:
         raise unreadable(str(path), error) from None
+
+
+def check_expansion(label: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(ALWAYS_UNPACKED, LARGEST_EXPANSION * packed):
+        raise DataError(
+            f"{label} unpacks to more than the limit of {LARGEST_EXPANSION} times its size; if "
+            "that is as it should be, unpack it yourself."
+        )
 
 
 def plain_name(name: str) -> str:
@@ -96,22 +106,22 @@ def unreadable(label: str, error: Exception | str) -> DataError:
 
 
 def _unpack(
-    label: str, name: str, file: Any, packed: Collection[str], depth: int, path: Path | None = None
+    label: str, name: str, file: Any, packed: Collection[str], disk: "_Counted", depth: int
 ) -> Iterator[Member]:
     if depth > DEEPEST:
         raise DataError(f"{label} is packed more than {DEEPEST} times over; unpack it first.")
-    rest = _blocks(label, file)
+    rest = _blocks(label, file, disk)
     start = next(rest, b"")
     blocks = itertools.chain([start], rest)
-    for kind, (magic, opener) in _COMPRESSIONS.items():
-        if kind not in packed and re.match(magic, start):
-            yield from _unpack(label, name, opener(_Stream(blocks)), packed, depth + 1)
+    for magic, opener in _COMPRESSIONS.values():
+        if re.match(magic, start):
+            yield from _unpack(label, name, opener(_Stream(blocks)), packed, disk, depth + 1)
             return
     if "tar" not in packed and re.match(_TAR, start):
         for name, entry in _tar_entries(label, blocks):
-            yield from _unpack(f"{label}:{name}", name, entry, packed, depth + 1)
+            yield from _unpack(f"{label}:{name}", name, entry, packed, disk, depth + 1)
     else:
-        yield Member(label, plain_name(name), start, blocks, path)
+        yield Member(label, plain_name(name), start, blocks, None if depth else disk.path)
 
 
 def _tar_entries(label: str, blocks: Iterator[bytes]) -> Iterator[tuple[str, Any]]:
@@ -135,9 +145,11 @@ def _is_wanted(name: str) -> bool:
     return not name.endswith("/") and not any(map(is_clutter, parts))
 
 
-def _blocks(label: str, file: Any) -> Iterator[bytes]:
+def _blocks(label: str, file: Any, disk: "_Counted") -> Iterator[bytes]:
     try:
         while block := file.read(BLOCK):
+            disk.n_unpacked += len(block)
+            check_expansion(str(disk.path), min(disk.n_read, disk.size), disk.n_unpacked)
             yield block
     except _DAMAGE as error:
         raise unreadable(label, error) from None
@@ -167,9 +179,11 @@ class _Stream(io.RawIOBase):
 class _Counted(io.FileIO):
     def __init__(self, path: Path, on_read: Callable[[int], Any]) -> None:
         super().__init__(path)
-        self._on_read = on_read
+        self.path, self.size, self._on_read = path, path.stat().st_size, on_read
+        self.n_read = self.n_unpacked = 0  # the second counts every layer of packing
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer) or 0
+        self.n_read += count
         self._on_read(count)
         return count

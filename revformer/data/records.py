@@ -1,11 +1,10 @@
 """From files of any formats to the documents and the label of each record."""
 
-import json
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,35 +25,8 @@ _DESCRIPTION = re.compile(
 )
 
 
-class ChatReading(Reading):
-    """The field holds a list of messages, which is handed on as JSON."""
-
-    @classmethod
-    def of(cls, text_field: str) -> "ChatReading":
-        return cls(fields=("messages" if text_field == "text" else text_field,))
-
-    @property
-    def needs_fields(self) -> bool:
-        return True
-
-    def text_of(self, values: dict[str, Any], field: str) -> str:
-        messages = get(values, field, list)
-        for number, message in enumerate(messages, 1):
-            is_message = isinstance(message, dict) and isinstance(message.get("role"), str)
-            if not (
-                is_message
-                and (isinstance(message.get("content"), str) or message.get("tool_calls"))
-            ):
-                raise ValueError(
-                    f'message {number} must be as {{"role": "user", "content": "text"}}.'
-                )
-        if not any(message["role"] == "assistant" for message in messages):
-            raise ValueError('no message has the role "assistant", so there is nothing to learn.')
-        return json.dumps({"messages": messages, "tools": values.get("tools")}, ensure_ascii=False)
-
-
 class Record(NamedTuple):
-    documents: list[Iterable[str] | Iterable[bytes]]  # one for each field, in blocks
+    documents: list[Iterable[Any]]  # one for each field, in blocks of text, bytes or token ids
     label: str | None
     row: Row
     format: str
@@ -97,15 +69,14 @@ def is_description(name: str) -> bool:
     return bool(_DESCRIPTION.fullmatch(name.lower()))
 
 
-def holds_chats(files: list[Path], reading: Reading, text_field: str) -> bool:
-    """Going by the first record."""
-    chats = replace(ChatReading.of(text_field), format=reading.format, encoding=reading.encoding)
+def first_row(files: list[Path], reading: Reading) -> Row | None:
+    """None if there is none that `reading` can read."""
     with suppress(DataError):
-        for source, name in survey(files, chats):
+        for source, name in survey(files, reading):
             if isinstance(name, str):
                 for row in FORMATS[name].read(source):
-                    return isinstance(row.values.get(chats.fields[0]), list)
-    return False
+                    return row
+    return None
 
 
 def survey(
@@ -124,7 +95,7 @@ def survey(
             return reason
 
     def describes(source: Source) -> bool:
-        return reading.version > 1 and is_description(source.member.name)
+        return is_description(source.member.name)
 
     @cache
     def has_records() -> bool:
@@ -174,24 +145,25 @@ def _record(row: Row, name: str, reading: Reading) -> Record:
     try:
         documents: list[Any] = [] if row.body is None else [row.body]
         for field in reading.fields[len(documents) :]:
-            value = reading.text_of(row.values, field)
+            value = reading.text_of(row, field)
             if not value.isascii() and re.search("[\ud800-\udfff]", value):
                 raise ValueError("the text holds half of a surrogate pair; mend or remove it.")
             documents.append([value])
-        label = None if reading.label_field is None else _label(row, reading.label_field, reading)
+        label = None if reading.label_field is None else _label(row, reading.label_field)
     except (ValueError, TypeError) as error:
         raise DataError(f"{row.place}: {error}") from None
-    is_long = any(isinstance(d, list) and len(d[0]) > text.LONGEST_RECORD for d in documents)
-    if is_long and reading.version > 1:
+    if any(isinstance(d, list) and len(d[0]) > text.LONGEST_RECORD for d in documents):
         raise text.too_long(row.place)
     return Record(documents, label, row, name)
 
 
-def _label(row: Row, field: str, reading: Reading) -> str:
+def _label(row: Row, field: str) -> str:
     value = get(row.values, field, str, int, float)
-    label = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    if reading.version == 1:
-        return label
-    if not label.strip() or value != value:
+    if not (label := plain_label(str(value))) or value != value:
         raise ValueError(f'"{field}" is empty; give the record a label, or remove it.')
-    return label.strip()
+    return label
+
+
+def plain_label(name: str) -> str:
+    """One spelling for what formats and editors write differently, such as "1" and "1.0"."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", name).strip())

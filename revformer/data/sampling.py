@@ -72,6 +72,39 @@ class ScoringWindows:
 
 
 @dataclass(frozen=True)
+class RowWindows:
+    """Windows of `length` tokens within rows of `row_length`, each of which a separator follows.
+
+    A row's last window ends with the row, and scores only what no other has. With a `limit`, the
+    rows are spread evenly, and hold about that many tokens.
+    """
+
+    tokens: range
+    length: int
+    row_length: int
+    limit: int | None = None
+
+    def __len__(self) -> int:
+        wanted = max(1, (self.limit or len(self.tokens)) // self.row_length)
+        return min(wanted, self._n_rows) * self._per_row
+
+    def __getitem__(self, index: int) -> tuple[range, range]:
+        number, part = divmod(range(len(self))[index], self._per_row)
+        number = number * self._n_rows // (len(self) // self._per_row)
+        row = self.tokens[number * (self.row_length + 1) :][: self.row_length]
+        end = (part + 1) * self.length
+        return row[:end][-self.length :], row[end - self.length : end]
+
+    @property
+    def _n_rows(self) -> int:
+        return len(self.tokens) // (self.row_length + 1)
+
+    @property
+    def _per_row(self) -> int:
+        return -(-self.row_length // self.length)
+
+
+@dataclass(frozen=True)
 class ContextWindows:
     """`count` windows of `length` tokens, spread evenly, of which the last `block` are scored.
 

@@ -1,65 +1,90 @@
-"""Write a token store, in memory that does not grow with it."""
+"""Prepare a token store from records, once, in memory that does not grow with it."""
 
 import hashlib
 import json
-import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
+from revformer.data.files import json_digest
 from revformer.data.formats.base import Reading
-from revformer.data.records import Record
+from revformer.data.prepared import file_stats, named, prepared
+from revformer.data.records import Record, read_records
+from revformer.data.sampling import shuffled
+from revformer.data.store import FILES, FORMAT, TokenStore
 from revformer.data.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from revformer.data.store import TokenStore
-
-FORMAT = 1
 
 _BYTE_SEPARATOR = 0xFF  # no UTF-8 text holds it, so documents of bytes need only one byte a token
 
-
-def write_store(
-    folder: Path, records: Iterable[Record], reading: Reading, tokenizer: Tokenizer
-) -> None:
-    with ExitStack() as stack:
-        writer, formats = _Writer(folder, tokenizer, stack), set()
-        for record in records:
-            formats.add(record.format)
-            for document in record.documents:
-                writer.add_document(document, record.row.place)
-            if record.label is not None:
-                writer.add_label(record.label)
-        is_single = writer.n_documents <= 1 and not reading.needs_fields
-        writer.finish(is_single, fields=len(reading.fields), formats=sorted(formats))
+Reader = Callable[[list[Path], Reading, Callable[[int], Any]], Iterable[Record]]
 
 
-def copy_store(
-    folder: Path, store: "TokenStore", records: Iterable[int], tokenizer: Tokenizer
-) -> None:
-    with ExitStack() as stack:
-        writer = _Writer(folder, tokenizer, stack)
-        for record in records:
-            for document in range(record * store.n_fields, (record + 1) * store.n_fields):
-                start, stop = store.document_start(document), store.document_start(document + 1) - 1
-                writer.add_tokens(store.tokens[start:stop], store.widths[start:stop])
-                writer.end_document()
-            if store.label_names:
-                writer.add_label(store.label_names[store.labels[record]])
-        writer.finish(False, fields=store.n_fields, formats=store.formats)
+def open_store(
+    files: list[Path],
+    reading: Reading,
+    tokenizer: Tokenizer,
+    root: Path,
+    read: Reader = read_records,
+) -> TokenStore:
+    """Open the store of these files under `root`. The first process to ask prepares it."""
+    stats = file_stats(files)
+    are_bytes = not tokenizer.definition and reading.format != "rows"
+
+    def write(folder: Path) -> None:
+        size = sum(size for _, size, _ in stats)
+        with ExitStack() as stack:
+            bar = tqdm(desc="preparing", total=size, unit="B", unit_scale=True, delay=1)
+            writer = _Writer(folder, None if are_bytes else tokenizer.base_size, stack)
+            formats = set()
+            for record in read(files, reading, stack.enter_context(bar).update):
+                formats.add(record.format)
+                for document in record.documents:
+                    writer.add_document(document, record.row.place, tokenizer)
+                if record.label is not None:
+                    writer.add_label(record.label)
+            is_single = writer.n_documents <= 1 and not reading.needs_fields
+            writer.finish(is_single, fields=len(reading.fields), formats=sorted(formats))
+
+    key = [FORMAT, stats, asdict(reading), tokenizer.key]
+    return prepared(named(root, key), write, TokenStore.verified)
+
+
+def shuffled_store(store: TokenStore, seed: int) -> TokenStore:
+    """A copy with the records in an order that the seed decides."""
+
+    def write(folder: Path) -> None:
+        with ExitStack() as stack:
+            writer = _Writer(folder, store.separator if len(store.widths) else None, stack)
+            for index in tqdm(range(store.n_records), "shuffling", unit=" records", delay=1):
+                record = shuffled(index, store.n_records, seed)
+                for document in range(record * store.n_fields, (record + 1) * store.n_fields):
+                    start, stop = map(store.document_start, (document, document + 1))
+                    writer.add_tokens(
+                        store.tokens[start : stop - 1], store.widths[start : stop - 1]
+                    )
+                    writer.end_document()
+                if store.label_names:
+                    writer.add_label(store.label_names[store.labels[record]])
+            writer.finish(False, fields=store.n_fields, formats=store.formats)
+
+    key = [FORMAT, store.fingerprint, store.label_names, store.formats, seed]
+    return prepared(named(store.folder.parent, key), write, TokenStore.verified)
 
 
 class _Writer:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, stack: ExitStack) -> None:
-        names = "tokens.bin", "widths.bin", "documents.bin", "labels.bin"
-        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-        self._digests = {name: hashlib.sha256() for name in names}
-        self._tokenizer = tokenizer if tokenizer.definition else None
-        self._separator = tokenizer.base_size if self._tokenizer else _BYTE_SEPARATOR
+    """`separator` is the id above the vocabulary, or None if the tokens are bytes of text."""
+
+    def __init__(self, folder: Path, separator: int | None, stack: ExitStack) -> None:
+        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        self._digests = {name: hashlib.sha256() for name in FILES}
+        self._are_bytes = separator is None
+        self._separator = _BYTE_SEPARATOR if separator is None else separator
         self._dtype = np.dtype(np.min_scalar_type(self._separator)).newbyteorder("<")
         self._separator_bytes = np.array(self._separator, self._dtype).tobytes()
         self._n_tokens, self._n_bytes, self.n_documents = 0, -1, 0
@@ -71,15 +96,15 @@ class _Writer:
         self._files[name].write(data)
         self._digests[name].update(data)
 
-    def add_document(self, blocks: Iterable[Any], place: str) -> None:
-        if self._tokenizer is None:  # without numpy, which costs more than a short record does
+    def add_document(self, blocks: Iterable[Any], place: str, tokenizer: Tokenizer) -> None:
+        if self._are_bytes:  # without numpy, which costs more than a short record does
             for block in blocks:
                 data = block.encode() if isinstance(block, str) else block
                 self.write("tokens.bin", data)
                 self._n_tokens += len(data)
                 self._n_bytes += len(data)
         else:
-            for ids, widths in self._tokenizer.encode_document(blocks, place):
+            for ids, widths in tokenizer.encode_document(blocks, place):
                 self.add_tokens(ids, widths)
         self.end_document()
 
@@ -87,7 +112,7 @@ class _Writer:
         self.write("tokens.bin", ids.astype(self._dtype).tobytes())
         self.write("widths.bin", widths.astype("<u2").tobytes())
         self._n_tokens += len(ids)
-        self._n_bytes += int(widths.sum()) if self._tokenizer else len(ids)
+        self._n_bytes += len(ids) if self._are_bytes else int(widths.sum())
 
     def end_document(self) -> None:
         self._longest = max(self._longest, self._n_tokens - self._document_start)
@@ -106,15 +131,12 @@ class _Writer:
             self._n_tokens -= self.n_documents
             self._n_bytes -= self.n_documents
             self._files["tokens.bin"].truncate(self._n_tokens * self._dtype.itemsize)
-            self._files["widths.bin"].truncate(self._n_tokens * 2 if self._tokenizer else 0)
+            self._files["widths.bin"].truncate(0 if self._are_bytes else self._n_tokens * 2)
             self._files["documents.bin"].truncate(0)
-            if self._tokenizer is None:  # raw bytes may take any value
+            if self._are_bytes:  # raw bytes may take any value
                 self._files["tokens.bin"].seek(0)
                 self._files["tokens.bin"].write(b"\n")
                 separator = None
-        for file in self._files.values():
-            file.flush()
-            os.fsync(file.fileno())
         digests = b"".join(digest.digest() for digest in self._digests.values())
         meta = {
             "format": FORMAT,
@@ -124,17 +146,14 @@ class _Writer:
             "separator": separator,
             "bytes": self._n_bytes,
             "longest": self._longest,
-            "sizes": {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()},
             "fingerprint": hashlib.sha256(digests).hexdigest()[:32],
         }
-        with (self._folder / "meta.json").open("w", encoding="utf-8") as text:
-            json.dump(meta, text)
-            text.flush()
-            os.fsync(text.fileno())
+        text = json.dumps(meta | {"sha256": json_digest(meta)})
+        (self._folder / "meta.json").write_text(text, "utf-8")
 
     def _add_separator(self) -> None:
         self.write("tokens.bin", self._separator_bytes)
-        if self._tokenizer:
+        if not self._are_bytes:
             self.write("widths.bin", struct.pack("<H", 1))
         self._n_tokens += 1
         self._n_bytes += 1

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,13 @@ class Tokenizer:
     def encode_document(
         self, blocks: Iterable[Any], place: str
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """`encode_blocks` for blocks of text or bytes, with `place` in its errors."""
+        """`encode_blocks` for blocks of text, bytes or ids, with `place` in its errors."""
+        rest = iter(blocks)
+        blocks = chain([first := next(rest, "")], rest)
+        if isinstance(first, np.ndarray):
+            widths = self.widths
+            yield from ((ids, 0 * ids if widths is None else widths[ids]) for ids in blocks)
+            return
         if self.definition:  # only bytes can be taken as they are
             utf8 = codecs.getincrementaldecoder("utf-8")("replace")
             blocks = (block if isinstance(block, str) else utf8.decode(block) for block in blocks)

@@ -31,10 +31,10 @@ class TrainerConfig(Section):
     find_unused_parameters: bool = False
     deterministic: bool = False
     compile: bool = False
-    cuda_graphs: bool = setting(False, Rules(is_recent=True))
-    tensorboard: bool = setting(False, Rules(is_recent=True))
-    sequence_ranks: int = setting(1, Rules(least=1, is_recent=True))
-    timeout: float = setting(TIMEOUT, Rules(least=1, most=10**8, is_recent=True))
+    cuda_graphs: bool = False
+    tensorboard: bool = False
+    sequence_ranks: int = setting(1, Rules(least=1))
+    timeout: float = setting(TIMEOUT, Rules(least=1, most=10**8))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,13 +25,17 @@ def as_csv(records, encoding="utf-8", above="", **dialect):
     return (above + text.getvalue()).encode(encoding)
 
 
-def as_parquet(records):
-    pq.write_table(pa.Table.from_pylist(records), file := io.BytesIO(), row_group_size=7)
+def _table(records):
+    return pa.Table.from_pylist(records) if isinstance(records, list) else records
+
+
+def as_parquet(records, row_group_size=7):
+    pq.write_table(_table(records), file := io.BytesIO(), row_group_size=row_group_size)
     return file.getvalue()
 
 
 def as_arrow(records, new=pa.ipc.new_stream):
-    table = pa.Table.from_pylist(records)
+    table = _table(records)
     with new(file := io.BytesIO(), table.schema) as writer:
         writer.write_table(table, 7)
     return file.getvalue()
@@ -64,6 +68,8 @@ def save(folder, files):
 
 
 def corpus_at(path, labelled=False, tokenizer=None, **options):
+    """In the order of the files, unless the options say otherwise."""
+    options = {"split_seed": None} | options
     config = DataConfig(path=str(path), dir=str(path.parent / ".work"), **options)
     reading = Reading(fields=(config.text_field,), label_field="label" if labelled else None)
     return open_corpus(config, tokenizer or Tokenizer(), reading)

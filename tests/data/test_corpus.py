@@ -6,7 +6,7 @@ import pytest
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import open_corpus
-from revformer.data.sampling import ScoringWindows, mix, shuffled, training_window
+from revformer.data.sampling import RowWindows, ScoringWindows, mix, shuffled, training_window
 from revformer.data.tokenizer import Tokenizer, read_tokenizer
 from revformer.errors import DataError
 from tests.support import sample_text, write_tokenizer
@@ -38,7 +38,7 @@ def test_one_text_is_split_90_5_5(tmp_path):
 def test_documents_stay_whole_and_each_split_gets_one_if_it_can(count, tmp_path):
     rng = random.Random(count)
     texts = [f"{i} " * rng.choice([1, 5, 300]) for i in range(count)]
-    splits = corpus_of(tmp_path, texts).splits
+    splits = corpus_of(tmp_path, texts, split_seed=None).splits
     parts = [documents(splits[name]) for name in ("train", "val", "test")]
     assert [text for part in parts for text in part] == texts
     assert all(parts[:count])
@@ -70,7 +70,7 @@ def test_a_tokenizer_keeps_the_text_its_bytes_and_its_splits(as_documents, tmp_p
     text = sample_text(40_000) + " é 😀 <eos> end"
     texts = [text[i : i + 900] for i in range(0, len(text), 900)] if as_documents else text
     tokenizer = pickle.loads(pickle.dumps(read_tokenizer(write_tokenizer(tmp_path))))
-    plain, ours = corpus_of(tmp_path, texts), corpus_of(tmp_path, texts, tokenizer)
+    plain, ours = (corpus_of(tmp_path, texts, t, split_seed=None) for t in (None, tokenizer))
     tokens = ours.store.read(1, len(ours.store.tokens), tokenizer.separator)
     assert tokenizer.decode(tokens) == ("".join(t + "\n" for t in texts) if as_documents else text)
     assert 0 not in tokens  # the tokenizer's own <eos>
@@ -117,6 +117,16 @@ def test_scoring_windows_score_every_token_exactly_once():
         scored = [token for _, part in windows for token in part]
         assert len(scored) == len(set(scored) & set(tokens)) == min(limit or 100, len(tokens))
         assert all(len(window) <= length and part.stop == window.stop for window, part in windows)
+
+
+@pytest.mark.parametrize(("row", "length"), [(6, 6), (6, 3), (7, 3), (5, 1)])
+def test_row_windows_stay_within_a_row_and_score_each_of_its_tokens_once(row, length):
+    tokens = range(1, 1 + 9 * (row + 1))
+    windows = list(RowWindows(tokens, length, row))
+    assert [token for _, part in windows for token in part] == [t for t in tokens if t % (row + 1)]
+    for window, part in windows:
+        assert (len(window), window.stop) == (length, part.stop)
+        assert all(token % (row + 1) for token in window)
 
 
 def test_held_out_files_in_the_corpus_folder_are_never_trained_on(tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import random
 import sys
 import zipfile
@@ -56,7 +57,11 @@ def assert_holds(path, expected, **options):
 TABLES = {
     "a.csv": as_csv,
     "A.CSV": lambda r: as_csv(r, "utf-8-sig", delimiter=";", quoting=csv.QUOTE_ALL),
-    "western.csv": lambda r: as_csv(r, "cp1252", "sep=;\r\n", delimiter=";"),
+    "excel.csv": lambda r: as_csv(r, "utf-8-sig", "sep=;\r\n", delimiter=";"),
+    "spaced.csv": lambda r: as_csv(r).replace(b',"Un', b', "Un'),
+    "typed.csv": lambda r: as_csv(r).replace(b',"Un', b', "Un').replace(b"id,text,", b"id, text, "),
+    "array.json": lambda r: json.dumps(r, indent=2).encode(),
+    "array": lambda r: json.dumps(r, ensure_ascii=False).encode("utf-16"),
     "titled.csv": lambda r: (
         as_csv(r, above="Text\r\nExported today,,\r\n,,\r\n\r\n") + b",,\r\n\x1a"
     ),
@@ -107,12 +112,44 @@ def test_fasta_gives_sequences_without_headers_or_line_breaks(
     assert_holds(save(tmp_path, {name: data}), GENES)
 
 
-def test_tables_that_scripts_write_without_quoting_are_read_as_they_stand(tmp_path):
-    texts = ['"Yes" she said, twice', "a; b", 'a 5" disk']
-    for name, head, tail in ("one.csv", "text", ""), ("raw.tsv", "text\tlabel", "\tx"):
-        lines = [*texts[1:], "c, d"] if name == "one.csv" else texts
-        data = f"{head}\n" + "".join(f"{line}{tail}\n" for line in lines)
-        assert texts_in(corpus_at(save(tmp_path, {name: data.encode()})).splits["all"]) == lines
+@pytest.mark.parametrize(
+    ("data", "texts"),
+    [
+        ('text\na; b\nc, d\na 5" disk\n', ["a; b", "c, d", 'a 5" disk']),
+        ('id,text\n1,  indented\n2," quoted "\n3, "a, b"\n', ["  indented", " quoted ", "a, b"]),
+        ("id, text\n1, typed\n", ["typed"]),
+        ('id\ttext\n1\ta 5" disk\n2\t"a ""b"""\n', ['a 5" disk', 'a "b"']),
+    ],
+)
+def test_cells_are_those_that_a_spreadsheet_shows(data, texts, tmp_path):
+    path = save(tmp_path, {"a.csv": data.encode()})
+    assert [record.documents for record in read_records([path], Reading())] == [
+        [[t]] for t in texts
+    ]
+
+
+@pytest.mark.parametrize("block", [1 << 20, 61, 7])
+def test_an_array_of_records_is_read_across_the_borders_of_blocks(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(members, "BLOCK", block)
+    rows = [record | {"n": -1.5e10, "ok": True, "emoji": "😀"} for record in PROSE]
+    path = save(tmp_path, {"a.json": json.dumps(rows).encode() + b"\n"})
+    assert [record.row.values for record in read_records([path], Reading())] == rows
+
+
+@pytest.mark.parametrize("write", [as_parquet, as_arrow])
+def test_nested_nanoseconds_and_absent_keys_do_no_harm(write, tmp_path):
+    times = pa.array([[{"at": 1}]] * 2, pa.list_(pa.struct([("at", pa.timestamp("ns"))])))
+    table = pa.table({"text": ["a", "b"], "log": times, "about": [{"x": 1}, {"y": 2}]})
+    records = read_records(
+        [save(tmp_path, {"a.parquet" if write is as_parquet else "a.arrow": write(table)})],
+        Reading(),
+        wants_all=True,
+    )
+    log = [{"at": "1970-01-01 00:00:00.000000001"}]
+    assert [record.row.values for record in records] == [
+        {"text": "a", "log": log, "about": {"x": 1}},
+        {"text": "b", "log": log, "about": {"y": 2}},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +193,9 @@ BAD = {
     "ragged.csv": (b"id,text\n1,a\n\n2,b,c\n", ":4: this row has 3 cells, and the header names 2"),
     "short.csv": (b'text,id\n"a\nb",1\nc\n', ":4: this row has 1 cells"),
     "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', ":3: the quotes of this row do not match"),
+    "stray.tsv": (b'text\tid\n"Yes" she said\t1\n', ":2: .*data.format=raw_tsv"),
+    "cut.json": (b'[{"text": "a"}, {"text": "b', ", record 2: not valid JSON"),
+    "open.json": (b'[{"text": "a"} {"text": "b"}]', ", record 1: not valid JSON"),
     "unnamed.csv": (b"text,label,\nhello, world,pos\n", ":2: this row has 3 cells"),
     "value.csv": (b"id,type,body\n1,image,a\n2,text,b\n3,text,c\n", ': .*no column "text"'),
     "merged.tsv": (b'text\tid\n"open\t1\nplain\t2\n5 ft 11"\t3\n', ":2: .*data.format=raw_tsv"),
@@ -226,6 +266,24 @@ def test_packing_has_a_limit(tmp_path):
         corpus_at(save(tmp_path, {"a.gz": data}))
 
 
+@pytest.mark.parametrize(
+    "pack",
+    [
+        gzip.compress,
+        zstd.compress,
+        lambda data: gzip.compress(as_tar({"a.jpg": JPEG + data})),
+        lambda data: as_parquet([{"text": data[:20_000].decode()}] * 900, row_group_size=900),
+    ],
+    ids=["gzip", "zstd", "a member that is left out", "parquet"],
+)
+def test_a_file_that_unpacks_beyond_the_limit_is_refused(pack, tmp_path, monkeypatch):
+    monkeypatch.setattr(members, "ALWAYS_UNPACKED", 1 << 21)
+    with pytest.raises(DataError, match="limit of 500 times its size"):
+        corpus_at(save(tmp_path, {"a": pack(b"a" * 2**24)}))
+    ordinary = random.Random(0).randbytes(1 << 21).hex().encode()
+    assert corpus_at(save(tmp_path, {"b": gzip.compress(ordinary, 1)})).store.n_bytes == 1 << 22
+
+
 def test_a_missing_library_is_named_with_its_command(tmp_path, monkeypatch):
     path = save(tmp_path, {"a.parquet": as_parquet(PROSE)})
     monkeypatch.setitem(sys.modules, "pyarrow", None)
@@ -234,7 +292,7 @@ def test_a_missing_library_is_named_with_its_command(tmp_path, monkeypatch):
 
 
 def test_labels_lose_the_space_around_them_and_may_not_be_empty(tmp_path):
-    rows = [{"text": "a", "label": label} for label in ("pos", "pos ", 1, 1.0, " ")]
+    rows = [{"text": "a", "label": label} for label in ("pos", "pos ", 1, "1.0", " ")]
     split = corpus_at(save(tmp_path, {"a.jsonl": as_jsonl(rows[:4])}), True).splits["all"]
     assert labels_in(split) == ["pos", "pos", "1", "1"]
     with pytest.raises(DataError, match=r'b\.jsonl:5: "label" is empty'):
@@ -249,10 +307,14 @@ def test_a_seed_shuffles_whole_records_between_the_splits(tmp_path):
         parts = [splits[name] for name in ("train", "val", "test")]
         return [pair for s in parts for pair in zip(texts_in(s), labels_in(s), strict=True)]
 
-    assert order(0) == order(0) != order(1) != order(None)
+    assert order("auto") == order(0) != order(1) != order(None)
     assert sorted(order(1)) == sorted((record["text"], record["label"]) for record in PROSE)
-    with pytest.raises(DataError, match="no records to shuffle"):
-        corpus_at(save(tmp_path, {"a.txt": b"one text"}), split_seed=0)
+
+
+def test_text_files_stay_in_their_order_unless_a_seed_is_given(tmp_path):
+    path = save(tmp_path / "book", {f"{n}.txt": str(n).encode() for n in range(9)})
+    usual, seeded = (texts_in(corpus_at(path, split_seed=s).splits["all"]) for s in ("auto", 0))
+    assert usual == sorted(seeded) != seeded
 
 
 IDS = np.random.default_rng(0).integers(256, size=3000)
@@ -267,7 +329,8 @@ def npy(array):
     ("files", "options"),
     [
         ({"a.npy": npy(IDS)}, {}),
-        ({"a.npy": npy(IDS.astype(">u2").reshape(30, 100))}, {}),
+        ({"a.npy": npy(IDS.astype(">u2").reshape(30, 100))}, {"format": "tokens"}),
+        ({"a.npy": npy(IDS[None])}, {}),
         ({"train.bin": IDS.astype("<u2").tobytes()}, {}),
         ({"a.bin": IDS.astype("<u4").tobytes()}, {"token_dtype": "uint32"}),
         ({"ids": IDS.astype("<u2").tobytes()}, {"format": "tokens"}),
@@ -289,7 +352,7 @@ def npy(array):
         ),
         ({"input.txt": b"words", "0.npy": npy(IDS)}, {"format": "tokens"}),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_token_ids_are_mapped_where_they_lie(files, options, tmp_path):
     store = corpus_at(save(tmp_path / "set", files), **options).store
@@ -311,8 +374,9 @@ def test_token_ids_are_mapped_where_they_lie(files, options, tmp_path):
         ({"a.bin": IDS.astype("<u4").tobytes()}, "data.token_dtype=uint32"),
         ({"a.bin": (IDS % 65).astype("<i8").tobytes()}, "data.token_dtype=uint32 or int64"),
         ({"a.txt": b"words " * 9999, "a.npy": npy(IDS)}, "choose between them"),
+        ({"a.npy": npy(IDS.reshape(30, 100)), "b.npy": npy(IDS.reshape(60, 50))}, "rows of 50"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_token_ids_are_refused(files, message, tmp_path):
     with pytest.raises(DataError, match=message):

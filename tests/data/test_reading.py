@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import random
 import tracemalloc
 import zipfile
 
@@ -11,8 +12,10 @@ import pytest
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import open_corpus
-from revformer.data.tokenizer import Tokenizer
+from revformer.data.tokenizer import Tokenizer, read_tokenizer
 from revformer.errors import DataError
+from tests.data.files import as_jsonl, corpus_at, save
+from tests.support import sample_text, write_tokenizer
 
 TEXT = "A naïve café, “quoted”: 5 €.\nThe second line is plain.\n\nAnd there is a last one.\n"
 END = "\x00"  # stands for the separator
@@ -23,17 +26,14 @@ def read(tmp_path):
     def read(name, data=None, **options):
         if data is not None:
             (tmp_path / name).write_bytes(data)
-        config = DataConfig(path=str(tmp_path / name), dir=str(tmp_path / ".work"), **options)
-        store = open_corpus(config, Tokenizer()).store
+        store = corpus_at(tmp_path / name, **options).store
         return bytes(store.read(1, len(store.tokens), ord(END)).tolist())
 
     return read
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_in_any_usual_encoding_and_line_ending_gives_the_same_tokens(encoding, newline, read):
     assert read("a.txt", TEXT.replace("\n", newline).encode(encoding)) == TEXT.encode()
 
@@ -42,32 +42,35 @@ def test_text_in_any_usual_encoding_and_line_ending_gives_the_same_tokens(encodi
 @pytest.mark.parametrize("ending", ["\r\n", "é"])
 def test_nothing_breaks_at_the_border_of_a_block(ending, encoding, read):
     text = "x" * (2**20 - 1) + ending + TEXT
-    assert read("a.txt", text.encode(encoding)) == text.replace("\r\n", "\n").encode()
+    assert (
+        read("a.txt", text.encode(encoding), encoding=encoding)
+        == text.replace("\r\n", "\n").encode()
+    )
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Привет, мир! Это тест.", "cp1251"), ("日本語のテキストです。", "shift_jis")],
+    [
+        ("café", "cp1252"),
+        ("It costs 5 €.", "cp1252"),
+        ("Żółw idzie przez łąkę.", "cp1250"),
+        ("Güneş doğuyor.", "cp1254"),
+        ("Привет, мир! Это тест.", "cp1251"),
+        ("日本語のテキストです。", "shift_jis"),
+        ("日本語のテキストです。", "iso2022_jp"),
+        ("Plain words.", "utf-16-be"),
+    ],
 )
-def test_other_legacy_encodings_are_asked_for_and_not_guessed(text, encoding, read):
-    with pytest.raises(DataError, match=r"a\.txt:2: .*data\.encoding"):
+def test_an_encoding_that_a_file_does_not_declare_is_asked_for_and_never_guessed(
+    text, encoding, read
+):
+    with pytest.raises(DataError, match=r"a\.txt(:2: | is not text).*data\.encoding"):
         read("a.txt", f"title\n{text}".encode(encoding))
     assert read("a.txt", encoding=encoding) == f"title\n{text}".encode()
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "café",
-        "It costs 5 €.",
-        "Größe: 5 m²",
-        "Où est-ce qu'il a été ? À côté.",
-        "¿Qué año?",
-        "“Yes” \u2013 it\u2019s ½",
-    ],
-)
-def test_short_western_text_is_read_unasked(text, read):
-    assert read("a.txt", f"{text}\n".encode("cp1252")) == f"{text}\n".encode()
+def test_a_byte_order_mark_overrules_the_encoding_that_is_given_for_other_files(read):
+    assert read("a.txt", TEXT.encode("utf-16"), encoding="cp1252") == TEXT.encode()
 
 
 def test_a_bad_byte_in_utf8_is_reported_with_its_line(read):
@@ -166,6 +169,21 @@ def test_a_store_is_prepared_once_and_again_when_its_source_changes_or_it_is_dam
     tokens.write_bytes(b"\nfi")
     assert read("a.txt") == b"first"
     assert read("a.txt", b"second") == b"second"
+
+
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_any_changed_byte_of_a_store_is_noticed_and_mended(labelled, has_tokenizer, tmp_path):
+    records = [{"text": sample_text(30, n), "label": "ab"[n % 2]} for n in range(9)]
+    path = save(tmp_path, {"a": as_jsonl(records) if labelled else sample_text(99).encode()})
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path) if has_tokenizer else None)
+    folder, rng = corpus_at(path, labelled, tokenizer).store.folder, random.Random(0)
+    whole = {file: file.read_bytes() for file in folder.iterdir()}
+    for file, data in whole.items():
+        for place in {0, len(data) - 1, *rng.choices(range(len(data)), k=4)} if data else ():
+            file.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+            corpus_at(path, labelled, tokenizer)
+            assert {file: file.read_bytes() for file in folder.iterdir()} == whole
 
 
 @pytest.mark.parametrize("name", ["big.txt.gz", "big.jsonl.gz"])

@@ -1,7 +1,10 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+
+from revformer.data.files import json_digest
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 
@@ -14,6 +17,12 @@ def release(request):
 
 @pytest.fixture
 def copy(release, tmp_path, monkeypatch):
-    """A copy of that folder, as the working directory."""
+    """A copy of that folder as the working directory, as if the release had run there."""
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    for file in Path().rglob("checkpoint.json"):
+        manifest = json.loads(text := file.read_text())
+        if data := manifest["config"].get("data"):
+            manifest = json.loads(text.replace(str(Path(data["dir"]).parent), str(Path.cwd())))
+            covered = {k: v for k, v in manifest.items() if k not in ("format", "sha256")}
+            file.write_text(json.dumps(manifest | {"sha256": json_digest(covered)}))
     return Path.cwd()

@@ -102,7 +102,9 @@ def _write_data():
     Path("records.jsonl").write_bytes(as_jsonl(records))
     western = [record | {"text": f"Un café: {record['text']}"} for record in records]
     Path("western.csv").write_bytes(as_csv(western, "cp1252"))
-    turns = (({"role": "user", "content": t[:9]}, {"role": "assistant", "content": t}) for t in texts)
+    turns = (
+        ({"role": "user", "content": t[:9]}, {"role": "assistant", "content": t}) for t in texts
+    )
     Path("chats.jsonl").write_bytes(as_jsonl({"messages": messages} for messages in turns))
     np.save("ids.npy", np.frombuffer(sample_text(3000).encode(), np.uint8).reshape(60, 50))
     write_tokenizer(Path())

@@ -1,11 +1,15 @@
 """A program that was written against a release keeps working."""
 
 import json
+import re
 
 import pytest
 
+from revformer.runs.config import RULES
 from tests.released import interface
-from tests.tiny_runs import command
+from tests.tiny_runs import ROOT
+
+MANUAL = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
 
 
 @pytest.fixture
@@ -14,6 +18,12 @@ def released(release):
 
 
 def accepts_the_same_calls(before, now):
+    """Defaults may change, but an argument that had one must keep one."""
+
+    def plain(arguments):
+        return [re.sub("=.*", "=", argument) for argument in arguments]
+
+    before, now = plain(before), plain(now)
     positional = [argument for argument in before if argument[0] != "*"]
     by_keyword = {argument.removeprefix("*") for argument in now}
     added = by_keyword - {argument.removeprefix("*") for argument in before}
@@ -29,29 +39,35 @@ def accepts_the_same_calls(before, now):
     [
         ("a b=1 c=2", True),
         ("a b=1 d=3 *c=2 **options", True),
+        ("a b=2 *c=2", True),
         ("a d=3 b=1 *c=2", False),
-        ("a b=2 *c=2", False),
+        ("a b *c=2", False),
         ("a b=1", False),
         ("a b=1 *c=2 *d", False),
     ],
 )
-def test_arguments_may_be_added_but_not_moved_changed_or_required(now, accepts):
+def test_arguments_may_be_added_but_not_moved_or_required(now, accepts):
     assert accepts_the_same_calls(["a", "b=1", "*c=2"], now.split()) == accepts
 
 
-def test_released_names_take_their_released_arguments(released):
+def is_promised(name):
+    """Whether the manual shows it."""
+    return re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", MANUAL)
+
+
+def test_documented_names_take_their_released_arguments(released):
     now = interface.names()
-    assert released["names"].keys() - now.keys() == set()
     for name, before in released["names"].items():
-        assert accepts_the_same_calls(before, now[name]), (name, before, now[name])
+        if is_promised(name):
+            assert accepts_the_same_calls(before, now[name]), (name, before, now[name])
 
 
-def test_released_keys_keep_their_defaults_and_groups_their_choices(released, tmp_path):
-    now = interface.keys(command("revformer.train", "--cfg", "job", cwd=tmp_path).stdout)
-    assert {key: now.get(key, "gone") for key in released["keys"]} == released["keys"]
-    assert set(released["choices"]) <= set(interface.choices())
+def test_released_keys_and_choices_exist_unless_the_changelog_names_them(released):
+    gone = (released["keys"].keys() - RULES.keys()) | (
+        set(released["choices"]) - set(interface.choices())
+    )
+    assert [name for name in gone if f"`{name}`" not in (ROOT / "CHANGELOG.md").read_text()] == []
 
 
-def test_released_flags_keep_their_defaults_and_choices(released):
-    now = interface.flags()
-    assert {flag: now.get(flag) for flag in released["flags"]} == released["flags"]
+def test_released_flags_exist(released):
+    assert released["flags"].keys() - interface.flags().keys() == set()

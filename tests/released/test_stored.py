@@ -5,81 +5,113 @@ The tolerances cover the rounding of another processor.
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
+import revformer.hf  # noqa: F401
+from revformer import CheckpointError, DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.sweep import list_jobs
-from revformer.runs.train import open_task
+from revformer.runs.train import run
+from revformer.training.checkpoints.format import find_checkpoint
 from tests.released import record
+from tests.released.conftest import RELEASES
 from tests.tiny_runs import column, command, configure, train
 
-every_run = pytest.mark.parametrize("name", [*record.RUNS, "python"])
+STORED = [(release, run.name) for release in RELEASES for run in sorted(release.glob("runs/*"))]
+LATEST = next(release for release in RELEASES if release.name == "764cc58")
+
+
+def on_runs(*but):
+    chosen = [pair for pair in STORED if pair[1] not in but]
+    ids = [f"{release.name}-{name}" for release, name in chosen]
+    return pytest.mark.parametrize(("release", "name"), chosen, ids=ids)
 
 
 def expected(release, name):
     return json.loads((release / "expected.json").read_text())[name]
 
 
-def data_of(name):
-    """The data has moved since the run was stored."""
-    return [key for key in record.RUNS[name].split() if key.startswith("data.path")]
+@on_runs()
+def test_a_stored_model_gives_its_logits(name, copy, kernels):
+    logits = load_file(copy / "logits.safetensors")[name]
+    torch.testing.assert_close(record.logits(copy / "runs" / name), logits, atol=1e-4, rtol=0)
 
 
-@every_run
-def test_a_stored_model_gives_its_logits(name, release, kernels):
-    logits = load_file(release / "logits.safetensors")[name]
-    torch.testing.assert_close(record.logits(release / "runs" / name), logits, atol=1e-4, rtol=0)
-
-
-@every_run
+@on_runs("table")
 def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(name, copy):
-    run = copy / "runs" / name
+    folder = copy / "runs" / name
     if name == "python":
-        record.fit_own_model(run, 6)
+        record.fit_own_model(folder, 6)
     else:
-        train(run, f"resume={run}", "trainer.steps=6", "data.dir=data", *data_of(name))
-    assert column(run) == pytest.approx(expected(copy, name)["losses"], abs=1e-4)
+        train(folder, f"resume={folder}", "trainer.steps=6", "trainer.nproc=1")
+    assert column(folder) == pytest.approx(expected(copy, name)["losses"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", record.RUNS)
+@on_runs("python", "table")
 def test_a_stored_run_evaluates_to_its_scores(name, copy):
-    data = next((key.partition("=")[2] for key in data_of(name)), None)
-    scores = evaluate(Path("runs", name), EvaluationOptions(data=data, tokens=200))
+    scores = evaluate(Path("runs", name), EvaluationOptions(tokens=200))
     del scores["checkpoint"]
     assert scores == pytest.approx(expected(copy, name)["scores"], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "fields", "label"),
-    [
-        ("reformer", ["text"], None),
-        ("tied", ["text"], None),
-        ("classification", ["text"], "label"),
-        ("seq2seq", ["source", "target"], None),
-    ],
-)
-def test_a_stored_token_store_is_found_and_holds_what_a_fresh_one_does(name, fields, label, copy):
-    overrides = [*record.SHARED, *record.RUNS[name].split()]
-    fresh = open_task(configure(*overrides, "data.dir=fresh")).task
-    metas = {p.parent: json.loads(p.read_text()) for p in copy.glob("stores/*/meta.json")}
-    (stored,) = (p for p in metas if metas[p]["fingerprint"] == fresh.corpus.store.fingerprint)
+@pytest.mark.parametrize("name", ["mlm", "classification"])
+def test_the_command_of_a_stored_run_goes_on_though_defaults_have_changed(name, copy):
+    folder = copy / "runs" / name
+    for steps in 4, 6:
+        overrides = *record.overrides(name), f"trainer.steps={steps}"
+        run(configure(*overrides, directory=folder), folder)
+    assert column(folder) == pytest.approx(expected(copy, name)["losses"], abs=1e-4)
 
+
+@pytest.mark.parametrize("release", [LATEST])
+def test_a_run_whose_file_is_read_differently_now_is_told_how_to_go_on(copy):
+    folder = copy / "runs/table"
+    with pytest.raises(DataError, match=r"data\.encoding=cp1252"):
+        train(folder, f"resume={folder}", "trainer.steps=6")
+    with pytest.raises(CheckpointError, match="is read differently now"):
+        train(folder, f"resume={folder}", "trainer.steps=6", "data.encoding=cp1251")
+    train(folder, f"resume={folder}", "trainer.steps=6", "data.encoding=cp1252")
+    assert column(folder) == pytest.approx(expected(copy, "table")["losses"], abs=1e-4)
+
+
+def test_a_stored_run_goes_on_with_its_stored_tokens_which_new_runs_do_not_get(copy):
+    """The file is overwritten in secret, so only the store can give the right tokens."""
+    folder, file = copy / "runs/reformer", copy / "text.txt"
+    file.write_bytes(b"\xff" * 3000)
     # A store's name depends on the place and time of its file, so it gets the name of this copy.
-    file = Path(fresh.config.data.path)
-    reading = {"format": "auto", "encoding": None, "fields": fields, "label_field": label}
-    stats = [[str(file), file.stat().st_size, file.stat().st_mtime_ns]]
-    key = json.dumps([1, stats, reading, fresh.tokenizer.definition])
-    (root := copy / "data" / ".prepared").mkdir(parents=True)
-    stored = stored.rename(root / hashlib.sha256(key.encode()).hexdigest()[:24])
+    reading = {"format": "auto", "encoding": None, "fields": ["text"], "label_field": None}
+    reading |= {"version": 2} if copy.joinpath("export").exists() else {}
+    key = json.dumps([1, [[str(file), 3000, file.stat().st_mtime_ns]], reading, None])
+    fingerprint = find_checkpoint(folder).fingerprint.partition("-")[0]
+    meta = next(p for p in copy.glob("stores/*/meta.json") if fingerprint in p.read_text())
+    name = hashlib.sha256(key.encode()).hexdigest()[:24]
+    shutil.copytree(meta.parent, copy / "data/.prepared" / name)
 
-    task = open_task(configure(*overrides)).task
-    assert list(root.iterdir()) == [stored]
-    for batch in "train_batch", "val_batch":
-        torch.testing.assert_close(*(getattr(t, batch)(range(1)) for t in (task, fresh)))
+    scores = evaluate(folder, EvaluationOptions(tokens=200))
+    assert scores["loss"] == pytest.approx(expected(copy, "reformer")["scores"]["loss"], abs=1e-4)
+    train(folder, f"resume={folder}", "trainer.steps=6")
+    assert column(folder) == pytest.approx(expected(copy, "reformer")["losses"], abs=1e-4)
+    with pytest.raises(DataError, match="not valid utf-8"):
+        run(configure(*record.overrides("reformer")), copy / "new")
+
+
+def test_a_stored_run_generates(copy):
+    done = command("revformer.generate", "runs/tied", "--prompt=the", "--seed=0", cwd=copy)
+    assert done.stdout.startswith("the")
+    assert len(done.stdout) > 100
+
+
+@pytest.mark.parametrize("release", [LATEST])
+def test_a_stored_export_gives_its_logits(release):
+    model = transformers.AutoModelForCausalLM.from_pretrained(release / "export")
+    logits = load_file(release / "logits.safetensors")["delta"]
+    torch.testing.assert_close(model(record.TOKENS).logits, logits, atol=1e-4, rtol=0)
 
 
 def test_a_stored_sweep_is_not_run_again(copy):

@@ -30,12 +30,6 @@ def format_of(source: Source) -> str:
     """Raises `LeftOut` for a file that is no data."""
     member, reading = source.member, source.reading
     label, chosen = member.label, reading.format
-    if reading.version == 1:
-        if source.encoding is None and is_binary(member.start, "latin-1"):
-            raise _not_text(label)
-        is_json = chosen == "jsonl" or (chosen == "auto" and jsonl.matches(source))
-        return "jsonl" if is_json or reading.needs_fields else "text"
-
     if member.start.startswith(b"version https://git-lfs.github.com/spec/"):
         raise DataError(f"{label} is only a pointer to a file in Git LFS; run: git lfs pull")
     if chosen in _BINARY:
@@ -51,15 +45,12 @@ def format_of(source: Source) -> str:
     if chosen == "auto" and member.name.endswith((".fq", ".fastq")):
         raise LeftOut(f"{label} {_FASTQ}.")
     if is_binary(member.start, source.encoding):
-        raise _not_text(label)
+        raise LeftOut(
+            f"{label} is not text in {source.encoding}, nor of another format that is read. For "
+            "other text, set data.encoding; for token ids, data.format=tokens; to train on its raw "
+            "bytes, data.format=bytes."
+        )
     if chosen in (*_TEXTUAL, "raw_tsv") or (chosen == "text" and not reading.needs_fields):
         return chosen
     other = "jsonl" if reading.needs_fields else "text"
     return next((name for name, kind in _TEXTUAL.items() if kind.matches(source)), other)
-
-
-def _not_text(label: str) -> LeftOut:
-    return LeftOut(
-        f"{label} is not text, nor of another format that is read. For token ids, set "
-        "data.format=tokens; to train on its raw bytes, data.format=bytes."
-    )

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from revformer.data.formats.base import Row, Source, no_field
-from revformer.data.members import unreadable
+from revformer.data.members import check_expansion, unreadable
 from revformer.errors import DataError
 
 BATCH_BYTES = 1 << 22  # turned into Python objects at a time
@@ -30,7 +30,8 @@ def read(source: Source) -> Iterator[Row]:
         else:
             batches = reader = pa.ipc.open_stream(pa.py_buffer(mapped))
         names = columns(source, reader.schema.names)
-        yield from rows(source, (part for b in batches for part in _parts(b.select(names), mapped)))
+        parts = (part for batch in batches for part in _parts(batch.select(names), mapped))
+        yield from rows(source, parts, len(mapped))
 
 
 def _parts(batch: Any, mapped: mmap.mmap) -> Iterator[Any]:
@@ -60,19 +61,46 @@ def columns(source: Source, names: list[str]) -> list[str]:
     for name in source.reading.names:
         if name not in names:
             raise DataError(f"{source.member.label}: {no_field(name, names, 'column')}")
-    wanted = *source.reading.names, "tools"  # which go with a conversation
+    wanted = *source.reading.names, *source.reading.optional
     return [name for name in names if source.wants_all or name in wanted]
 
 
-def rows(source: Source, batches: Iterator[Any]) -> Iterator[Row]:
-    records = (values for batch in batches for values in _as_python(batch))
-    for number, values in enumerate(records, 1):
-        yield Row(f"{source.member.label}, row {number}", values)
+def rows(source: Source, batches: Iterator[Any], file_size: int) -> Iterator[Row]:
+    label, number, unpacked = source.member.label, 0, 0
+    for batch in batches:
+        check_expansion(label, file_size, unpacked := unpacked + batch.nbytes)
+        for values in _as_python(batch):
+            yield Row(f"{label}, row {(number := number + 1)}", values)
 
 
 def _as_python(batch: Any) -> list[dict[str, Any]]:
-    """Python has no nanoseconds, so such times become text."""
-    for index, field in enumerate(batch.schema):
-        if getattr(field.type, "unit", None) == "ns":
-            batch = batch.set_column(index, field.name, batch.column(index).cast("string"))
-    return batch.to_pylist()
+    import pyarrow as pa
+
+    readable = pa.schema(
+        field.with_type(_without_nanoseconds(field.type)) for field in batch.schema
+    )
+    records = (batch if readable == batch.schema else batch.cast(readable)).to_pylist()
+    if not any(field.type.num_fields for field in batch.schema):
+        return records
+    return [{name: _without_nulls(value) for name, value in row.items()} for row in records]
+
+
+def _without_nanoseconds(kind: Any) -> Any:
+    """Python has no nanoseconds, so such times become text, however deeply they are nested."""
+    import pyarrow as pa
+
+    if getattr(kind, "unit", None) == "ns":
+        return pa.int64() if pa.types.is_duration(kind) else pa.string()
+    fields = [*map(kind.field, range(kind.num_fields))]
+    if (inner := [f.with_type(_without_nanoseconds(f.type)) for f in fields]) == fields:
+        return kind
+    if pa.types.is_map(kind):
+        return pa.map_(*inner[0].type)
+    return pa.struct(inner) if pa.types.is_struct(kind) else pa.large_list(inner[0])
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each nested object the keys of all the others, with null for those it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value

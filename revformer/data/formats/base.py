@@ -1,10 +1,9 @@
 """What a format is given, and what it gives."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from revformer.data import text
 from revformer.data.members import Member
@@ -19,7 +18,7 @@ class Reading:
     encoding: str | None = None
     fields: tuple[str, ...] = ("text",)  # each gives a document
     label_field: str | None = None
-    version: int = 2  # see data.reader_version
+    optional: ClassVar[tuple[str, ...]] = ()  # further fields that are read if a record has them
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -33,12 +32,10 @@ class Reading:
     @property
     def packed(self) -> tuple[str, ...]:
         """The kinds of packing that stay closed."""
-        if self.version == 1:
-            return "zstd", "tar"
         return ("tar",) if self.format == "bytes" else ("office",)
 
-    def text_of(self, values: dict[str, Any], field: str) -> str:
-        return get(values, field, str)
+    def text_of(self, row: "Row", field: str) -> str:
+        return get(row.values, field, str)
 
 
 class Row(NamedTuple):
@@ -62,7 +59,7 @@ class Source:
     wants_all: bool = False  # fields, and not only those that `reading` names
 
     @cached_property
-    def encoding(self) -> str | None:
+    def encoding(self) -> str:
         return text.encoding_of(self.member.start, self.reading.encoding)
 
     @cached_property
@@ -70,12 +67,10 @@ class Source:
         return text.preview(self.member.start, self.encoding, 1 << 16)
 
     def blocks(self) -> Iterator[str]:
-        label, is_lenient = self.member.label, self.reading.version == 1
-        return text.decode(label, self.member.blocks, self.encoding, is_lenient)
+        return text.decode(self.member.label, self.member.blocks, self.encoding)
 
     def lines(self) -> Iterator[str]:
-        longest = math.inf if self.reading.version == 1 else text.LONGEST_RECORD
-        return text.split_lines(self.member.label, self.blocks(), longest)
+        return text.split_lines(self.member.label, self.blocks())
 
 
 def get(values: dict[str, Any], field: str, *types: type) -> Any:

@@ -1,7 +1,6 @@
 """CSV and TSV, as spreadsheets save them. The row that names the wanted columns is the header."""
 
 import csv
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -12,16 +11,16 @@ from revformer.data.formats.base import Row, Source, no_field
 from revformer.errors import DataError
 
 _SUFFIXES = ".csv", ".tsv", ".tab"
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # in a table of one column, a spreadsheet need not quote any of them
+_NO_DELIMITER = "\x1f"  # in a table of one column, a spreadsheet need not quote any delimiter
 _RAW = "if quotes in this file are only text, set data.format=raw_tsv."
-_TITLE_ROWS = 100  # the most that may stand above the header
+_SKIPPING: dict[str, Any] = {"skipinitialspace": True}
+_TITLE_LINES = 100  # the most that may stand above the header
 
 
-class _Layout(NamedTuple):
-    delimiter: str
-    titles: int  # rows above the header
-    rows: list[list[str]]  # the header, and some that follow
+class _Header(NamedTuple):
+    line: int  # counted from 1
+    cells: list[str]
+    dialect: dict[str, Any]
 
 
 def matches(source: Source) -> bool:
@@ -30,90 +29,92 @@ def matches(source: Source) -> bool:
         return True
     if not all(_folded(name) in source.preview[:8192].casefold() for name in source.reading.names):
         return False
-    rows = layout.rows[:5] if (layout := _find_header(source, 5)) else []
-    return len(rows) > 1 and len(rows[0]) > 1 and len(set(map(len, rows))) == 1
+    if (header := _find_header(source, 5)) is None or len(header.cells) < 2:
+        return False
+    lines = source.preview.split("\n")[header.line - 1 :]
+    rows = [*islice(filter(_width, csv.reader(lines, **header.dialect)), 5)]
+    return len(rows) > 1 and len(set(map(len, rows))) == 1
 
 
 def read(source: Source) -> Iterator[Row]:
     label = source.member.label
     if not source.preview.strip():
         return
-    if not (layout := _find_header(source, _TITLE_ROWS)):
+    if (header := _find_header(source, _TITLE_LINES)) is None:
         raise _no_header(source)
-    rows = _rows(source, layout.delimiter if len(layout.rows[0]) > 1 else _NO_DELIMITER)
-    line, header = next(islice(rows, layout.titles, None))
-    columns, width = _columns(header, source, line), _width(header)
+    rows, delimiter = _rows(source, header), header.dialect["delimiter"]
+    _, names = next(rows)
+    columns, width = _columns(names, source, header.line), _width(names)
     for line, row in rows:
         if not len(row) >= width >= _width(row):
             raise DataError(
                 f"{label}:{line}: this row has {len(row)} cells, and the header names {width}; "
-                f"mend it, and put quotes around cells with a {layout.delimiter!r} or a line break."
+                f"mend it, and put quotes around cells with a {delimiter!r} or a line break."
             )
-        if layout.delimiter == "\t" and _joins_rows(row):
+        if delimiter == "\t" and _joins_rows(row):
             raise DataError(f"{label}:{line}: a quote here runs over whole rows; {_RAW}")
-        if row != header:  # joined files repeat it
+        if row != names:  # joined files repeat the header
             yield Row(f"{label}:{line}", {name: row[index] for name, index in columns.items()})
 
 
-def _rows(source: Source, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with the number of its first line."""
-    lines = (line.lstrip("\ufeff").rstrip("\x1a") + "\n" for line in source.lines())
-    reader, line = csv.reader(lines, strict=True, **_dialect(source, delimiter)), 1
+def _rows(source: Source, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """From the header on, those that are not empty, each with the number of its first line."""
+    line, taken = header.line, list[str]()
+
+    def lines() -> Iterator[str]:
+        for raw in islice(source.lines(), header.line - 1, None):
+            taken.append(raw.lstrip("\ufeff").rstrip("\x1a") + "\n")
+            yield taken[-1]
+
+    # A quote opens a cell after spaces too. Before other text, spaces belong to the cell.
     try:
         with _cell_limit():
-            for row in reader:
+            for row in csv.reader(lines(), strict=True, **header.dialect | _SKIPPING):
                 if _width(row):
-                    yield line, row
-                line = reader.line_num + 1
+                    spaced = next(csv.reader(taken, **header.dialect))
+                    yield line, spaced if _unspaced(spaced) == _unspaced(row) else row
+                line += len(taken)
+                taken.clear()
     except csv.Error as error:
         place = f"{source.member.label}:{line}"
         if "limit" in str(error):
             raise text.too_long(place) from None
         raise DataError(
             f"{place}: the quotes of this row do not match ({error}); close each, and double those "
-            "inside a cell." + f" Or {_RAW}" * (delimiter == "\t")
+            "inside a cell." + f" Or {_RAW}" * (header.dialect["delimiter"] == "\t")
         ) from None
 
 
-def _dialect(source: Source, delimiter: str) -> dict[str, Any]:
-    """Spreadsheets quote cells between tabs too. Scripts often write quotes as they come."""
-    options: dict[str, Any] = {"delimiter": delimiter}
-    if source.reading.format == "raw_tsv":
-        options["quoting"] = csv.QUOTE_NONE
-    elif delimiter == "\t":
-        try:
-            list(csv.reader(io.StringIO(source.preview), strict=True, **options))
-        except csv.Error as error:
-            if "expected after" in str(error):
-                options["quoting"] = csv.QUOTE_NONE
-    return options
+def _first_lines(source: Source, count: int) -> Iterator[_Header]:
+    """Each line as if it were the header, in the dialect that the csv library finds in it."""
+    lines = source.preview.split("\n")
+    for index, line in enumerate(lines[:count]):
+        dialect: dict[str, Any] = {"delimiter": _NO_DELIMITER}
+        if source.reading.format == "raw_tsv":
+            dialect = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
+        else:
+            with suppress(csv.Error):
+                found = csv.Sniffer().sniff(line[:1024], ",;\t|")
+                dialect = {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+        cells = next(csv.reader(islice(lines, index, None), **dialect | _SKIPPING))
+        if _width(cells):
+            yield _Header(index + 1, cells, dialect)
 
 
-def _sample(source: Source, delimiter: str, count: int) -> list[list[str]]:
-    rows: list[list[str]] = []
-    with suppress(csv.Error):
-        reader = csv.reader(io.StringIO(source.preview), **_dialect(source, delimiter))
-        rows.extend(islice(filter(_width, reader), count))
-    return rows
+def _find_header(source: Source, within: int) -> _Header | None:
+    """A title may be the name of a column, so a line that heads several columns goes first.
 
-
-def _find_header(source: Source, within: int) -> _Layout | None:
-    """A title may be the name of a column, so a row that heads several columns goes first."""
-    wanted, found = set(map(_folded, source.reading.names)), []
-    for delimiter in _DELIMITERS:
-        rows = _sample(source, delimiter, within + 5)
-        for index, row in enumerate(rows[:within]):
-            # Or a value in a table without the wanted columns could pass for a name.
-            titles = (_filled(above) < max(2, _filled(row)) for above in rows[:index])
-            if wanted <= set(map(_folded, row)) and all(titles):
-                found.append(_Layout(delimiter, index, rows[index:]))
-
-    def rank(layout: _Layout) -> tuple[bool, int, int]:
-        header, *others = layout.rows[:3]
-        is_table = _width(header) > 1 and all(len(row) == len(header) for row in others)
-        return is_table, -layout.titles, len(header)
-
-    return max(found, key=rank, default=None)
+    The search ends at a full row of another table, whose values must not pass for names.
+    """
+    wanted, alone, widest = set(map(_folded, source.reading.names)), None, 0
+    for line in _first_lines(source, within + 1):
+        filled = sum(bool(cell.strip()) for cell in line.cells)
+        if wanted <= set(map(_folded, line.cells)) and widest < max(2, filled):
+            if filled > 1:
+                return line
+            alone = alone or line
+        widest = max(widest, filled)
+    return alone
 
 
 def _columns(header: list[str], source: Source, line: int) -> dict[str, int]:
@@ -134,15 +135,12 @@ def _columns(header: list[str], source: Source, line: int) -> dict[str, int]:
 
 
 def _no_header(source: Source) -> DataError:
-    likely = (row for delimiter in _DELIMITERS for row in _sample(source, delimiter, 1))
-    if _width(header := max(likely, key=_width, default=[])) < 2:  # perhaps a title
-        rows = (row for delimiter in _DELIMITERS for row in _sample(source, delimiter, 3))
-        header = max(rows, key=_width, default=[])
-    names = source.reading.names
-    missing = next((n for n in names if _folded(n) not in map(_folded, header)), names[0])
+    header = max((line.cells for line in _first_lines(source, 3)), key=_width, default=[])
+    missing = [name for name in source.reading.names if _folded(name) not in map(_folded, header)]
     return DataError(
-        f"{source.member.label}: in the header, {no_field(missing, header, 'column')} For plain "
-        "text, set data.format=text."
+        f"{source.member.label}: in the header, "
+        f"{no_field([*missing, *source.reading.fields][0], header, 'column')} For plain text, set "
+        "data.format=text."
     )
 
 
@@ -163,14 +161,14 @@ def _width(row: list[str]) -> int:
     return width
 
 
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
 def _joins_rows(row: list[str]) -> bool:
     """Whether this row has several lines, each of which could be a row by itself."""
     lines = "\t".join(row).split("\n")
     return len(row) > 1 and len(lines) > 1 and all(x.count("\t") == len(row) - 1 for x in lines)
+
+
+def _unspaced(row: list[str]) -> list[str]:
+    return [cell.lstrip(" ") for cell in row]
 
 
 def _folded(name: str) -> str:

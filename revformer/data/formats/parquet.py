@@ -17,9 +17,8 @@ def read(source: Source) -> Iterator[Row]:
         from pyarrow.parquet import ParquetFile
 
         with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from rows(
-                source, _batches(source, file, columns(source, file.schema_arrow.names))
-            )
+            batches = _batches(source, file, columns(source, file.schema_arrow.names))
+            yield from rows(source, batches, path.stat().st_size)
 
 
 def _batches(source: Source, file: Any, names: list[str]) -> Iterator[Any]:

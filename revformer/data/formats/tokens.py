@@ -21,6 +21,7 @@ class IdFile(NamedTuple):
     dtype: str
     offset: int
     length: int
+    row_length: int | None = None  # of an array of several dimensions, whose first counts its rows
 
     def mapped(self) -> np.ndarray:
         return np.memmap(self.path, self.dtype, "r", self.offset, (self.length,))
@@ -39,7 +40,7 @@ def matches(source: Source) -> bool:
     return (
         start.startswith(_NPY)
         or name.endswith(".npy")
-        or (name.endswith(".bin") and (is_binary(start, None) or not start.strip(b"\0")))
+        or (name.endswith(".bin") and (is_binary(start) or not start.strip(b"\0")))
     )
 
 
@@ -72,9 +73,10 @@ def _open_npy(path: Path, dtype: str | None) -> IdFile:
         raise unreadable(str(path), error) from None
     if dtype and np.dtype(dtype).name != array.dtype.name:
         raise DataError(f"{path} holds {array.dtype.name}, and says so; unset data.token_dtype.")
-    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+    if array.dtype.kind not in "iub" or not array.flags.c_contiguous:
         raise DataError(
             f"{path} holds {array.dtype.name} of shape {array.shape}; token ids are integers, in "
             "one row or in rows that follow each other. For other data, write a task of your own."
         )
-    return IdFile(path, array.dtype.str, array.offset, array.size)
+    row = array.size // len(array) if sum(size > 1 for size in array.shape) > 1 else None
+    return IdFile(path, array.dtype.str.replace("b", "u"), array.offset, array.size, row)

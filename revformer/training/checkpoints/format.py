@@ -1,12 +1,11 @@
 """A checkpoint on disk: JSON and safetensors, which run no code. See docs/formats.md."""
 
-import hashlib
 import json
 import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,15 +15,17 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from revformer.data.files import file_digest
+from revformer.data.files import file_digest, json_digest
+from revformer.drafts import publish, sync
 from revformer.errors import CheckpointError, InputTypeError
-from revformer.training.checkpoints.files import sync, write_atomically
+from revformer.migrate import checksummed, lift_checkpoint
+from revformer.training.checkpoints.files import write_atomically
 from revformer.training.checkpoints.shards import StoredTensor, stored_tensors
 from revformer.training.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
 TOKENIZER = "tokenizer.json"
 
@@ -46,29 +47,37 @@ class Checkpoint:
     scaler: dict[str, Any]
     run_id: str
     files: dict[str, str]  # the SHA-256 of each
-    # Format 1 has none of these.
-    identity: dict[str, str] = field(default_factory=dict)  # of a model and task from Python
+    identity: dict[str, str]  # of a model and task from Python
+    optimizer: dict[str, Any]  # its state, apart from tensors
+    fraction_bits: int | None  # if training has widened the streams
     validation: dict[str, Any] = field(default_factory=dict)  # what decides the scored examples
-    optimizer: dict[str, Any] = field(default_factory=dict)  # its state, apart from tensors
-    fraction_bits: int | None = None  # if training has widened the streams
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
+        def optimizer_tensors() -> Collection[str]:
+            with suppress(OSError, SafetensorError):  # only a resume needs the file, and checks it
+                return stored_tensors([path / OPTIMIZER])
+            return ()
+
         try:
             manifest = json.loads((path / MANIFEST).read_text("utf-8"))
-            version = manifest.pop("format")
-            if version in (1, FORMAT):
-                if manifest.pop("sha256") != _digest_of(manifest):
-                    raise ValueError("its checksum is wrong")
-                if version == 1:
-                    tokens = manifest["config"]["trainer"]["eval_tokens"]
-                    manifest["validation"] = {"eval_tokens": tokens}
-                return cls(path, **manifest)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            is_newer = type(version := manifest["format"]) is int and version > FORMAT
+            if manifest["sha256"] != json_digest(checksummed(manifest)):
+                doubt = f"; if it really has format {version}, upgrade revformer" * is_newer
+                raise ValueError(f"its checksum is wrong{doubt}")
+            if not is_newer:
+                manifest = lift_checkpoint(manifest, optimizer_tensors)
+                return cls(path, **{k: manifest[k] for k in manifest.keys() - {"format", "sha256"}})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise _damaged(path, f"{MANIFEST} cannot be read ({error})") from None
         raise CheckpointError(
             f"{path} has format {version}, and this revformer reads up to {FORMAT}; upgrade it."
         )
+
+    @property
+    def is_from_config(self) -> bool:
+        """Otherwise its model and task were built in Python, and `config` does not define them."""
+        return self.identity["source"] == "a config"
 
     @classmethod
     def write(
@@ -102,10 +111,7 @@ class Checkpoint:
                 (draft / MANIFEST).write_text(_manifest_text(manifest), "utf-8")
                 for name in manifest["files"]:  # safetensors makes its own private to the user
                     shutil.copymode(draft / MANIFEST, draft / name)
-                sync(draft / MANIFEST)
-                sync(draft)
-                draft.rename(path)
-                sync(path.parent)
+                publish(draft, path)
 
         try:
             parts = world.on_each_rank(write_own)
@@ -182,10 +188,11 @@ def ranked_checkpoints(run: Path) -> list[Checkpoint]:
     return sorted(scored, key=lambda checkpoint: (checkpoint.score, -checkpoint.step))
 
 
-def newest_config(run: Path) -> dict[str, Any] | None:
+def newest_manifest(run: Path) -> Checkpoint | None:
+    """The newest checkpoint whose settings can be read. Its other files are not checked."""
     for path in reversed(list_checkpoints(run)):
         with suppress(DamagedCheckpointError):
-            return Checkpoint.read(path).config
+            return Checkpoint.read(path)
     return None
 
 
@@ -236,9 +243,5 @@ def _damaged(path: Path, reason: str) -> DamagedCheckpointError:
 
 
 def _manifest_text(manifest: dict[str, Any]) -> str:
-    manifest = as_json(manifest)
-    return json.dumps({"format": FORMAT, **manifest, "sha256": _digest_of(manifest)}, indent=2)
-
-
-def _digest_of(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    manifest = as_json({"format": FORMAT} | manifest)
+    return json.dumps(manifest | {"sha256": json_digest(manifest)}, indent=2)

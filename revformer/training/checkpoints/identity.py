@@ -61,7 +61,7 @@ def require_same_settings(
     checkpoint: Checkpoint, settings: dict[str, Any], rules: Mapping[str, Rules], is_named: bool
 ) -> None:
     """`is_named` if the user asked for this checkpoint, rather than it lying in the directory."""
-    if changes := list(_changed_settings(checkpoint.config, settings, rules, is_named)):
+    if changes := list(changed_settings(checkpoint.config, settings, rules, is_named)):
         raise _another_run(checkpoint, changes, is_named)
 
 
@@ -78,23 +78,24 @@ def require_same_parts(checkpoint: Checkpoint, identity: dict[str, str], is_name
 def require_same_data(checkpoint: Checkpoint, fingerprint: str) -> None:
     if checkpoint.fingerprint != fingerprint:
         raise CheckpointError(
-            f"The data has changed since {checkpoint.path} was saved. Restore it, or use "
-            "init_from in another directory to start a new run from these weights."
+            f"The data has changed since {checkpoint.path} was saved, or is read differently now "
+            "(see CHANGELOG.md). Restore it, read it as then with data.format or data.encoding, or "
+            "use init_from in another directory to start a new run from these weights."
         )
 
 
-def _changed_settings(
+def changed_settings(
     saved: dict[str, Any], settings: dict[str, Any], rules: Mapping[str, Rules], is_named: bool
 ) -> Iterator[str]:
-    before, now = flatten(saved, rules), flatten(settings, rules)
-    before = {key: r.default for key, r in rules.items() if r.is_recent} | before
+    """Those that make it another run. A key that is newer than the checkpoint had its default."""
+    before = {key: rule.default for key, rule in rules.items()} | flatten(saved, rules)
+    now = flatten(settings, rules)
     for key, value in before.items():
-        if now.get(key, value) == value or (key, now[key]) == ("optim.decay_steps", None):
-            continue
-        if key == "init_from" and saved.get("resume"):  # a resumed run no longer names it
-            continue
+        if key == "optim.decay_steps" and {value, now[key]} == {None, before["trainer.steps"]}:
+            continue  # two ways to say the same
         may_change = rules.get(key, Rules()).resume
-        if not (may_change == "free" or (may_change == "by request" and is_named)):
+        is_free = may_change == "free" or (may_change == "by request" and is_named)
+        if now.get(key, value) != value and not is_free:
             yield f"{key}={value} (not {now[key]})"
 
 

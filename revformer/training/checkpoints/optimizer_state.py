@@ -1,6 +1,5 @@
 """The state of any optimizers as tensors and JSON, since a checkpoint holds no pickle."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,6 @@ from revformer.training.checkpoints.format import OPTIMIZER, Checkpoint
 from revformer.training.checkpoints.shards import StoredTensor, shard_like
 from revformer.training.checkpoints.tensors import model_tensors
 from revformer.training.optim.optimizers import Optimizers
-
-logger = logging.getLogger(__name__)
 
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
 
@@ -48,30 +45,50 @@ def optimizer_state(model: nn.Module, optimizers: Optimizers) -> tuple[dict[str,
     return tensors, rest
 
 
+def require_storable(model: nn.Module, optimizers: Optimizers) -> None:
+    """Refuse a state from which a run could not be resumed."""
+    rest = optimizer_state(model, optimizers)[1]
+    states = [value for values in rest["state"].values() for value in values.values()]
+    pending = [*states, *rest["groups"], *rest["own"]]
+    for value in pending:
+        if isinstance(value, dict):
+            ((kind, content),) = value.items()
+            if kind == "unknown":
+                raise _unstorable(content)
+            pending += content if kind in _COLLECTIONS else []
+
+
+def _unstorable(kind: str) -> CheckpointError:
+    return CheckpointError(
+        f"The optimizer's state holds a {kind}, which a checkpoint cannot store, so the run could "
+        "not be resumed. Keep that state in tensors, numbers, strings, lists and dicts."
+    )
+
+
 def load_optimizers(model: nn.Module, optimizers: Optimizers, checkpoint: Checkpoint) -> None:
     tensors, rest = checkpoint.tensors(OPTIMIZER), checkpoint.optimizer
     kinds, n_groups = [*map(_kind, optimizers)], len(optimizers.groups)
-    if rest and (rest["kinds"], len(rest["groups"])) != (kinds, n_groups):
+    if (rest["kinds"], len(rest["groups"])) != (kinds, n_groups):
         raise CheckpointError(
             f"{checkpoint.path} belongs to a run with {' and '.join(rest['kinds'])} in "
             f"{len(rest['groups'])} groups, not {' and '.join(kinds)} in {n_groups}; use the same "
             "optimizers, or start a new run from its weights."
         )
-    saved = {name: dict(values) for name, values in rest.get("state", {}).items()}
+    saved = {name: dict(values) for name, values in rest["state"].items()}
     for label in tensors:
         name, _, key = label.rpartition("/")
         saved.setdefault(name, {})[key] = {"tensor": label}
     names = {id(tensor): name for name, tensor in model_tensors(model).items()}
-    written = iter(rest.get("groups", []))
+    written = iter(rest["groups"])
     for number, optimizer in enumerate(optimizers):
-        whole = _decode(rest["own"][number], tensors) if rest else {"state": {}}
+        whole = _decode(rest["own"][number], tensors)
         for index, parameter in enumerate(_parameters(optimizer)):
             if values := saved.get(names[id(parameter)]):
                 whole["state"][index] = {
                     key: _decode(value, tensors, parameter) for key, value in values.items()
                 }
         groups = optimizer.state_dict()["param_groups"]
-        whole["param_groups"] = [g | _decode(next(written, {"dict": []}), tensors) for g in groups]
+        whole["param_groups"] = [g | _decode(next(written), tensors) for g in groups]
         optimizer.load_state_dict(whole)
         for index, parameter in enumerate(_parameters(optimizer)):
             for key, value in whole["state"].get(index, {}).items():
@@ -115,9 +132,7 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return value.item()
     if isinstance(value, bool | int | float | str | None):
         return value
-    name = type(value).__name__
-    logger.warning("The optimizer's state holds a %s, so this run cannot be resumed.", name)
-    return {"unknown": name}
+    return {"unknown": type(value).__name__}
 
 
 def _decode(value: Any, tensors: dict[str, StoredTensor], parameter: Tensor | None = None) -> Any:
@@ -127,8 +142,5 @@ def _decode(value: Any, tensors: dict[str, StoredTensor], parameter: Tensor | No
     if kind == "tensor":
         return shard_like(parameter, tensors[content])
     if kind not in _COLLECTIONS:
-        raise CheckpointError(
-            f"The optimizer's state held a {content}, which a checkpoint cannot store; keep it in "
-            "tensors, numbers, strings, lists and dicts. A new run can start from these weights."
-        )
+        raise _unstorable(content)
     return _COLLECTIONS[kind](_decode(item, tensors, parameter) for item in content)

@@ -19,6 +19,11 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
     for name, value in state.items():
+        if type(value).__module__.startswith(("torchao", "bitsandbytes")):
+            raise InputTypeError(
+                f"The model's {name} is quantized, which a checkpoint cannot hold; leave frozen "
+                "weights out of the state dict, as model.pretrained does."
+            )
         if not isinstance(value, Tensor):
             raise InputTypeError(
                 f"The model's {name} is a {type(value).__name__}, but a checkpoint holds only "

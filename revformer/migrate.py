@@ -1,0 +1,95 @@
+"""Lift what earlier releases stored to today's formats, so that all other code knows only those.
+
+Each step is a pure function from one version's JSON to the next one's. `tests/released/` runs them
+on files that those releases wrote. When a default changes, a step writes the old one into the
+stored config, so the stored run does not change.
+"""
+
+from collections.abc import Callable, Collection
+from copy import deepcopy
+from typing import Any
+
+Json = dict[str, Any]
+
+# The defaults up to checkpoint format 2, of the keys whose defaults are different now.
+EARLIER_DEFAULTS: Json = {
+    "model.gate_noise": 0.0,
+    "model.grow_buckets": False,
+    "model.redraw_every": 1000,
+    "model.trained_tokens": [],
+    "data.isolate_documents": False,
+    "data.split_seed": None,
+    "task.eval_examples": 1,
+    "task.replace_with": "vocabulary",
+}
+
+
+def checksummed(manifest: Json) -> Json:
+    """The part of a checkpoint's manifest that its checksum covers."""
+    left_out = ("sha256", "format") if manifest.get("format") in (1, 2) else ("sha256",)
+    return {key: value for key, value in manifest.items() if key not in left_out}
+
+
+def lift_checkpoint(manifest: Json, optimizer_tensors: Callable[[], Collection[str]]) -> Json:
+    if manifest["format"] == 1:
+        manifest = _checkpoint_1_to_2(manifest, optimizer_tensors())
+    return _checkpoint_2_to_3(manifest) if manifest["format"] == 2 else manifest
+
+
+def _checkpoint_1_to_2(manifest: Json, optimizer_tensors: Collection[str]) -> Json:
+    """Format 1 knew two optimizers, whose state was all in tensors."""
+    config, metrics = manifest["config"], manifest["metrics"]
+    states = {name.rpartition("/")[2] for name in optimizer_tensors}
+    groups = {"AdamW": 2 * ("exp_avg" in states), "Muon": int("momentum_buffer" in states)}
+    if not any(groups.values()):  # no step had been taken, as when the first ones overflow in fp16
+        groups = {"AdamW": 2, "Muon": int(config["optim"]["name"] == "muon")}
+    kinds = [kind for kind, count in groups.items() if count]
+    validation = {"eval_tokens": config["trainer"]["eval_tokens"]}
+    validation |= {"examples": metrics["examples"]} if "examples" in metrics else {}
+    added = {
+        "identity": {"source": "a config" if "init_from" in config else "Python"},
+        "validation": validation,
+        "optimizer": {
+            "kinds": kinds,
+            "state": {},
+            "groups": [{"dict": []}] * sum(groups.values()),
+            "own": [{"dict": [{"tuple": ["state", {"dict": []}]}]}] * len(kinds),
+        },
+        "fraction_bits": None,
+    }
+    return added | manifest | {"format": 2}
+
+
+def _checkpoint_2_to_3(manifest: Json) -> Json:
+    config = deepcopy(manifest["config"])
+    if config["optim"]["decay_steps"] == config["trainer"]["steps"]:
+        config["optim"]["decay_steps"] = None  # the trainer wrote it, and now follows the steps
+    if manifest["identity"]["source"] == "a config":
+        for key, value in EARLIER_DEFAULTS.items():
+            section, name = key.split(".")
+            config[section].setdefault(name, value)
+        data = config["data"]
+        data.pop("reader_version", None)
+        if data["format"] == "auto" and str(data["path"]).lower().endswith(".npy"):
+            data["format"] = "tokens"  # the rows of an array were read as one text
+    return manifest | {"format": 3, "config": config}
+
+
+def lift_store(meta: Json, checksum: Callable[[Json], str]) -> Json:
+    if meta["format"] != 1:
+        return meta
+    meta = {"formats": ["jsonl", "text"]} | meta | {"format": 2}
+    return meta | {"sha256": checksum(meta)}
+
+
+def earlier_store_keys(file_stats: Any, reading: Json, tokenizer_key: Any) -> list[Any]:
+    """What the folder of a store in format 1 is named after, by either of its two readers."""
+    key = tokenizer_key[:3] if isinstance(tokenizer_key, list) else tokenizer_key
+    return [[1, file_stats, options, key] for options in (reading | {"version": 2}, reading)]
+
+
+def lift_job(job: Json) -> Json:
+    """Format 1 had a digest of the settings. A job's checkpoint has the settings themselves."""
+    if job["format"] != 1:
+        return job
+    return {key: value for key, value in job.items() if key != "digest"} | {"format": 2}
