@@ -1,5 +1,6 @@
 # @package _global_
 # A pretrained model on your text or conversations: all its weights, or with model.lora_rank=8.
+# These are also the defaults of any run with model.pretrained. The rate is 2e-5, or 3e-4 with LoRA.
 defaults:
   - override /optim: adamw
 
@@ -7,6 +8,7 @@ model:
   pretrained: ???
 data:
   seq_len: 1024
+  isolate_documents: true
 trainer:
   steps: 200
   batch_size: 8
@@ -16,7 +18,6 @@ trainer:
   save_every: 50
   log_every: 1
 optim:
-  lr: ${revformer.if_set:${model.lora_rank},3e-4,2e-5}
   weight_decay: 0.0
   beta2: 0.999
   warmup_steps: 5

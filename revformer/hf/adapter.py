@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from revformer.errors import ConfigError
 from revformer.hf.logits import Logits, deferred
 from revformer.hf.rows import DROPOUT, count_pieces, has_dropout, may_split, on_rows
 from revformer.reversible.rewind.forwards import Forward
@@ -32,6 +33,7 @@ _ROUTED = re.compile("moe(?!.*mlp)|expert|router", re.IGNORECASE)
 
 def adapt(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:
     """Returns what it has done, and what it has left whole."""
+    keep_trainable(model)
     split, whole = [], []
     for module in dict.fromkeys(mlp for layer in layers for mlp in _mlps(layer)):
         name = type(module).__name__
@@ -54,6 +56,20 @@ def adapt(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:
     return [*parts, "in training, no cache without use_cache=True, and no large logits with labels"]
 
 
+def keep_trainable(model: nn.Module) -> None:
+    """On some CPUs, evaluation makes bitsandbytes repack 4-bit weights for a kernel that only
+    runs forward. Gradients would be wrong from then on."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
+                raise ConfigError(
+                    "bitsandbytes has repacked this model's weights for evaluation, so it can no "
+                    "longer be trained; load it again, and call rewind before you evaluate."
+                )
+
+
 def has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:
     """A layer writes to its cache, so it cannot run a second time."""
     if found := any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
@@ -65,7 +81,7 @@ def has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:
 def _warn_of_cache() -> None:
     logger.warning(
         "Layers that are given a cache store their activations. To rewind them, call model.train() "
-        "and pass no cache; to evaluate, use torch.no_grad()."
+        "or pass use_cache=False; to evaluate, use torch.no_grad()."
     )
 
 
@@ -101,13 +117,17 @@ class _SplitMlp(Forward):
 class _Training(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.module
-        if not _is_training(model):
+        if not torch.is_grad_enabled() or is_traced():
             return self.inner(*args, **kwargs)
         names = [*inspect.signature(type(model).forward).parameters][1:]
         given = dict(zip(names, args, strict=False)) | kwargs
         wants_cache = given.get("use_cache") or any(isinstance(v, Cache) for v in given.values())
-        if "use_cache" in names[len(args) :] and not wants_cache:
+        # `from_pretrained` gives a model in evaluation mode, and people train it as it is.
+        is_learning = model.training or given.get("labels") is not None
+        if is_learning and "use_cache" in names[len(args) :] and not wants_cache:
             kwargs["use_cache"] = False
+        if not model.training:
+            return self.inner(*args, **kwargs)
         head = model.get_output_embeddings() if given.get("labels") is not None else None
         if head is None:
             return self.inner(*args, **kwargs)

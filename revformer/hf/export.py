@@ -1,22 +1,26 @@
 """Write a language model as a folder that transformers' `Auto` classes load."""
 
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
+from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
+from revformer.drafts import replacing
 from revformer.errors import ConfigError, UnsupportedError
+from revformer.hf.lora import merged_model
 from revformer.hf.modeling import RevformerConfig, RevformerForCausalLM
 from revformer.hf.pretrained import PretrainedLM
 from revformer.models.language_model import LanguageModel
+from revformer.reversible.diagnostics import relative_error
 
 _LARGEST_ERROR = 1e-3  # merging an adapter rounds, by about 1e-6
+_QUANTIZED_ERROR = 0.1  # 8-bit layers also round their inputs, which the export does not
 _SEPARATOR = "<|separator|>"
 
 
@@ -35,27 +39,50 @@ def export_transformers(model: Any, folder: Path) -> float:
     text = "1 0 0 1 1" if isinstance(model.tokenizer, IdTokenizer) else "One, two, three"
     tokens = torch.tensor([model.tokenizer.prompt(text)[: model.config.max_len]])
     with torch.no_grad():
-        expected = model.float()(tokens)
+        expected = (model if _is_quantized(model) else model.float())(tokens).float()
     exported, tokenizer = _converted(model) if is_ours else _merged(model)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
-        draft = Path(scratch, "model")
+    with torch.no_grad():
+        merged = exported(tokens).logits.float()
+        _require_close(
+            merged, expected, _QUANTIZED_ERROR if _is_quantized(model) else _LARGEST_ERROR
+        )
+        if not is_ours:  # only now, since this rounds
+            _cast_weights(exported, model.source_dtype)
+            merged = exported(tokens).logits.float()
+    with replacing(folder) as draft:
         exported.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         exported.to("meta")  # so that there is room for the copy
         with torch.no_grad():
-            logits = AutoModelForCausalLM.from_pretrained(draft)(tokens).logits
-        if not (error := float((logits - expected).norm() / expected.norm())) <= _LARGEST_ERROR:
-            raise UnsupportedError(
-                f"Loaded again, the model is {error:.1%} off, so nothing was written. A layer of "
-                "yours may hold a tensor that is not in its state dict."
-            )
-        draft.replace(folder)
-    return error
+            logits = AutoModelForCausalLM.from_pretrained(draft)(tokens).logits.float()
+        _require_close(logits, merged, _LARGEST_ERROR)
+    return relative_error(logits, expected)
+
+
+def _require_close(logits: Tensor, expected: Tensor, tolerance: float) -> None:
+    if (error := relative_error(logits, expected)) > tolerance:
+        raise UnsupportedError(
+            f"The exported model is {error:.1%} off, so nothing was written. A layer of yours may "
+            "hold a tensor that is not in its state dict."
+        )
+
+
+def _is_quantized(model: Any) -> bool:
+    return isinstance(model, PretrainedLM) and model.is_quantized
 
 
 def _merged(model: PretrainedLM) -> tuple[Any, Any]:
     base: Any = model.base
-    return base.merge_and_unload() if model.config.lora_rank else base, model.tokenizer.original
+    base = merged_model(base, model.is_quantized) if model.config.lora_rank else base
+    base.generation_config.eos_token_id = model.tokenizer.stop_tokens
+    return base, model.tokenizer.original
+
+
+def _cast_weights(model: Any, dtype: torch.dtype) -> None:
+    """Not the buffers: transformers keeps those of rotary positions in fp32."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.config.dtype = dtype
 
 
 def _converted(model: LanguageModel) -> tuple[Any, Any]:
@@ -64,7 +91,7 @@ def _converted(model: LanguageModel) -> tuple[Any, Any]:
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eos_token_id)
     exported = RevformerForCausalLM(RevformerConfig(settings, **ids))
     exported.model.load_state_dict(model.state_dict())
-    return exported, tokenizer
+    return exported.eval(), tokenizer
 
 
 def _tokenizer(ours: Tokenizer) -> Any:

@@ -1,18 +1,22 @@
 """Find a pretrained model by its name or folder, pin its revision, and load its parts."""
 
 import hashlib
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError
-from transformers import AutoConfig, AutoTokenizer
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from revformer.data.files import file_digest
 from revformer.errors import ConfigError
 from revformer.settings import HUB_NAME
 
+T = TypeVar("T")
+_GENERATION = "generation_config.json"
 _PARTS = ".json", ".safetensors", ".bin", ".jinja", ".model"  # of a folder, that decide the model
 
 
@@ -36,8 +40,7 @@ class Source(NamedTuple):
                 "one such as HuggingFaceTB/SmolLM2-135M-Instruct, or put the folder back."
             )
         try:
-            how: Any = {"revision": revision, "local_files_only": not _is_reachable(name)}
-            return cls(name, Path(hf_hub_download(name, "config.json", **how)).parent.name)
+            return cls(name, _snapshot(name, revision).name)
         except Exception as error:  # its own, its HTTP client's and the file system's
             at = f" at model.revision={revision}" if revision else ""
             raise ConfigError(
@@ -48,11 +51,12 @@ class Source(NamedTuple):
 
     def load(self, kind: Any, **options: Any) -> Any:
         """`kind.from_pretrained`, which never gets to run code that comes with a model."""
-        revision = None if Path(self.name).is_absolute() else self.revision
+        load = partial(kind.from_pretrained, trust_remote_code=False, **options)
+        return self._load(load, kind.__name__)
+
+    def _load(self, load: Callable[..., Any], kind: str) -> Any:
         try:
-            return kind.from_pretrained(
-                self.name, revision=revision, trust_remote_code=False, **options
-            )
+            return _cached_first(load, self.name, self.revision)
         except MemoryError:
             raise
         except Exception as error:
@@ -62,24 +66,33 @@ class Source(NamedTuple):
                     "Load it yourself, and pass it to revformer.rewind."
                 ) from None
             raise ConfigError(
-                f"model.pretrained={self.name} cannot be loaded with {kind.__name__} "
+                f"model.pretrained={self.name} cannot be loaded with {kind} "
                 f"({_gist(error)}); give a whole causal language model with its tokenizer."
             ) from error
 
+    def tokenizer(self) -> Any:
+        return self._load(_load_tokenizer, "AutoTokenizer")
+
     def config(self) -> Any:
         return self.load(AutoConfig)
+
+    def stop_tokens(self) -> list[int]:
+        """Those on which the model's own `generate` ends."""
+        ends = getattr(self.config().get_text_config(), "eos_token_id", None)
+        with suppress(OSError, EntryNotFoundError):  # not every model has this file
+            folder = Path(self.name)
+            if not folder.is_absolute():
+                folder = _snapshot(self.name, self.revision)
+                if try_to_load_from_cache(self.name, _GENERATION, revision=self.revision) is None:
+                    hf_hub_download(self.name, _GENERATION, revision=self.revision)
+            ends = GenerationConfig.from_pretrained(folder).eos_token_id
+        return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 def tokenizer_definition(name: str) -> str:
     """The tokenizer of a model on the hub or in a folder, as a tokenizer.json would hold it."""
     try:
-        is_local = Path(name).exists() or not _is_reachable(name)
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, local_files_only=is_local
-        )
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no vocabulary")
-        return tokenizer.backend_tokenizer.to_str()
+        return _cached_first(_load_tokenizer, name, None).backend_tokenizer.to_str()
     except Exception as error:  # its own, its HTTP client's and the file system's
         raise ConfigError(
             f"data.tokenizer={name} is no tokenizer here, on the hub or in its cache "
@@ -87,13 +100,30 @@ def tokenizer_definition(name: str) -> str:
         ) from None
 
 
-def _is_reachable(name: str) -> bool:
-    """Asks once. A download would try for half a minute before it looks into the cache."""
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"))
-    except Exception as error:
-        return isinstance(error, HfHubHTTPError)  # which is an answer
-    return True
+def _load_tokenizer(name: str, **options: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it makes of a config alone
+        raise ValueError("it has no vocabulary")
+    return tokenizer
+
+
+def _snapshot(name: str, revision: str | None) -> Path:
+    """The cache's folder for this revision. Only if there is none is the hub asked."""
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    if not isinstance(cached, str):
+        cached = hf_hub_download(name, "config.json", revision=revision)
+    return Path(cached).parent
+
+
+def _cached_first(load: Callable[..., T], name: str, revision: str | None) -> T:
+    """Given a name, transformers would ask the hub, and wait for it, even for a cached model."""
+    if Path(name).exists():
+        return load(name)
+    for file in "config.json", "tokenizer.json":
+        if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
+            with suppress(OSError, ValueError, TypeError, AttributeError):  # others may be missing
+                return load(str(Path(cached).parent))
+    return load(name, revision=revision)
 
 
 def _gist(error: Exception) -> str:

@@ -1,6 +1,8 @@
 """A pretrained causal language model with the interface of ours, for the trainer."""
 
+import inspect
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,25 +10,40 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from revformer.errors import ConfigError
+from revformer.hf.adapter import keep_trainable
 from revformer.hf.hub import Source
 from revformer.hf.logits import deferred
-from revformer.hf.tokenizers import PretrainedTokenizer
+from revformer.hf.lora import untrained_tokens, with_lora
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
-from revformer.models.token_model import checked_targets, cross_entropy, reduce
+from revformer.models.documents import check_documents, find_documents
+from revformer.models.token_model import IGNORED, checked_targets, cross_entropy, reduce
+from revformer.reversible.auxiliary import add_auxiliary_loss
 from revformer.reversible.guards import Guarded
 from revformer.reversible.replay.saved import storing
+from revformer.torch_private import is_sharded
 
 
 class PretrainedLM(Guarded):
-    """`base` is the transformers or peft model. The state dict holds only what is trained."""
+    """`base` is the transformers or peft model. The state dict holds only what is trained.
 
-    tokenizer: PretrainedTokenizer  # attached by whoever builds or loads it
+    Args:
+        chat_tokenizer: Given one, LoRA also trains the tokens of its template that need it.
+    """
 
-    def __init__(self, config: ModelConfig) -> None:
+    tokenizer: Any  # attached by whoever builds or loads it
+
+    def __init__(self, config: ModelConfig, chat_tokenizer: Any = None) -> None:
         super().__init__()
         assert config.pretrained is not None
         self.config, source = config, Source.find(config.pretrained, config.revision)
+        self.source_dtype = source.config().dtype or torch.float32
+        self.is_quantized = bool(getattr(source.config(), "quantization_config", None))
+        if self.is_quantized and not config.lora_rank:
+            raise ConfigError(
+                f"model.pretrained={source.name} is quantized, so its weights cannot be trained; "
+                "set model.lora_rank, or take the model before its quantization."
+            )
         dtype = torch.bfloat16 if config.base_dtype == "bf16" else torch.float32
         # A model's files may name attention kernels to download, which would be code.
         options = {"dtype": dtype, "attn_implementation": None, "output_loading_info": True}
@@ -36,9 +53,13 @@ class PretrainedLM(Guarded):
                 f"model.pretrained={source.name} has no weights for {missing[0]}, so it is no "
                 "whole causal language model; give one that is."
             )
+        keep_trainable(self.base)
+        self._packs = _isolates_by_positions(self.base)
         self._unsaved: set[str] = set()
         if config.lora_rank:
-            self.base = _with_lora(self.base, config.lora_rank)
+            if chat_tokenizer:
+                config.trained_tokens = untrained_tokens(self.base, chat_tokenizer)
+            self.base = with_lora(self.base, config)
             state = self.state_dict(keep_vars=True)
             self._unsaved = {name for name, tensor in state.items() if not tensor.requires_grad}
         self.register_state_dict_post_hook(_drop_unsaved)
@@ -50,20 +71,51 @@ class PretrainedLM(Guarded):
         mask: Tensor | None = None,
         targets: Tensor | None = None,
         reduction: str = "mean",
+        *,
+        documents: Tensor | None = None,
     ) -> Tensor:
         """As `ReformerLM.forward`."""
-        inputs = {"input_ids": tokens, "attention_mask": mask, "use_cache": False}
-        with storing() if self.config.memory == "store" else nullcontext():
-            if targets is None:
-                return self.base(**inputs).logits
+        check_documents(documents, tokens.shape)
+        if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
-            with deferred(self.base.get_output_embeddings(), self._watch):
-                logits = self.base(**inputs).logits
-            losses = cross_entropy(logits.flatten(0, 1), targets.flatten(), "none")
-        return (
-            losses.view_as(targets)
-            if reduction == "none"
-            else reduce(losses.sum(), targets, reduction)
+        with storing() if self.config.memory == "store" else nullcontext():
+            if documents is None or (documents == documents[:, :1]).all():
+                result = self._run(mask, tokens, targets)
+            elif self._packs and mask is None:
+                result = self._run(None, tokens, targets, find_documents(documents, None).positions)
+            else:
+                # Under FSDP all ranks must call the model equally often, so one batch holds all.
+                likeness = 0 if any(map(is_sharded, self.parameters())) else None
+                apart = find_documents(documents, mask, likeness=likeness).apart
+                inputs = [tokens] if targets is None else [tokens, targets]
+                result = apart(lambda *rows: self._run(rows[-1], *rows[:-1]), *inputs)
+        if targets is None:
+            return result
+        losses = result.masked_fill(targets == IGNORED, 0)
+        return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
+
+    def _run(
+        self,
+        mask: Tensor | None,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """The logits or, given `targets`, the loss at each position."""
+        call = partial(self.base, input_ids=tokens, use_cache=False)
+        if positions is not None:
+            call = partial(call, position_ids=positions)
+        if targets is None:
+            return call(attention_mask=mask).logits
+        weight = _router_weight(self.base.config) if self.training else 0
+        if weight and mask is None and positions is None:  # padding must not count as load
+            mask = (targets != IGNORED).flip(1).cummax(1).values.flip(1)
+        with deferred(self.base.get_output_embeddings(), self._watch):
+            output = call(attention_mask=mask)
+        if weight:
+            add_auxiliary_loss(weight * output.aux_loss)
+        return cross_entropy(output.logits.flatten(0, 1), targets.flatten(), "none").view_as(
+            targets
         )
 
     def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -89,8 +141,7 @@ class PretrainedLM(Guarded):
             raise ConfigError(f"The prompt is {-room} tokens too long for this model; shorten it.")
         if min(max_new_tokens, room) < 1:
             return prompt
-        ends = self.base.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.separator, stop_token]
+        ends = [*self.tokenizer.stop_tokens, stop_token]
         drawing = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p or 1.0}
         return self.base.generate(
             input_ids=prompt,
@@ -110,25 +161,24 @@ def longest_input(config: Any) -> int | None:
     return None if is_rotary else getattr(config, "max_position_embeddings", None)
 
 
-def _with_lora(model: Any, rank: int) -> Any:
-    try:
-        import peft
-    except ModuleNotFoundError:
-        raise ConfigError("model.lora_rank needs peft; run: pip install 'revformer[hf]'") from None
-    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="all-linear",
-        fan_in_fan_out=is_transposed,
-        # Mamba's kernels read this layer's weight, and would pass an adapter by.
-        exclude_modules=["out_proj"] if "mamba" in model.config.model_type else None,
-    )
-    try:
-        return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise ConfigError(f"peft refuses this model ({error}); unset model.lora_rank.") from None
+def _router_weight(config: Any) -> float:
+    """With which transformers adds the loss that balances a mixture of experts, or 0."""
+    config = config.get_text_config()
+    names = "router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"
+    owners = config, getattr(config, "ffn_config", None)
+    weights = (getattr(owner, name, None) for owner in owners for name in names)
+    return next(filter(None, weights), 0) if getattr(config, "output_router_logits", False) else 0
+
+
+@torch.no_grad()
+def _isolates_by_positions(model: Any) -> bool:
+    """Whether positions that start again from 0 hide the earlier tokens, as most models have it."""
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    tokens = torch.tensor([[5, 6, 7, 8], [9, 10, 7, 8]], device=model.device)
+    positions = torch.tensor([[0, 1, 0, 1]] * 2, device=model.device)
+    one, other = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 2:]
+    return torch.allclose(one, other, rtol=1e-5, atol=1e-7)
 
 
 def _drop_unsaved(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -3,14 +3,14 @@
 import logging
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.replay.recording import RandomState, Recording
+from revformer.reversible.replay.recording import RandomState
+from revformer.reversible.trials import noise_like, on_trial
 from revformer.torch_private import has_hooks, submodules
 
 logger = logging.getLogger(__name__)
@@ -67,8 +67,8 @@ def may_split(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) ->
 def _try_pieces(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> str | None:
     """What speaks against pieces, on a small input. It leaves no trace."""
     shape = (*[2] * (x.dim() - 2), 5, x.shape[-1])
-    trial = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
-    with Recording(module, [x.device]).second_run(), torch.no_grad(), _without_zeros(module):
+    trial = noise_like(x.new_empty(shape))
+    with on_trial(module, x.device):
         random = RandomState([x.device])
         try:
             whole = forward(trial.clone())
@@ -84,18 +84,3 @@ def _try_pieces(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) 
     error = (torch.cat(pieces).float() - whole.flatten(0, -2)).norm()
     is_same = error <= (2e-2 if is_coarse else 1e-5) * whole.float().norm()
     return None if is_same else "it mixes positions"
-
-
-@contextmanager
-def _without_zeros(module: nn.Module) -> Iterator[None]:
-    """A weight that starts at zero would hide from the trial whatever it will come to mix."""
-    trained = [p for p in module.parameters() if p.requires_grad and type(p) is nn.Parameter]
-    zeros = [(parameter, parameter.data) for parameter in trained if not parameter.any()]
-    generator = torch.Generator().manual_seed(0)
-    for parameter, data in zeros:
-        parameter.data = torch.randn(data.shape, generator=generator, device="cpu").to(data) / 4
-    try:
-        yield
-    finally:
-        for parameter, data in zeros:
-            parameter.data = data

@@ -2,21 +2,25 @@
 
 import json
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from os.path import commonprefix
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
-from transformers import AutoTokenizer
 
+from revformer.data.chats import encode_rows
 from revformer.data.tokenizer import FileTokenizer
 from revformer.errors import ConfigError, DataError
+from revformer.hf.chat_template import ChatTemplate, Row, any_of
 from revformer.hf.hub import Source
 from revformer.torch_private import tree_map
 
-_FILLER = "\U0010fffd"  # for private use, so no template and hardly a text holds it
+# Stands inside the name of a special token in a message, so that nothing takes it for that token.
+_BREAK = "\U0010fffc"
+_PLAIN_TEMPLATE = "{{ bos_token if with_start }}{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
 class PretrainedTokenizer(FileTokenizer):
@@ -24,7 +28,7 @@ class PretrainedTokenizer(FileTokenizer):
     of a text, each document gets it."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.original = source, source.load(AutoTokenizer)
+        self.source, self.original = source, source.tokenizer()
         original = self.original
         if not hasattr(original, "backend_tokenizer") or original.eos_token_id is None:
             raise ConfigError(
@@ -34,6 +38,11 @@ class PretrainedTokenizer(FileTokenizer):
         super().__init__(original.backend_tokenizer.to_str())
         if original("a").input_ids[:1] == [original.bos_token_id]:
             self.start = original.bos_token_id
+        if len(original) > (rows := source.config().get_text_config().vocab_size):
+            raise ConfigError(
+                f"The tokenizer of {source.name} has {len(original):,} tokens, and the model only "
+                f"{rows:,}; call model.resize_token_embeddings({len(original)}) and save it again."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source,)
@@ -46,128 +55,147 @@ class PretrainedTokenizer(FileTokenizer):
     def separator(self) -> int:
         return self.original.eos_token_id
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those on which generation ends."""
+        return [*dict.fromkeys([self.separator, *self.source.stop_tokens()])]
+
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        rest = iter(blocks)
+        first, second = next(rest, ""), next(rest, None)
+        if self._rendered_chat.match(first):
+            raise DataError(
+                "this text is a conversation that the chat template has rendered already, so its "
+                'answers cannot be told from the rest; give its turns as "messages" instead.'
+            )
+        # A text may come with the tokens at its two ends spelt out, which are added here anyway.
         if self.start is not None:
             yield np.array([self.start]), np.zeros(1, int)
-        yield from super().encode_blocks(blocks)
+            first = first.removeprefix(self.original.bos_token)
+        if second is None:
+            yield from super().encode_blocks([first.removesuffix(self.original.eos_token)])
+        else:
+            yield from super().encode_blocks(chain([first, second], rest))
+
+    @cached_property
+    def _rendered_chat(self) -> re.Pattern[str]:
+        """Matches a text that begins as the chat template does, and in which a user's turn ends."""
+        text, tag = "", r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+        with suppress(Exception):  # there may be no template
+            messages = [{"role": "user", "content": _BREAK}]
+            text = self.original.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        before, after = (re.findall(tag, part) for part in text.partition(_BREAK)[::2])
+        if not (before and after):
+            return re.compile("(?!)")
+        opening = any_of([*before, "<|system|>"]).pattern
+        return re.compile(rf"\s*({opening}).*?{re.escape(after[0])}", re.DOTALL)
 
     def _decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)
 
 
 class ChatTokenizer(PretrainedTokenizer):
-    """A document is a conversation in JSON. It is encoded by the model's chat template, with the id
-    `base_size` before and after each stretch that the assistant says."""
+    """A document is a conversation in JSON, and is stored as `data.chats.encode_rows` lays it out.
+
+    Without a chat template, a model takes only a prompt and its completion, joined as they are.
+    """
 
     continues_prompt = False  # the model answers it
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        if not self.original.chat_template:
-            raise ConfigError(
-                f"{source.name} has no chat template, so it cannot read conversations; take its "
-                "instruction-tuned version, or train on plain text."
-            )
-        added = self.original.added_tokens_decoder
-        self._special = {number: token.content for number, token in added.items() if token.special}
-        longest_first = sorted(self._special.values(), key=len, reverse=True)
-        self._any_special = re.compile("|".join(map(re.escape, longest_first)))
+        original = self.original
+        plain = {"chat_template": _PLAIN_TEMPLATE, "with_start": self.start is not None}
+        apply = partial(original.apply_chat_template, **{} if original.chat_template else plain)
+        stops = filter(None, original.convert_ids_to_tokens(super().stop_tokens))
+        self.template = ChatTemplate(apply, original.get_added_vocab(), [*stops])
+        special = [
+            token.content for token in original.added_tokens_decoder.values() if token.special
+        ]
+        self._special = any_of({*special, *self.template.stops} - {"<think>", "</think>"})
 
     @property
     def key(self) -> Any:
-        return [self.definition, self.original.chat_template, self.original.special_tokens_map]
+        original = self.original
+        return [
+            self.definition,
+            original.chat_template,
+            original.special_tokens_map,
+            self.stop_tokens,
+        ]
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return self.original.convert_tokens_to_ids(self.template.stops)
 
     def prompt(self, text: str) -> list[int]:
         """A user's turn, and the start of the answer."""
-        chat = {"messages": [{"role": "user", "content": text}], "add_generation_prompt": True}
-        return [token for token, _, _ in self._tokens(chat)[1]]
+        chat = self._with_breaks({"messages": [{"role": "user", "content": text}]})
+        return [token for token, _, _ in self._tokens(Row(self.template.prompt(chat), []))]
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        chat = json.loads("".join(blocks))
-        text, tokens = self._tokens(chat)
-        is_said = np.zeros(len(text) + 1, bool)
-        for start, end in self._answers(chat, text):
-            is_said[start:end] = True
-        pairs, was_scored = [], False
-        for token, start, end in tokens:
-            if (is_scored := bool(is_said[start : max(end, start + 1)].any())) != was_scored:
-                pairs.append((self.base_size, 0))
-            pairs.append((token, len(text[start:end].encode())))
-            was_scored = is_scored
-        ids, widths = np.array(pairs).T
-        yield ids, widths
+        if not (text := "".join(blocks)):
+            return
+        chat = self._with_breaks(json.loads(text))
+        if not self.original.chat_template and len(chat["messages"]) > 2:
+            raise DataError(
+                f"{self.source.name} has no chat template, so it cannot read conversations; take "
+                "its instruction-tuned version, or train on plain text."
+            )
+        if rows := [[*self._tokens(row)] for row in self.template.rows(chat)]:
+            yield encode_rows(rows, self.base_size)
 
-    def _tokens(self, chat: dict[str, Any]) -> tuple[str, list[tuple[int, int, int]]]:
-        """The rendered text, and each token with its start and end there.
+    def example(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of a short and finished conversation, and which of them are scored."""
+        turns = {"user": "What is two plus two?", "assistant": "Two plus two is four."}
+        chat = {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+        tokens, _, is_scored = np.array([*self._tokens(self.template.rows(chat)[0])]).T
+        return tokens, is_scored
 
-        The name of a special token inside a message is text like any other.
-        """
-        text, hidden = self._render(chat), self._without_special(chat)
-        frame = text if hidden == chat else self._render(hidden)
-        if len(frame) != len(text):
-            raise DataError("the chat template reacts to a special token's name in a message.")
+    def _with_breaks(self, chat: dict[str, Any]) -> dict[str, Any]:
+        """The name of a special token inside a message is text like any other."""
+
+        def broken(value: Any) -> Any:
+            is_text = isinstance(value, str)
+            return (
+                self._special.sub(lambda m: m[0][0] + _BREAK + m[0][1:], value)
+                if is_text
+                else value
+            )
+
+        return tree_map(broken, chat)
+
+    def _tokens(self, row: Row) -> Iterator[tuple[int, int, bool]]:
+        """Each token, the bytes that it stands for, and whether it is scored."""
+        text = row.text.replace(_BREAK, "")
+        marks = [found.start() for found in re.finditer(_BREAK, row.text)]
+        literal = {place - 1 - number for number, place in enumerate(marks)}
+        borders = [place - bisect_left(marks, place) for answer in row.answers for place in answer]
         found = self.original(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        tokens = []
+        done = 0
         for token, (start, end) in zip(found.input_ids, found.offset_mapping, strict=True):
-            is_text = token in self._special and frame[start:end] != text[start:end]
-            tokens += [
-                (n, start, end) for n in (self.encode(text[start:end]) if is_text else [token])
-            ]
-        return text, tokens
-
-    def _answers(self, chat: dict[str, Any], text: str) -> Iterator[tuple[int, int]]:
-        """Where the text changes if an answer does, and the special token that ends that turn."""
-        messages = chat["messages"]
-        for number, message in enumerate(messages):
-            if message["role"] != "assistant":
+            passed = bisect_right(borders, start)
+            if end <= done:  # a further byte of a character that has been encoded anew
                 continue
-            if not message.get("tool_calls"):
-                spans = [self._answer(chat, number, text)]
-            else:  # a tool's reply may name the call, or need it, so this is also tried without
-                cut = chat | {
-                    "messages": [*messages[: number + 1], {"role": "user", "content": "."}]
-                }
-                spans = []
-                for version in chat, cut:
-                    with suppress(DataError):
-                        start, end = self._answer(version, number, other := self._render(version))
-                        spans += [(start, end)] * (other[:end] == text[:end] and start < end)
-                if not spans:
-                    raise DataError(
-                        f"the chat template does not show where turn {number + 1} ends."
-                    )
-            yield min(spans, key=lambda span: span[1])
+            if passed % 2 == 0 and passed < len(borders) and borders[passed] < end:
+                # In generation, no token reaches from the prompt into the answer.
+                border, done = borders[passed], end
+                yield from self._anew(text[start:border], False)
+                yield from self._anew(text[border:end], True)
+            elif end - len(text[start:end].lstrip()) in literal and self._special.search(
+                text[start:end]
+            ):
+                yield from self._anew(text[start:end], passed % 2 == 1)
+            else:
+                yield token, len(text[start:end].encode()), passed % 2 == 1
 
-    def _answer(self, chat: dict[str, Any], number: int, text: str) -> tuple[int, int]:
-        messages = list(chat["messages"])
-        messages[number] = {"role": "assistant", "content": _FILLER * 3}
-        before, found, after = self._render(chat | {"messages": messages}).partition(_FILLER * 3)
-        if not found:  # the template leaves this turn out
-            return 0, 0
-        start = _shared_length(before, text)
-        end = len(text) - _shared_length(after[::-1], text[start:][::-1])
-        closing = self._any_special.search(text, end)
-        is_closed = closing and not text[end : closing.start()].strip()
-        return start, closing.end() if closing and is_closed else end
-
-    def _without_special(self, chat: dict[str, Any]) -> dict[str, Any]:
-        def hide(value: Any) -> Any:
-            is_text = isinstance(value, str)
-            return self._any_special.sub(lambda m: _FILLER * len(m[0]), value) if is_text else value
-
-        return tree_map(hide, chat)
-
-    def _render(self, chat: dict[str, Any]) -> str:
-        options = {name: value for name, value in chat.items() if name != "messages"}
-        try:
-            return self.original.apply_chat_template(chat["messages"], tokenize=False, **options)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise DataError(
-                f"the model's chat template refuses this conversation: {error}"
-            ) from None
-
-
-def _shared_length(one: str, other: str) -> int:
-    return len(commonprefix([one, other]))  # noqa: RUF071 (these are no paths)
+    def _anew(self, text: str, is_scored: bool) -> Iterator[tuple[int, int, bool]]:
+        """Encoded after another character, since some tokenizers begin a text with a space."""
+        found = self._encode(_BREAK + text)
+        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
+            if end > 1:
+                yield token, len(text[max(start - 1, 0) : end - 1].encode()), is_scored

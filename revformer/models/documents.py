@@ -15,7 +15,7 @@ from torch import Tensor
 from revformer.errors import InputError
 from revformer.torch_private import never_compiled
 
-_SHORTEST_SHARE = 0.7  # of the longest document in the same batch
+_USUAL_LIKENESS = 0.7
 
 
 class Documents(NamedTuple):
@@ -41,10 +41,13 @@ class Documents(NamedTuple):
 
 
 @never_compiled
-def find_documents(ids: Tensor, mask: Tensor | None, most_tokens: int | None = None) -> Documents:
+def find_documents(
+    ids: Tensor, mask: Tensor | None, most_tokens: int | None = None, likeness: float | None = None
+) -> Documents:
     """A document is a run of equal `ids` among a row's real tokens. This waits for the device.
 
-    A batch has at most `most_tokens`, unless it is a single document.
+    A batch has at most `most_tokens`, unless it is a single document. `likeness` is the least share
+    of a batch's longest document that the others have: at 1, there is no padding.
     """
     real = np.arange(ids.numel()) if mask is None else np.flatnonzero(mask.cpu().numpy())
     real = real if len(real) else np.zeros(1, np.int64)  # a layer must still be called
@@ -53,11 +56,12 @@ def find_documents(ids: Tensor, mask: Tensor | None, most_tokens: int | None = N
     lengths = np.diff(starts, append=len(real))
     order = np.argsort(-lengths, kind="stable")
 
+    likeness = _USUAL_LIKENESS if likeness is None else likeness
     tokens: list[np.ndarray] = []
     masks, (places, positions) = [], np.zeros((2, ids.numel()), np.int64)
     while len(order):
         longest = lengths[order[0]]
-        count = np.count_nonzero(lengths[order] >= _SHORTEST_SHARE * longest)
+        count = np.count_nonzero(lengths[order] >= likeness * longest)
         batch, order = np.split(order, [min(count, max(1, (most_tokens or 2**62) // longest))])
         within = np.broadcast_to(np.arange(longest), (len(batch), longest))
         is_real = within < lengths[batch, None]

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from revformer.data.chats import ChatReading
 from revformer.data.corpus import reading_of
 from revformer.data.files import find_files
-from revformer.data.records import holds_chats
+from revformer.data.records import first_row
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.config import ModelConfig
@@ -25,13 +26,11 @@ def pinned(config: RunConfig) -> RunConfig:
     if data.tokenizer or data.separator:
         key = "data.tokenizer" if data.tokenizer else "data.separator"
         raise ConfigError(f"A pretrained model brings its own tokenizer; unset {key}.")
-    may_be_chats = task.name == "lm" and data.format in ("auto", "jsonl", "parquet", "arrow")
-    if (
-        may_be_chats
-        and data.path
-        and holds_chats(find_files(data.path), reading_of(data), data.text_field)
-    ):
-        task = replace(task, name="chat")
+    if task.name == "lm" and data.path and data.format not in ("text", "bytes"):
+        chats = reading_of(data, ChatReading.of(data.text_field))
+        row = first_row(find_files(data.path), chats)
+        if row and ChatReading.of(data.text_field).recognises(row.values):
+            task = replace(task, name="chat")
     name, revision = Source.find(config.model.pretrained, config.model.revision)
     return replace(
         config, task=task, model=replace(config.model, pretrained=name, revision=revision)
@@ -57,10 +56,12 @@ def check_length(tokenizer: Any, length: int) -> None:
         )
 
 
-def pretrained_model(config: ModelConfig) -> nn.Module:
+def pretrained_model(config: RunConfig) -> nn.Module:
+    """For conversations under LoRA, this completes `config.model.trained_tokens`."""
     from revformer.hf.pretrained import PretrainedLM
 
-    return PretrainedLM(config)
+    is_open = config.task.name == "chat" and config.model.trained_tokens is None
+    return PretrainedLM(config.model, pretrained_tokenizer(config) if is_open else None)
 
 
 def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:

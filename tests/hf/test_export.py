@@ -163,3 +163,56 @@ def test_a_model_of_bare_ids_is_exported_with_their_numbers_as_its_text(tmp_path
     tokens = tokenizer("5 69 12", return_tensors="pt").input_ids
     assert tokens.tolist() == [[5, 69, 12]]
     torch.testing.assert_close(model(tokens).logits, revformer.load(run)(tokens))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_positions_that_start_again_keep_documents_apart(is_training, pair):
+    ours, model = pair[0], load(pair[1])[0]
+    tokens, positions = torch.randint(256, (2, 24)), torch.cat([torch.arange(9), torch.arange(15)])
+    model.training = is_training  # without dropout in its layers
+    loss = model(tokens, position_ids=positions[None], shift_labels=tokens).loss
+    alone = sum(ours(part, targets=part, reduction="sum") for part in tokens.split([9, 15], 1))
+    torch.testing.assert_close(loss, alone / tokens.numel())
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"use_cache": True},
+        {"past_key_values": tf.DynamicCache()},
+        {"output_hidden_states": True},
+        {"position_ids": torch.tensor([[0, 1, 5]])},
+    ],
+    ids=lambda argument: next(iter(argument)),
+)
+def test_an_argument_that_cannot_be_honoured_is_refused(argument, pair):
+    with pytest.raises(RevformerError, match=next(iter(argument))):
+        load(pair[1])[0](torch.tensor([[1, 2, 3]]), **argument)
+
+
+def test_the_vocabulary_can_be_resized_and_saved(pair, tmp_path):
+    ours, model = pair[0], load(pair[1])[0]
+    model.resize_token_embeddings(400)
+    model.save_pretrained(tmp_path)
+    model, tokens = tf.AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor([[1, 2, 399]])
+    logits = model(tokens).logits
+    assert logits.shape[-1] == 400
+    torch.testing.assert_close(logits[:, :2, : ours.vocab_size], ours(tokens[:, :2]))
+
+
+@pytest.mark.slow
+def test_trls_trainer_takes_the_loss_that_we_do(pair, tmp_path):
+    import datasets
+    import trl
+
+    ours, (model, tokenizer) = pair[0], load(pair[1])
+    tokens = torch.tensor([ours.tokenizer.encode(sample_text(30))])
+    arguments = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=True, bf16=False, learning_rate=0.01)
+    data = datasets.Dataset.from_dict({"input_ids": tokens.tolist() * 4})
+    trainer = trl.SFTTrainer(
+        model, arguments, train_dataset=data, eval_dataset=data, processing_class=tokenizer
+    )
+    before = trainer.evaluate()["eval_loss"]
+    assert before == pytest.approx(ours(tokens[:, :-1], targets=tokens[:, 1:]).item(), rel=1e-5)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before

@@ -10,16 +10,20 @@ import sys
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 
 import revformer
 from revformer import ConfigError, DataError, RevformerError
 from revformer.hf import rows
 from revformer.hf.export import export_transformers
+from revformer.hf.pretrained import PretrainedLM
+from revformer.models.config import ModelConfig
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.predict import PredictionOptions, predict
 from revformer.runs.train import open_task, run
 from revformer.training.checkpoints.format import find_checkpoint
-from tests.hf.tiny import download, save_base
+from tests.data.files import as_csv, as_parquet, save
+from tests.hf.tiny import TEMPLATE, download, quantized, save_base
 from tests.support import assert_equal, sample_text, slow
 from tests.tiny_runs import column, command, configure, weights
 
@@ -82,10 +86,13 @@ def test_a_run_learns_resumes_exactly_evaluates_and_exports(
     assert tf.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
 
 
-def test_the_rate_fits_the_method(base, tmp_path):
-    overrides = settings(base, tmp_path / "any")
-    assert configure(*overrides).optim.lr == 2e-5
-    assert configure(*overrides, "model.lora_rank=8").optim.lr == 3e-4
+@pytest.mark.parametrize("choice", ["+experiment=finetune", "seed=0", "optim=adamw"])
+def test_the_defaults_follow_the_model_and_the_method(choice, base):
+    config = configure(f"model.pretrained={base}", choice)
+    assert (config.optim.name, config.optim.lr, config.trainer.batch_size) == ("adamw", 2e-5, 8)
+    assert configure(f"model.pretrained={base}", choice, "model.lora_rank=8").optim.lr == 3e-4
+    given = configure(f"model.pretrained={base}", choice, "optim.lr=0.1", "trainer.batch_size=2")
+    assert (given.optim.lr, given.trainer.batch_size) == (0.1, 2)
 
 
 def test_only_the_assistants_turns_are_scored_and_the_loss_is_that_of_transformers(base, tmp_path):
@@ -105,23 +112,153 @@ def test_only_the_assistants_turns_are_scored_and_the_loss_is_that_of_transforme
     assert score == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("otherwise", ["''", "raise_exception('no call')"])
-def test_a_call_of_a_tool_is_scored_and_its_reply_is_not(otherwise, tmp_path):
-    template = (
-        "{% for m in messages %}<turn>{{ m.role }}\n"
-        "{% set call = messages[loop.index0 - 1].tool_calls %}"
-        f"{{% if m.role == 'tool' %}}"
-        f"{{{{ call[0].function.name if call else {otherwise} }}}}: {{% endif %}}"
-        "{{ 'CALL ' + m.tool_calls[0].function.name if m.tool_calls else m.content }}"
-        "<end>{% endfor %}"
+PAIR = turns("the block", "a bucket")["messages"]
+SHAPES = {
+    "parts": {
+        "messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in PAIR]
+    },
+    "sharegpt": {
+        "conversations": [
+            {"from": "human", "value": "the block"},
+            {"from": "gpt", "value": "a bucket"},
+        ]
+    },
+    "messages apart": {"prompt": PAIR[:1], "completion": PAIR[1:]},
+    "strings": {"prompt": "the block", "completion": "a bucket"},
+    "alpaca": {"instruction": "the block", "input": "", "output": "a bucket"},
+}
+
+
+@pytest.mark.parametrize("file", ["a.json", "a.parquet", "a.csv"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_shape_of_a_conversation_gives_the_same_tokens(shape, file, base, tmp_path):
+    records = [SHAPES[shape]] * 20
+    cells = [
+        {k: v if isinstance(v, str) else json.dumps(v) for k, v in r.items()} | {"id": 1}
+        for r in records
+    ]
+    data = {
+        "a.json": json.dumps(records).encode(),
+        "a.parquet": as_parquet(records),
+        "a.csv": as_csv(cells),
+    }
+    paths = save(tmp_path, {file: data[file]}), write_chats(tmp_path, [{"messages": PAIR}] * 20)
+    ours, plain = (open_task(configure(*settings(base, path))).task for path in paths)
+    assert ours.fingerprint == plain.fingerprint
+
+
+def test_the_start_shows_an_example_and_counts_what_is_cut_or_skipped(base, tmp_path):
+    good, long = turns("the block", "a bucket"), sample_text(900)
+    bad = [turns(long, "a bucket"), good | {"label": False}, turns("the block", long)]
+    data = write_chats(tmp_path, [good, *bad, *[good] * 36])
+    task = open_task(configure(*settings(base, data, "data.split_seed=null"))).task
+    assert "1 are cut to data.seq_len=48, and 2 skipped" in task.describe()
+    assert "| <turn>assistant\n  | ⟦a bucket<end>⟧" in task.describe()
+    assert (task.train_batch(range(99))["targets"] != -100).any(1).all()
+
+
+def test_a_model_without_a_template_learns_a_completion_and_to_stop(tmp_path):
+    base, data = (
+        save_base(tmp_path / "a", template=None),
+        write_chats(tmp_path, [SHAPES["strings"]] * 20),
     )
-    chat, call = turns("q", "", "R", "b"), {"tool_calls": [{"function": {"name": "f"}}]}
-    chat["messages"][1] |= call
-    chat["messages"][2]["role"] = "tool"
-    base, data = save_base(tmp_path / "base", template=template), write_chats(tmp_path, [chat] * 20)
-    opened = open_task(configure(*settings(base, data, "data.seq_len=200")))
-    targets = opened.task.train_batch(range(1))["targets"]
-    assert opened.tokenizer.original.decode(targets[targets != -100]) == "CALL f<end>b<end>"
+    opened = open_task(configure(*settings(base, data)))
+    batch, decode = opened.task.train_batch(range(1)), opened.tokenizer.original.decode
+    assert decode(batch["tokens"][0]) == "the blocka bucket"
+    assert decode(batch["targets"][batch["targets"] != -100]) == "a bucket<end>"
+
+
+def test_a_chat_that_is_rendered_already_is_refused_and_other_text_is_not(base, tmp_path):
+    text = tf.AutoTokenizer.from_pretrained(base).apply_chat_template(PAIR, tokenize=False)
+    with pytest.raises(DataError, match=r'chats\.jsonl:1: .*give its turns as "messages"'):
+        open_task(configure(*settings(base, write_chats(tmp_path, [{"text": text}] * 99))))
+    assert open_task(
+        configure(*settings(base, write_chats(tmp_path, [{"text": f"As in {text}"}] * 99)))
+    )
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_under_lora_a_model_learns_an_end_of_turn_that_it_never_saw(is_tied, tmp_path):
+    base = save_base(
+        tmp_path / "base",
+        template=TEMPLATE.replace("<end>", "<s>"),
+        tie_word_embeddings=is_tied,
+        num_hidden_layers=1,
+    )
+    model = tf.AutoModelForCausalLM.from_pretrained(base)
+    text = torch.tensor(tf.AutoTokenizer.from_pretrained(base).encode(sample_text(999)))[None]
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(text, labels=text).loss.backward()
+        optimizer.step()
+    model.save_pretrained(base)
+    keys = "model.lora_rank=4", "optim.lr=0.02", "trainer.steps=100", "trainer.batch_size=2"
+    finetune(tmp_path / "run", base, write_chats(tmp_path, [{"messages": PAIR}] * 20), *keys)
+    assert find_checkpoint(tmp_path / "run").config["model"]["trained_tokens"] == [0, 1, 2]
+    export_transformers(revformer.load(tmp_path / "run"), tmp_path / "out")
+    tokenizer, model = (
+        k.from_pretrained(tmp_path / "out") for k in (tf.AutoTokenizer, tf.AutoModelForCausalLM)
+    )
+    prompt = tokenizer.apply_chat_template(
+        PAIR[:1], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = model.generate(**prompt, max_new_tokens=30)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer).endswith(" bucket<s>")
+    assert len(answer) < 9
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mpt", "mamba"])
+def test_each_packed_document_gets_the_losses_that_it_gets_alone(name, tmp_path):
+    model = PretrainedLM(ModelConfig(pretrained=str(save_base(tmp_path, name)))).eval()
+    tokens, lengths = torch.randint(3, 200, (2, 20)), [9, 1, 10]
+    documents = torch.arange(3).repeat_interleave(torch.tensor(lengths)).expand(2, -1)
+    alone = [model(part, targets=part, reduction="none") for part in tokens.split(lengths, 1)]
+    packed = model(tokens, targets=tokens, reduction="none", documents=documents)
+    torch.testing.assert_close(packed, torch.cat(alone, 1))
+    assert model._packs == (name in ("llama", "gpt2"))
+
+
+def test_a_mixture_of_experts_trains_on_the_loss_that_transformers_computes(tmp_path):
+    base = save_base(tmp_path / "base", "mixtral", attention_dropout=0, router_aux_loss_coef=3.0)
+    keys = settings(base, write_text(tmp_path), "trainer.batch_size=2", "trainer.steps=1")
+    batch = open_task(configure(*keys)).task.train_batch(range(2))
+    labels = {"labels": batch["targets"], "shift_labels": batch["targets"].contiguous()}
+    expected = tf.AutoModelForCausalLM.from_pretrained(base)(batch["tokens"], **labels).loss
+    run(configure(*keys), tmp_path / "run")
+    (loss,), (balance,) = (
+        column(tmp_path / "run", f"train/{k}") for k in ("loss", "auxiliary_loss")
+    )
+    assert loss + balance == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_an_export_has_the_dtype_of_its_source(tmp_path):
+    base = save_base(tmp_path / "base")
+    tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    finetune(tmp_path / "run", base, write_text(tmp_path), "trainer.steps=1")
+    export_transformers(revformer.load(tmp_path / "run"), tmp_path / "out")
+    assert {x.dtype for x in load_file(tmp_path / "out/model.safetensors").values()} == {
+        torch.bfloat16
+    }
+    assert tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("method", ["nf4", "int8", *slow("torchao")])
+def test_a_quantized_base_trains_under_lora_only_and_resumes_and_exports(method, tmp_path):
+    base, data = (
+        save_base(tmp_path / "base", hidden_size=64, intermediate_size=64),
+        write_text(tmp_path),
+    )
+    quantized(base, method).save_pretrained(base)
+    with pytest.raises(ConfigError, match=r"is quantized.*model\.lora_rank"):
+        finetune(tmp_path / "refused", base, data)
+    keys = "model.lora_rank=2", "optim.lr=0.01", "optim.decay_steps=4"
+    finetune(tmp_path / "whole", base, data, *keys)
+    finetune(tmp_path / "run", base, data, *keys, "trainer.steps=2")
+    run(configure(f"resume={tmp_path / 'run'}", "trainer.steps=4"), tmp_path / "run")
+    assert_equal(weights(tmp_path / "run"), weights(tmp_path / "whole"))
+    assert export_transformers(revformer.load(tmp_path / "run"), tmp_path / "out") < 0.02
+    assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
 
 
 def test_predict_gives_the_loss_of_evaluate_and_the_last_hidden_states(base, tmp_path):
@@ -224,7 +361,6 @@ def test_code_that_comes_with_a_model_is_never_run(base, tmp_path):
         ("model.dropout=0.1", "no effect on a pretrained model"),
         ("model.base_dtype=bf16", "only with model.lora_rank"),
         ("data.tokenizer=any.json", "brings its own tokenizer"),
-        ("data.isolate_documents=true", "cannot keep documents apart"),
         ("task.name=mlm", "no use for model.pretrained"),
         ("data.seq_len=4", "no answer to validate on"),
     ],
@@ -235,8 +371,14 @@ def test_settings_that_cannot_work_are_refused(override, message, base, tmp_path
 
 
 def test_models_that_cannot_serve_are_refused(tmp_path):
-    with pytest.raises(ConfigError, match="no chat template"):
-        finetune(tmp_path / "run", save_base(tmp_path / "a", template=None), write_chats(tmp_path))
+    with pytest.raises(DataError, match="no chat template"):
+        finetune(
+            tmp_path / "run",
+            save_base(tmp_path / "a", template=None),
+            write_chats(tmp_path, [turns(*"abcd")] * 9),
+        )
+    with pytest.raises(ConfigError, match=r"resize_token_embeddings\(2\d\d\)"):
+        finetune(tmp_path / "run", save_base(tmp_path / "c", vocab_size=99), write_text(tmp_path))
     short = save_base(tmp_path / "b", "gpt2", n_positions=16)
     with pytest.raises(ConfigError, match=r"data\.seq_len=16 or less"):
         finetune(tmp_path / "run", short, write_text(tmp_path))
@@ -246,7 +388,12 @@ def test_models_that_cannot_serve_are_refused(tmp_path):
     ("chat", "message"),
     [
         (turns("a question"), "nothing to learn"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "message 1 must be"),
+        ({"messages": [{"who": "human", "said": "a"}]}, "message 1 must be"),
+        ({"messages": [PAIR[0], PAIR[1] | {"weight": 0.5}]}, "weight 0.5; use 0 or 1"),
+        ({"messages": [PAIR[0] | {"content": [{"type": "image"}]}, PAIR[1]]}, "keep only text"),
+        ({"messages": [PAIR[0], PAIR[1] | {"reasoning": "a"}]}, "leaves out the reasoning"),
+        ({"messages": PAIR, "tools": [{"name": "f"}]}, "leaves out the tools"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "DPOTrainer"),
         ({"messages": "a"}, "must be an array"),
         ({"messages": [{"role": "cat", "content": "a"}, *turns("a", "b")["messages"]]}, "odd role"),
     ],
@@ -258,7 +405,7 @@ def test_a_bad_conversation_is_refused_with_its_line(chat, message, base, tmp_pa
 
 
 @pytest.mark.slow
-def test_without_a_connection_the_error_is_one_line(tmp_path):
+def test_without_a_connection_the_error_names_the_cause(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": "http://{}:{}".format(*closed.getsockname()), "HF_HUB_OFFLINE": "0"}
@@ -272,8 +419,20 @@ def test_without_a_connection_the_error_is_one_line(tmp_path):
             capture_output=True,
             text=True,
         )
-    assert done.stderr.count("\n") == 1
-    assert "Check the name and the connection" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "Check the name and the connection" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_cached_model_starts_without_asking_a_hub_that_would_never_answer(tmp_path):
+    download(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    keys = settings(
+        name, write_chats(tmp_path), "model.lora_rank=2", "data.seq_len=64", "trainer.steps=1"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub = {"HF_ENDPOINT": "http://{}:{}".format(*silent.getsockname()), "HF_HUB_OFFLINE": "0"}
+        arguments = [sys.executable, "-m", "revformer.train", *keys]
+        subprocess.run(arguments, env=os.environ | hub, cwd=tmp_path, check=True, timeout=200)
 
 
 @pytest.mark.slow

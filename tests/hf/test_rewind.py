@@ -18,7 +18,15 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer import rewind, undo_rewind
 from revformer.hf import rows
 from revformer.hf.logits import Logits, deferred
-from tests.hf.tiny import ARCHITECTURES, VOCABULARY, batch_for, build, download
+from tests.hf.tiny import (
+    ARCHITECTURES,
+    VOCABULARY,
+    batch_for,
+    build,
+    download,
+    quantized,
+    save_base,
+)
 from tests.support import assert_equal, grads, relative_error
 
 
@@ -159,7 +167,10 @@ def test_evaluation_generation_saving_and_the_signature_stay_as_they_were(tmp_pa
     rewind(model).eval()
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
     assert_equal(model(**batch).logits, plain(**batch).logits)
-    assert model(**batch).cache.get_seq_length() == 24
+    assert model(batch["input_ids"]).cache.get_seq_length() == 24
+    assert model(**batch).cache is None  # with labels and gradients, it is being trained
+    with torch.no_grad():
+        assert model(**batch).cache.get_seq_length() == 24
     prompt = {"input_ids": batch["input_ids"], "max_new_tokens": 5, "do_sample": False}
     assert_equal(model.generate(**prompt), plain.generate(**prompt))
     model.save_pretrained(tmp_path)
@@ -352,3 +363,28 @@ def test_an_mlp_that_mixes_positions_behind_a_gate_of_zero_stays_whole():
     model.model.layers[1].mlp = GatedMlp(model.model.layers[1].mlp)
     assert_like_plain(model, batch_for("llama"), [2])
     assert model.model.layers[1].mlp.gate == 0
+
+
+@pytest.mark.parametrize("method", ["nf4", "int8"])
+def test_a_quantized_model_gets_the_plain_gradients_also_after_an_evaluation(
+    method, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(rows.SMALLEST_PIECE, "cpu", 1)
+    base, batch, found = (
+        save_base(tmp_path, hidden_size=64, intermediate_size=128),
+        batch_for("llama"),
+        [],
+    )
+    for is_rewound in False, True:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(quantized(base, method), config)
+        for module in model.modules():  # as on a processor on which evaluation repacks weights
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = is_rewound
+        if is_rewound:
+            run(rewind(model).train(), batch)
+            with torch.no_grad():
+                model.eval()(**batch)
+        found.append(run(model.train(), batch)[1])
+    assert relative_error(*found) < 1e-5

@@ -47,7 +47,7 @@ ARCHITECTURES = {
 
 
 def build(name, **changes):
-    auto, sizes = ARCHITECTURES[name]
+    auto, sizes = ARCHITECTURES.get(name, (CAUSAL, SIZES))
     torch.manual_seed(0)
     return auto.from_config(tf.AutoConfig.for_model(name, **sizes | changes)).train()
 
@@ -102,5 +102,16 @@ def save_base(folder, name="llama", template=TEMPLATE, with_start=False, **chang
         bos_token="<s>", eos_token="<end>", chat_template=template, add_bos_token=with_start,
     )  # fmt: skip
     tokenizer.save_pretrained(folder)
-    build(name, vocab_size=300, **changes).save_pretrained(folder)
+    build(name, **{"vocab_size": 300} | changes).save_pretrained(folder)
     return folder
+
+
+def quantized(folder, method):
+    if method == "torchao":
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        config = tf.TorchAoConfig(Int8WeightOnlyConfig())
+    else:
+        bits = {"load_in_4bit": method == "nf4", "load_in_8bit": method == "int8"}
+        config = tf.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4")
+    return CAUSAL.from_pretrained(folder, quantization_config=config)

@@ -31,7 +31,7 @@ class Attributes:
     Containers get their items back in place, so that all who share one still do.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[object]) -> None:
         self._live = [*map(vars, modules)]
         self._plain: list[dict[str, Any]] = []
         self._others: dict[tuple[int, str], Any] = {}  # by the module's number and the name

@@ -34,7 +34,6 @@ class ModuleState:
     def __init__(self, module: nn.Module) -> None:
         # DDP's flags follow the passes that have really run, so they must not be turned back.
         modules = [m for m in submodules(module) if not isinstance(m, DistributedDataParallel)]
-        self._attributes = Attributes(modules)
         self._buffers = [_Buffers(module) for module in modules if own_buffers(module)]
         self._parameters: list[tuple[dict[str, Any], str, Any, bool]] = [
             (table, name, parameter, parameter.requires_grad)
@@ -43,6 +42,9 @@ class ModuleState:
             if parameter is not None
         ]
         self._versions = [(p, version(p)) for _, _, p, _ in self._parameters]
+        # A quantized weight has attributes too, which its layer may take over at its first call.
+        quantized = [p for p, _ in self._versions if p.element_size() == 1]
+        self._attributes = Attributes([*modules, *quantized])
 
     def settle(self, like: "ModuleState | None" = None) -> None:
         """Let go of what the first run has shown to be of no use, and share what equals `like`."""

@@ -1,83 +1,131 @@
 """Conversations, scored on the assistant's turns."""
 
-import logging
-from collections.abc import Iterable
-from typing import Any
+import textwrap
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revformer.data.chats import ChatReading, decode_rows
 from revformer.data.corpus import Split
-from revformer.data.records import ChatReading
+from revformer.data.sampling import shuffled
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model
-from revformer.runs.tasks.base import padded
-from revformer.runs.tasks.records import RecordTask
+from revformer.runs.tasks.base import CorpusTask, padded
 
-logger = logging.getLogger(__name__)
+Row = tuple[np.ndarray, np.ndarray]  # tokens, and which of them are scored
+
+
+class _Rows(NamedTuple):
+    """The rows of a split that have something to score within the length."""
+
+    split: Split
+    places: np.ndarray  # of each: the number of its record, and its number within that
+    n_cut: int  # records that lose a part of their answers
+    n_skipped: int  # records that have no row
 
 
 @register("task", "chat")
-class Chat(RecordTask):
-    """A row is one conversation, cut to `data.seq_len` tokens."""
+class Chat(CorpusTask):
+    """An example is one row of a conversation, cut to `data.seq_len` tokens."""
 
-    extras = ("pretrained",)
+    extras = "pretrained", "isolate_documents"  # each row is one document anyway
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         if not config.model.pretrained:
             raise ConfigError("task.name=chat needs a chat template; give a model.pretrained.")
-        super().__init__(config, tokenizer, scoring, ChatReading.of(config.data.text_field))
+        if scoring.stride:
+            raise ConfigError("This task scores whole records; leave out --stride.")
+        super().__init__(config, tokenizer, scoring)
+        self.val = self.open_corpus(ChatReading.of(config.data.text_field))
+        self._val = self._usable(self.val, "validate on")
         self.targets_per_example = max(1, len(self.val.tokens) // len(self.val.records) // 2)
-        indices = range(self.val_size())
-        if not any(
-            (self.val_batch(indices[i : i + 1])["targets"] != IGNORED).any() for i in indices
-        ):
-            raise DataError(
-                f"In {self.corpus.label}, no answer to validate on begins within "
-                f"data.seq_len={config.data.seq_len} tokens; use up to {self.longest}."
-            )
-        if self.longest > config.data.seq_len + 1:
-            logger.warning(
-                "Conversations have up to about %d tokens; the first data.seq_len=%d are used.",
-                *(self.longest, config.data.seq_len),
-            )
+
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        self._train = self._usable(self.corpus.split("train"), "train on")
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
-        return pretrained_model(config.model)
+        return pretrained_model(config)
 
-    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
-        return self.batch_of([self._read(split, record) for record in records], self.tokenizer)
+    def describe(self) -> str:
+        """Also shows what is scored in one example."""
+        parts = self._train, self._val
+        count, length = sum(len(rows.split.records) for rows in parts), self.config.data.seq_len
+        pairs = zip(*self._row(self._train, 0), strict=True)
+        shown = ""
+        for is_scored, run in groupby(pairs, lambda pair: pair[1]):
+            text = self.tokenizer.original.decode([token for token, _ in run])  # type: ignore[attr-defined]
+            text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
+            shown += f"⟦{text}⟧" if is_scored else text
+        return (
+            f"{super().describe()}\nOf {count:,} conversations to train and validate on, "
+            f"{sum(rows.n_cut for rows in parts):,} are cut to data.seq_len={length}, and "
+            f"{sum(rows.n_skipped for rows in parts):,} skipped for having no answer to learn "
+            "within it. The ⟦marked⟧ tokens are scored:\n"
+            f"{textwrap.indent(shown.rstrip(), '  | ', bool)}"
+        )
 
-    @staticmethod
-    def batch_of(
-        rows: list[tuple[np.ndarray, np.ndarray]], tokenizer: Tokenizer
-    ) -> dict[str, Tensor]:
-        """Without a mask: in a causal model, padding on the right changes no real token."""
-        return {
-            "tokens": padded([tokens[:-1] for tokens, _ in rows], tokenizer.separator)[0],
-            "targets": padded([targets[1:] for _, targets in rows], IGNORED)[0],
-        }
+    def train_batch(self, indices: range) -> dict[str, Tensor]:
+        numbers = (shuffled(i, len(self._train.places), self.config.seed) for i in indices)
+        return batch_of([self._row(self._train, n) for n in numbers], self.tokenizer)
 
-    def sample(self, model: Any) -> str | None:
-        tokens, targets = self._read(self.val, 0)
-        if not (question := tokens[: (targets != IGNORED).argmax()]).size:
-            return None
-        return self.tokenizer.decode(model.generate(torch.from_numpy(question), 100, 0.7)[0])
+    def val_size(self) -> int:
+        share = min(1, (self.scoring.limit or len(self.val.tokens)) / len(self.val.tokens))
+        return max(1, int(len(self._val.places) * share))
 
-    def _read(self, split: Split, record: int) -> tuple[np.ndarray, np.ndarray]:
-        return unmarked(split.document(record), self.tokenizer, self.config.data.seq_len)
+    def val_batch(self, indices: range) -> dict[str, Tensor]:
+        numbers = (i * len(self._val.places) // self.val_size() for i in indices)
+        return batch_of([self._row(self._val, n) for n in numbers], self.tokenizer)
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        return model(**batch, reduction="sum"), (batch["targets"] != IGNORED).sum()
+
+    def sample(self, model: Any) -> str:
+        tokens, is_scored = self._row(self._val, 0)
+        question = torch.from_numpy(tokens[: is_scored.argmax()])
+        return self.tokenizer.decode(model.generate(question, 100, 0.7)[0])
+
+    def _usable(self, split: Split, purpose: str) -> _Rows:
+        places, n_cut, n_skipped, end = [], 0, 0, self.config.data.seq_len + 1
+        for record in range(len(split.records)):
+            rows = decode_rows(split.document(record), self.tokenizer.base_size)
+            found = [(record, n) for n, (_, scored) in enumerate(rows) if scored[1:end].any()]
+            n_cut += bool(found) and any(scored[end:].any() for _, scored in rows)
+            n_skipped += not found
+            places += found
+        if not places:
+            longest = split.record_store.longest
+            raise DataError(
+                f"In {self.corpus.label}, there is no answer to {purpose} that begins within "
+                f"data.seq_len={end - 1} tokens; "
+                + (
+                    f"use up to {longest}."
+                    if longest > end
+                    else "all have weight 0 or label false."
+                )
+            )
+        return _Rows(split, np.array(places), n_cut, n_skipped)
+
+    def _row(self, rows: _Rows, number: int) -> Row:
+        (record, index), end = rows.places[number], self.config.data.seq_len + 1
+        tokens, is_scored = decode_rows(rows.split.document(record), self.tokenizer.base_size)[
+            index
+        ]
+        return tokens[:end], is_scored[:end]
 
 
-def unmarked(
-    marked: np.ndarray, tokenizer: Tokenizer, length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """A conversation's tokens, and the same with all but the assistant's ignored."""
-    is_mark = marked == tokenizer.base_size
-    targets = np.where(is_mark.cumsum() % 2, marked, IGNORED)
-    return marked[~is_mark][: length + 1], targets[~is_mark][: length + 1]
+def batch_of(rows: list[Row], tokenizer: Tokenizer) -> dict[str, Tensor]:
+    """Without a mask: in a causal model, padding on the right changes no real token."""
+    targets = [np.where(is_scored, tokens, IGNORED)[1:] for tokens, is_scored in rows]
+    return {
+        "tokens": padded([tokens[:-1] for tokens, _ in rows], tokenizer.separator)[0],
+        "targets": padded(targets, IGNORED)[0],
+    }
