@@ -37,3 +37,25 @@ hydra:
       _target_: revformer.cli.train.SweepReport
   help:
     app_name: python -m revformer.train
+    template: |
+      usage: python -m revformer.train [+experiment=NAME] [GROUP=CHOICE ...] [KEY=VALUE ...]
+
+      Train a model. With no arguments, a small one learns Python's standard library in minutes.
+
+      Common settings:
+        data.path=PATH          your data: a file, a folder or a glob
+        data.seq_len=N          tokens in a sequence
+        trainer.steps=N         optimizer steps
+        trainer.nproc=N         processes on this machine, one for each GPU
+        optim.lr=X              the peak learning rate
+        model.pretrained=NAME   fine-tune this model; add model.lora_rank=8 for LoRA
+        hydra.run.dir=DIR       where the checkpoints and metrics go
+        resume=DIR              continue that run
+        init_from=DIR           start a new run from that run's weights
+        dry_run=true            only estimate the memory and the time
+        -m optim.lr=0.01,0.02   sweep over values
+
+      Groups and their choices (write +experiment=NAME and +sweep=NAME with the plus):
+
+      $APP_CONFIG_GROUPS
+      --cfg job prints every setting, and docs/configuration.md explains them.

@@ -13,6 +13,7 @@ from revformer.errors import (
     RevformerError,
     StreamOverflowError,
 )
+from revformer.models.attention.base import SelfAttention
 from revformer.models.attention.cross import CrossAttention
 from revformer.models.attention.delta import DeltaAttention
 from revformer.models.attention.favor import FavorAttention, redraw_features
@@ -70,6 +71,7 @@ __all__ = [
     "ReversibleBlock",
     "ReversibleSequence",
     "RevformerError",
+    "SelfAttention",
     "SequenceClassifier",
     "StreamOverflowError",
     "Task",

@@ -47,9 +47,9 @@ def compose(*overrides, with_hydra=False):
         return hydra.compose("config", list(overrides), return_hydra_config=with_hydra)
 
 
-def configure(*overrides):
+def configure(*overrides, directory=None):
     with _hydra():
-        return to_run_config(hydra.compose("config", list(overrides)), list(overrides))
+        return to_run_config(hydra.compose("config", list(overrides)), list(overrides), directory)
 
 
 def _hydra():

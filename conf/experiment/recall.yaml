@@ -11,9 +11,7 @@ model:
   heads: 2
   head_dim: 64
   window: 32
-  gate_noise: 2.0
   n_hashes: 16
-  grow_buckets: true
   memory: store # two layers leave little to save
 data:
   start_len: 64

@@ -1,5 +1,6 @@
 """From Hydra's composed YAML to a checked `RunConfig`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,35 +9,71 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from revformer.cli.overrides import GROUPS, key_of, setting_of, unknown_key
+from revformer.cli.overrides import CONF, GROUPS, key_of, setting_of, unknown_key
 from revformer.errors import ConfigError
+from revformer.migrate import EARLIER_DEFAULTS
 from revformer.runs.config import RULES, RunConfig, saved_keys
 from revformer.runs.registry import import_modules
 from revformer.settings import flatten
-from revformer.training.checkpoints.format import find_checkpoint
+from revformer.training.checkpoints.format import find_checkpoint, newest_manifest
+
+TUNING_SHARE = 0.3  # of the rate at which the weights of `init_from` were trained from scratch
 
 
-def to_run_config(composed: DictConfig, overrides: list[str]) -> RunConfig:
-    """`resume` takes all settings from its checkpoint, and `init_from` those of the model.
+def to_run_config(
+    composed: DictConfig, overrides: list[str], directory: Path | None = None
+) -> RunConfig:
+    """Where the command is silent, the defaults follow what the run starts from.
 
-    Keys on the command line then apply on top. A checkpoint never says what to import.
+    That is the checkpoint of `resume` or `init_from`, a pretrained model, or an earlier start of
+    this run in `directory`. A checkpoint never says what to import.
     """
     values = _checked(composed)
     import_modules(values["imports"])
-    if source := values["resume"] or values["init_from"]:
-        saved = saved_keys(find_checkpoint(Path(source).expanduser(), needs="settings"))
-        choices = [override for override in overrides if not setting_of(key_of(override))]
-        given = {key_of(override) for override in overrides}
-        if values["resume"]:
-            inherited = _resumed_keys(choices)
-        else:
-            given |= _keys_set_by(choices)
-            inherited = _model_keys(values, saved)
-        for key in inherited - given:
-            values[key] = _with_given(key, saved[key], values[key], given)
+    if values["resume"] and values["init_from"]:
+        raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
+    choices = [override for override in overrides if not setting_of(key_of(override))]
+    given = {key_of(override) for override in overrides}
+    if values["resume"]:
+        _inherit(values, _saved_at(values["resume"]), _resumed_keys(choices), given)
+    else:
+        if values["init_from"] or values["model.pretrained"]:
+            _default_to_tuning(values, choices, given)
+        if (last := directory and newest_manifest(directory)) and last.is_from_config:
+            saved = saved_keys(last)
+            kept = [key for key, old in EARLIER_DEFAULTS.items() if saved[key] == old]
+            _inherit(values, saved, kept, given | _written_by(choices).keys())
     if values["model.pretrained"]:
         _refuse_unused_by_pretrained(overrides)
     return RunConfig.from_keys(values)
+
+
+def _default_to_tuning(values: dict[str, Any], choices: list[str], given: set[str]) -> None:
+    """The rates in our own groups and experiments are for training from scratch, so not used."""
+    is_rate_given = "optim.lr" in given | _written_by(c for c in choices if _is_users(c)).keys()
+    named = given | _written_by(choices).keys()
+    if values["init_from"]:
+        saved = _saved_at(values["init_from"])
+        _inherit(values, saved, _tuned_keys(values, saved, named), named)
+        is_from_scratch = not (saved["init_from"] or saved["model.pretrained"])
+        rate = saved["optim.lr"] * (TUNING_SHARE if is_from_scratch else 1)
+    else:
+        defaults = _written_by(["+experiment=finetune"])
+        _inherit(values, defaults, defaults.keys() - {"model.pretrained", "optim.lr"}, named)
+        rate = 3e-4 if values["model.lora_rank"] else 2e-5
+    if not is_rate_given:
+        values["optim.lr"] = rate
+
+
+def _saved_at(path: str) -> dict[str, Any]:
+    return saved_keys(find_checkpoint(Path(path).expanduser(), needs="settings"))
+
+
+def _inherit(
+    values: dict[str, Any], source: dict[str, Any], keys: Iterable[str], given: set[str]
+) -> None:
+    for key in set(keys) - given:
+        values[key] = _with_given(key, source[key], values[key], given)
 
 
 def _resumed_keys(choices: list[str]) -> set[str]:
@@ -45,29 +82,50 @@ def _resumed_keys(choices: list[str]) -> set[str]:
     if "experiment" in chosen:
         chosen |= {"model", "data", "task"}
     keys = {key for key in RULES if "." in key and key.partition(".")[0] not in chosen}
-    return (
-        keys
-        | {key for key in RULES if RULES[key].is_path}
-        | {"seed", "model.vocab_size", "model.revision", "data.reader_version"}
-    )
+    paths = {key for key in RULES if RULES[key].is_path}
+    derived = {"model.vocab_size", "model.revision", *EARLIER_DEFAULTS} - _written_by(
+        choices
+    ).keys()
+    return keys | paths | derived | {"seed", "init_from"}
 
 
-def _model_keys(values: dict[str, Any], saved: dict[str, Any]) -> set[str]:
-    keys = {key for key in RULES if key.startswith("model.")}
+def _tuned_keys(values: dict[str, Any], saved: dict[str, Any], named: set[str]) -> set[str]:
+    """What `init_from` inherits: the model and its optimizer, and the task and the data unless the
+    command names others."""
+
+    def section(name: str) -> set[str]:
+        return {key for key in RULES if key.startswith(f"{name}.")}
+
+    keys = section("model") | {"data.seq_len", "trainer.batch_size", "trainer.micro_batch_size"}
+    keys |= set() if "optim.name" in named else section("optim") - {"optim.decay_steps"}
     if saved["model.positions"] == "rotary":  # no weight depends on it, so it follows the data
         keys -= {"model.max_len"}
-    if saved["task.name"] != values["task.name"]:
-        keys -= {key for key in keys if RULES[key].of_task}
-    return keys
+    keys -= {"model.grow_buckets"}  # which follows data.start_len
+    task = values["task.name"] if "task.name" in named else saved["task.name"]
+    is_new_data = bool(named & {"data.path", "data.name"})
+    if not is_new_data:
+        keys |= section("data") - {"data.start_len", "data.growth_steps", "data.tokenizer"}
+    if task != saved["task.name"]:
+        return {key for key in keys if not RULES[key].of_task}
+    if is_new_data and task == "chat":  # the new data decides between text and conversations
+        return keys
+    return keys | section("task") - ({"task.labels"} if is_new_data else set())
 
 
-def _keys_set_by(choices: list[str]) -> set[str]:
-    """Those that the chosen groups and experiment spell out, found by composing them alone."""
+def _is_users(choice: str) -> bool:
+    """Whether this override chooses a file of the user's, or says where to find those."""
+    return not (CONF / key_of(choice) / f"{choice.partition('=')[2]}.yaml").exists()
+
+
+def _written_by(choices: Iterable[str]) -> dict[str, Any]:
+    """What the chosen groups and experiment spell out, found by composing them alone."""
+    own = [c for c in choices if not key_of(c).startswith("hydra") or "searchpath" in key_of(c)]
+    if not own:
+        return {}
     bare = {"defaults": [*({group: None} for group in GROUPS), "_self_"]}
     ConfigStore.instance().store("bare", bare)
-    own = [c for c in choices if not key_of(c).startswith("hydra") or "searchpath" in key_of(c)]
     written: Any = OmegaConf.to_container(hydra.compose("bare", own), resolve=False)
-    return set(flatten(written, ()))
+    return flatten(written, ())
 
 
 def _with_given(key: str, saved: Any, composed: Any, given: set[str]) -> Any:

@@ -13,17 +13,19 @@ from revformer.settings import Rules
 
 GROUPS = "model", "data", "optim", "task"  # those that conf/config.yaml chooses from
 
+_PACKAGE = Path(__file__).parent.parent
+CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
 _OVERRIDE = re.compile(r"([+~]*)([\w./@]+)=(.*)", re.DOTALL)
 
 
-def prepare_arguments(arguments: list[str], built_in: Path) -> list[str]:
+def prepare_arguments(arguments: list[str]) -> list[str]:
     if {"-sc", "--shell-completion"} & set(arguments):  # whose arguments are no settings
         return arguments
     is_sweep = "-m" in arguments or "--multirun" in arguments
     for flag, value in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, inline = flag.partition("=")
         if name in ("--config-dir", "-cd"):
-            _check_config_dir(Path(inline if equals else value), built_in)
+            _check_config_dir(Path(inline if equals else value))
     return [_prepare(argument, is_sweep) for argument in arguments]
 
 
@@ -41,7 +43,7 @@ def setting_of(key: str) -> str | None:
 def unknown_key(key: str) -> ConfigError:
     same_name = [known for known in RULES if known.rpartition(".")[2] == key.rpartition(".")[2]]
     close = same_name or get_close_matches(key, [*RULES, "+experiment"], n=1)
-    hint = f"did you mean {close[0]}?" if close else "--help lists them all."
+    hint = f"did you mean {close[0]}?" if close else "--cfg job lists them all."
     return ConfigError(f"{key} is not a setting; {hint}")
 
 
@@ -82,13 +84,13 @@ def _quoted(text: str) -> str:
     return text if text == "null" else QuotedString(text, Quote.single).with_quotes()
 
 
-def _check_config_dir(folder: Path, built_in: Path) -> None:
+def _check_config_dir(folder: Path) -> None:
     if not folder.is_dir():
         raise ConfigError(f"--config-dir {folder} is not a folder; give the one above experiment/.")
-    if folder.resolve() == built_in.resolve():
+    if folder.resolve() == CONF.resolve():
         return
-    for own in built_in.glob("*/*.yaml"):
-        file = folder / own.relative_to(built_in)
+    for own in CONF.glob("*/*.yaml"):
+        file = folder / own.relative_to(CONF)
         if file.exists() and file.read_bytes() != own.read_bytes():
             raise ConfigError(
                 f"{file} has the name of a built-in file, which Hydra would use in its place; "

@@ -24,7 +24,7 @@ from yaml import YAMLError
 
 from revformer.cli.composition import to_run_config
 from revformer.cli.console import run_command, table
-from revformer.cli.overrides import key_of, prepare_arguments
+from revformer.cli.overrides import CONF, key_of, prepare_arguments
 from revformer.cli.sweeps import (
     draws_its_jobs,
     gpus_for_a_job,
@@ -39,10 +39,6 @@ from revformer.runs.train import run
 from revformer.training.checkpoints.format import is_checkpoint
 from revformer.training.distributed.world import World, is_first_rank, is_launched
 
-_PACKAGE = Path(__file__).parent.parent
-CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
-
-
 _tidying = ExitStack()
 
 
@@ -51,7 +47,7 @@ def main() -> None:
 
 
 def _run_hydra() -> None:
-    sys.argv[1:] = prepare_arguments(sys.argv[1:], CONF)
+    sys.argv[1:] = prepare_arguments(sys.argv[1:])
     register(sys.argv[1:])
     keep_visible_gpus()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit
@@ -67,11 +63,10 @@ def _run_hydra() -> None:
 
 
 def register(arguments: list[str]) -> None:
-    """Give Hydra the schema, the names of the default directories, and two helpers."""
+    """Give Hydra the schema, the names of the default directories, and a count of GPUs."""
     ConfigStore.instance().store("schema", RunConfig)
     resolvers: dict[str, Any] = {
         "run_directory": partial(_run_directory, _fresh_directory()),
-        "if_set": _if_set,
         "gpus": partial(gpus_for_a_job, arguments),
         "sweep_directory": partial(str, _sweep_directory(arguments)),
     }
@@ -79,25 +74,21 @@ def register(arguments: list[str]) -> None:
         OmegaConf.register_new_resolver(f"revformer.{name}", resolver, replace=True)
 
 
-def _if_set(value: Any, then: Any, otherwise: Any) -> Any:
-    return otherwise if value is None else then
-
-
 def job(composed: DictConfig) -> float:
     """Train, and return the validation metric, which Hydra's sweepers minimise."""
     context = HydraConfig.get()
     directory = Path(context.runtime.output_dir)
     overrides: Any = OmegaConf.to_container(context.overrides.task, resolve=False)
-    configure = partial(to_run_config, composed, overrides)
     if context.mode == RunMode.MULTIRUN and not composed.dry_run:
         keep_visible_gpus()
         earlier = Job.read(directory)
         if earlier and earlier.overrides != overrides and draws_its_jobs(context):
             directory = directory.with_name(f"{directory.name}-{_digest(overrides)}")
             directory.mkdir(exist_ok=True)
+        configure = partial(to_run_config, composed, overrides, directory)
         return run_job(configure, Path(context.sweep.dir).absolute(), directory, overrides)
     try:
-        config = configure()
+        config = to_run_config(composed, overrides, directory)
         if config.dry_run:
             if is_first_rank():
                 print(estimate(config), flush=True)

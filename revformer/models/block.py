@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from revformer.errors import InputTypeError
 from revformer.models.attention.cross import CrossAttention
 from revformer.models.attention.local import WithLocalHeads
-from revformer.models.config import ModelConfig
+from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.layers import Sublayer
 from revformer.registry import Kind, find_part
 from revformer.reversible.blocks import ReversibleBlock
@@ -18,9 +18,10 @@ from revformer.reversible.budget import parse_budget
 
 
 def build_block(config: ModelConfig, index: int, cross_attention: bool) -> ReversibleBlock:
-    f = Sublayer(config.dim, _attention(config, index), config.dropout)
+    causal_within = (config.max_len or DEFAULT_MAX_LEN) if config.causal else None
+    f = Sublayer(config.dim, _attention(config, index), config.dropout, causal_within)
     layer = _part("feed_forward", config.feed_forward, config, index)
-    g: nn.Module = Sublayer(config.dim, layer, config.dropout)
+    g: nn.Module = Sublayer(config.dim, layer, config.dropout, causal_within)
     if cross_attention:
         sizes = config.dim, config.heads
         cross = CrossAttention(*sizes, head_dim=config.head_dim, attn_dropout=config.attn_dropout)

@@ -24,7 +24,7 @@ _WIDTH = Rules(least=1, most=2**20)
 _LENGTH = Rules(least=1, most=2**30)
 _PROBABILITY = Rules(is_probability=True)
 _PIECES = Rules(least=1, most=2**30, resume="free")
-_PRETRAINED = Rules(of_pretrained=True, is_recent=True)
+_PRETRAINED = Rules(of_pretrained=True)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class ModelConfig(Section):
     n_buckets: int | None = setting(None, Rules(least=1, most=2**24))
     n_features: int = setting(256, _WIDTH)
     feature_map: str = setting("softmax", Rules(choices=FEATURE_MAPS))
-    redraw_every: int = setting(1000, Rules(least=0))
+    redraw_every: int = setting(0, Rules(least=0))
     window: int = setting(128, Rules(least=1))
     local_heads: int = setting(0, Rules(least=0))
 
@@ -72,17 +72,20 @@ class ModelConfig(Section):
     fraction_bits: int = setting(18, Rules(least=0, most=30, resume="free"))
     exact: bool = setting(True, Rules(resume="by request"))
 
-    feed_forward: str = setting("mlp", Rules(is_recent=True))
-    options: dict[str, Any] = setting({}, Rules(is_recent=True))
-    grow_buckets: bool = setting(False, Rules(is_recent=True))
-    gate_noise: float = setting(0.0, Rules(least=0, is_recent=True))
-    tie_embeddings: bool = setting(False, Rules(of_task=True, is_recent=True))
+    feed_forward: str = "mlp"
+    options: dict[str, Any] = setting({})
+    grow_buckets: bool | None = None
+    gate_noise: float = setting(2.0, Rules(least=0))
+    tie_embeddings: bool = setting(False, Rules(of_task=True))
 
     # The revision identifies the model, so its folder may move.
     pretrained: str | None = setting(None, replace(_PRETRAINED, is_text=True, resume="by request"))
     revision: str | None = setting(None, replace(_PRETRAINED, is_text=True))
     lora_rank: int | None = setting(None, replace(_PRETRAINED, least=1, most=2**16))
     base_dtype: str = setting("fp32", replace(_PRETRAINED, choices=("fp32", "bf16")))
+    trained_tokens: list[int] | None = setting(
+        None, replace(_PRETRAINED, of_task=True, resume="free")
+    )
     snapshots: int | None = setting(None, replace(_PRETRAINED, least=1, resume="free"))
 
     def __post_init__(self) -> None:

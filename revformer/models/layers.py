@@ -34,13 +34,36 @@ class LayerNorm(nn.LayerNorm):
 
 
 class Sublayer(nn.Module):
-    """`dropout(layer(norm(x)))`: one half of a block."""
+    """`dropout(layer(norm(x)))`: one half of a block.
 
-    def __init__(self, dim: int, layer: nn.Module, dropout: float) -> None:
+    Args:
+        causal_within: If the layer must not look ahead, the length that it is made for.
+    """
+
+    def __init__(
+        self, dim: int, layer: nn.Module, dropout: float, causal_within: int | None = None
+    ) -> None:
         super().__init__()
+        self._causal_within = causal_within
         self.norm = LayerNorm(dim)
         self.layer = layer
         self.dropout = Dropout(dropout)
+
+    @property
+    def causal_within(self) -> int | None:
+        return self._causal_within
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether the layer is made of our own classes, and looks ahead only where it may."""
+        homes = {type(module).__module__.partition(".")[0] for module in self.layer.modules()}
+        looks_ahead = any(not getattr(module, "causal", True) for module in self.layer.modules())
+        is_own_class = type(self.layer).__module__.startswith("revformer.")
+        return (
+            is_own_class
+            and homes <= {"revformer", "torch"}
+            and not (looks_ahead and self._causal_within)
+        )
 
     def forward(self, x: Tensor, documents: Documents | None = None, **kwargs: Any) -> Tensor:
         if documents is None:

@@ -136,7 +136,8 @@ class Stack(Adjustable):
 
     def _is_random(self) -> bool:
         in_modules = any(isinstance(m, nn.Dropout) and m.p for m in self.modules())
-        return in_modules or self.config.attn_dropout > 0 or self.config.gate_noise > 0
+        has_noise = "delta" in self.config.pattern and self.config.gate_noise > 0
+        return in_modules or self.config.attn_dropout > 0 or has_noise
 
     def _read(self, name: str) -> Any:
         return getattr(self.layers if hasattr(self.layers, name) else self.config, name)

@@ -23,14 +23,16 @@ class TaskConfig(Section):
 
     name: str = "lm"
     mask_rate: float = 0.15
+    replace_with: str = setting("data", Rules(choices=("data", "vocabulary")))
+    eval_examples: int = setting(1000, Rules(least=1, resume="free"))
     source_field: str = setting("source", Rules(is_text=True))
     target_field: str = setting("target", Rules(is_text=True))
     label_field: str = setting("label", Rules(is_text=True))
     labels: list[str] | None = None
-    options: dict[str, Any] = setting({}, Rules(is_recent=True))
-    pairs: int = setting(16, Rules(least=1, most=2**16, is_recent=True))
-    pair_span: float = setting(0.0, Rules(least=0, most=1, is_recent=True))
-    query_span: float = setting(0.5, Rules(least=0, most=1, is_recent=True))
+    options: dict[str, Any] = setting({})
+    pairs: int = setting(16, Rules(least=1, most=2**16))
+    pair_span: float = setting(0.0, Rules(least=0, most=1))
+    query_span: float = setting(0.5, Rules(least=0, most=1))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,10 +47,9 @@ class Scoring:
     split: str = "val"
     limit: int | None = None  # of tokens
     stride: int | None = None
-    contexts: tuple[
-        int, ...
-    ] = ()  # the lengths, data.seq_len among them, that score the same tokens
+    contexts: tuple[int, ...] = ()  # lengths that score the same tokens; data.seq_len is one
     by_position: bool = False
+    trained_on: str = ""  # the fingerprint of the data, in a run that goes on or is evaluated
 
     def __post_init__(self) -> None:
         require_at_least(1, tokens=self.limit, stride=self.stride)
@@ -66,7 +67,7 @@ class RunConfig(Section):
     resume: str | None = setting(None, Rules(is_text=True, resume="free"))
     init_from: str | None = setting(None, Rules(is_text=True, resume="by request"))
     dry_run: bool = False
-    imports: list[str] = setting([], Rules(resume="free", is_recent=True))
+    imports: list[str] = setting([], Rules(resume="free"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,10 +81,6 @@ class RunConfig(Section):
         ):
             if value and self.trainer.sequence_ranks > 1:
                 raise ConfigError(f"trainer.sequence_ranks does not go with {key}; unset one.")
-        if self.model.pretrained and self.data.isolate_documents:
-            raise ConfigError(
-                "A pretrained model cannot keep documents apart; unset data.isolate_documents."
-            )
 
     @classmethod
     def from_keys(cls, values: dict[str, Any]) -> "RunConfig":
@@ -126,7 +123,7 @@ def is_on_hub(name: str) -> bool:
 
 def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     """The settings of a run that was built from a config, with defaults for newer keys."""
-    if "model" not in checkpoint.config or checkpoint.identity.get("source") == "Python":
+    if not checkpoint.is_from_config:
         raise CheckpointError(
             f"{checkpoint.path} holds a model that was built in Python; build it again, and "
             "call revformer.load(path, model=model)."
@@ -137,6 +134,4 @@ def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
             f"{checkpoint.path} has the setting {key}, which this revformer does not know; "
             "upgrade it."
         )
-    return {
-        key: deepcopy(rules.if_absent or rules.default) for key, rules in RULES.items()
-    } | values
+    return {key: deepcopy(rules.default) for key, rules in RULES.items()} | values

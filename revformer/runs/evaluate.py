@@ -91,7 +91,7 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
     def open_split(split: str, /, **changes: Any) -> tuple[OpenTask, str]:
         changed = replace(config, model=model, data=replace(data, **changes)).with_absolute_paths()
         how = options.tokens, options.stride, tuple(options.contexts), options.by_position
-        scoring = Scoring(split if can_choose else "val", *how)
+        scoring = Scoring(split if can_choose else "val", *how, checkpoint.fingerprint)
         return construct_task(changed, saved_tokenizer(checkpoint), scoring), scoring.split
 
     def is_known(found: tuple[OpenTask, str], **changes: Any) -> bool:
@@ -107,8 +107,9 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
             raise DataError(f"{error} (If the corpus has moved, name it with --data.)") from None
         if not is_known(found):
             raise DataError(
-                f"The corpus has changed since {checkpoint.path} was saved; to score it as it is "
-                "now, name it with --data."
+                f"The corpus has changed since {checkpoint.path} was saved, or is read differently "
+                "now (see CHANGELOG.md). Read it as then with --format or --encoding, or name it "
+                "with --data to score it as it is."
             )
         return found
     # The training corpus at a new place is read and split as in training.
@@ -119,7 +120,7 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
     other = options.for_other_data(options.data, data)
     found = open_split(options.split or "all", **vars(other))
     if isinstance(corpus := getattr(found[0].task, "corpus", None), Corpus):
-        options.check_other_data(options.data, corpus.formats, config)
+        options.check_other_data(options.data, corpus.formats)
     return found
 
 

@@ -1,6 +1,5 @@
 """The flags that `evaluate` and `predict` share, and what follows from them."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -8,12 +7,9 @@ from typing import TypeVar
 from revformer.data.config import DataConfig
 from revformer.data.corpus import check_options
 from revformer.errors import require_at_least
-from revformer.runs.config import RunConfig
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.world import is_launched
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -48,22 +44,14 @@ class CheckpointOptions:
         return replace(
             data,
             path=path,
-            format=self.format or ("bytes" if data.format == "bytes" else "auto"),
+            format=self.format or (data.format if data.format in ("bytes", "text") else "auto"),
             encoding=self.encoding,
             token_dtype=self.token_dtype or inherited,
             val_path=None,
             split_seed=None,
-            reader_version=DataConfig.reader_version,
         )
 
-    def check_other_data(self, path: str, formats: set[str], trained: RunConfig) -> None:
+    def check_other_data(self, path: str, formats: set[str]) -> None:
         """`formats` are those that were found at `path`."""
         names = (name for name in ("text_field", "encoding", "token_dtype") if getattr(self, name))
         check_options(formats, path, {name: f"--{name.replace('_', '-')}" for name in names})
-        was_text = trained.data.format == "text" or trained.data.reader_version == 1
-        if was_text and formats & {"csv", "fasta"} and trained.task.name in ("lm", "mlm"):
-            logger.warning(
-                "%s is read as records, but training took such files for plain text. To do that "
-                "here, pass --format text.",
-                path,
-            )

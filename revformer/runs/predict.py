@@ -3,8 +3,8 @@
 import base64
 import json
 import math
-import os
-import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -18,11 +18,12 @@ from tqdm import tqdm
 from revformer.data.config import DataConfig
 from revformer.data.corpus import as_published, reading_of
 from revformer.data.files import find_files
-from revformer.data.formats.base import Reading, Row
+from revformer.data.formats.base import Reading
 from revformer.data.formats.tokens import open_ids
-from revformer.data.id_store import check_ids, id_files
+from revformer.data.id_store import check_ids, id_files, id_records
 from revformer.data.records import Record, read_records
 from revformer.data.tokenizer import Tokenizer
+from revformer.drafts import replacing
 from revformer.errors import ConfigError, DataError, DivergedError, require_at_least
 from revformer.models.decoding import evaluating
 from revformer.runs.config import RunConfig
@@ -60,19 +61,12 @@ class _Input:
     are_ids: bool
 
     def records(self) -> Iterator[Record]:
-        if not self.are_ids:
-            return read_records(self.files, self.reading, wants_all=True)
-        rows = (Row(str(file), {"file": str(file)}) for file in self.files)
-        return (Record([], None, row, "tokens") for row in rows)
+        if self.are_ids:
+            return id_records(self.files, self.reading, dtype=self.token_dtype)
+        return read_records(self.files, self.reading, wants_all=True)
 
     def item(self, record: Record, tokenizer: Tokenizer) -> Item:
         place = record.row.place
-        if self.are_ids:
-            file = open_ids(Path(place), self.token_dtype)
-            check_ids(file, tokenizer.base_size)
-            widths = tokenizer.widths
-            size = 0 if widths is None else sum(int(widths[ids].sum()) for ids in file.blocks())
-            return Item(place, file.mapped() if file.length else np.empty(0, int), size)
         dtype = np.min_scalar_type(tokenizer.base_size)
         parts, size = [np.empty(0, dtype)], 0
         for ids, widths in tokenizer.encode_document(record.documents[0], place):
@@ -85,12 +79,13 @@ def predict(path: Path, options: PredictionOptions) -> int:
     """Returns the number of records. All are checked before the model sees the first."""
     checkpoint = find_checkpoint(path, options.best)
     import_modules(options.imports)
-    trained = RunConfig.from_checkpoint(checkpoint)
-    config = _with_flags(trained, options)
+    config = _with_flags(RunConfig.from_checkpoint(checkpoint), options)
     kind, files = predictor_class(config, options.embeddings), find_files(options.data, "--data")
     _check_output(options.output, files)
     reading = as_published(files, config.data, reading_of(config.data, kind.reading(config)))
     ids = id_files(files, reading)
+    for file in ids:
+        check_ids(open_ids(file, config.data.token_dtype), saved_tokenizer(checkpoint).base_size)
     source = _Input(ids or files, reading, config.data.token_dtype, bool(ids))
     count, formats, tokenizer = 0, set(), saved_tokenizer(checkpoint)
     for record in tqdm(source.records(), "checking", unit=" records", delay=1):
@@ -99,7 +94,7 @@ def predict(path: Path, options: PredictionOptions) -> int:
         formats.add(record.format)
     if not count:
         raise DataError(f"--data {options.data} holds no records; give some.")
-    options.check_other_data(options.data, formats, trained)
+    options.check_other_data(options.data, formats)
     options.on_ranks(partial(_predict, checkpoint, config, source, count, options))
     return count
 
@@ -199,19 +194,24 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 
 @contextmanager
 def _replacing(output: Path) -> Iterator[IO[str]]:
-    """Whatever is at `output` stays until the new file is whole."""
+    """Whatever is at `output` stays until the new file is whole.
+
+    Until then the rows go to a file without a name, so not even a kill leaves anything behind.
+    """
     output = output.resolve()
-    draft = output.with_name(f".{output.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        with draft.open("x", encoding="ascii", newline="\n") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(output)
+        with tempfile.TemporaryFile(
+            "w+", encoding="ascii", newline="\n", dir=output.parent
+        ) as rows:
+            yield rows
+            rows.seek(0)
+            with (
+                replacing(output) as draft,
+                draft.open("w", encoding="ascii", newline="\n") as file,
+            ):
+                shutil.copyfileobj(rows, file)
     except OSError as error:
         raise ConfigError(
             f"--output {output} cannot be written ({error.strerror}); free some space, or name "
             "another."
         ) from None
-    finally:
-        draft.unlink(missing_ok=True)

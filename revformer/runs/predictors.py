@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from revformer.data.chats import ChatReading, decode_rows
 from revformer.data.formats.base import Reading
-from revformer.data.records import ChatReading
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.token_model import IGNORED
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import task_class
 from revformer.runs.tasks.base import padded
-from revformer.runs.tasks.chat import Chat, unmarked
+from revformer.runs.tasks.chat import Chat, batch_of
 from revformer.runs.tasks.language import NextToken, scoring_rows, started
 from revformer.runs.tasks.masked import MaskedTokens
 from revformer.runs.tasks.records import Classification, SequenceToSequence
@@ -84,8 +84,9 @@ class Labels(Predictor):
             {
                 "label": names[row.argmax()] if row.isfinite().all() else None,
                 "probabilities": dict(zip(names, _short(row), strict=True)),
+                "truncated": len(item.tokens) > self.length,
             }
-            for row in rows
+            for item, row in zip(items, rows, strict=True)
         ]
 
 
@@ -111,7 +112,13 @@ class Targets(Predictor):
         end = self.tokenizer.separator
         source, mask = self.world.move(padded([self.windows(item.tokens)[0] for item in items]))
         rows = self.model.generate(source, end, self.length, source_mask=mask, stop_token=end)
-        return [{"target": self.tokenizer.decode(row[row != end])} for row in rows]
+        return [
+            {
+                "target": self.tokenizer.decode(row[row != end]),
+                "truncated": bool((row != end).all()),
+            }
+            for row in rows
+        ]
 
 
 class Losses(Predictor):
@@ -153,16 +160,30 @@ class Answers(Losses):
         return ChatReading.of(config.data.text_field)
 
     def windows(self, tokens: np.ndarray) -> list[np.ndarray]:
-        return [unmarked(tokens, self.tokenizer, self.length)[0][: self.length]]
+        return [tokens[: self.length] for tokens, _ in self._whole_rows(tokens)[-1:]]
 
     def predict(self, items: list[Item]) -> Results:
-        return [{k: result[k] for k in ("loss", "tokens")} for result in super().predict(items)]
+        ends = (
+            [scored[self.length + 1 :] for _, scored in self._whole_rows(i.tokens)] for i in items
+        )
+        return [
+            {
+                "loss": result["loss"],
+                "tokens": result["tokens"],
+                "truncated": any(map(np.any, lost)),
+            }
+            for result, lost in zip(super().predict(items), ends, strict=True)
+        ]
 
     def rows(self, item: Item) -> Iterator[Any]:
-        yield unmarked(item.tokens.astype(np.int64), self.tokenizer, self.length)
+        end = self.length + 1
+        return ((tokens[:end], scored[:end]) for tokens, scored in self._whole_rows(item.tokens))
 
     def batch(self, rows: list[Any]) -> dict[str, Tensor]:
-        return Chat.batch_of(rows, self.tokenizer)
+        return batch_of(rows, self.tokenizer)
+
+    def _whole_rows(self, tokens: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        return decode_rows(tokens.astype(np.int64), self.tokenizer.base_size)
 
 
 class OnlyEmbeddings(Predictor):

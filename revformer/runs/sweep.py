@@ -1,6 +1,5 @@
 """The jobs of a sweep: each in its own processes, with its outcome in job.json."""
 
-import hashlib
 import json
 import logging
 import math
@@ -17,14 +16,17 @@ import torch
 from filelock import FileLock, Timeout
 
 from revformer.errors import CheckpointError, DivergedError, RevformerError, StreamOverflowError
+from revformer.migrate import lift_job
 from revformer.runs.config import RULES, RunConfig
+from revformer.runs.registry import OpenTask
 from revformer.runs.train import objective_of, open_task, run_task
 from revformer.training.checkpoints.files import write_atomically
-from revformer.training.checkpoints.format import list_checkpoints
+from revformer.training.checkpoints.format import as_json, list_checkpoints, newest_manifest
+from revformer.training.checkpoints.identity import changed_settings
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,6 @@ class Job:
     directory: Path
     overrides: list[str]
     state: str = "interrupted"  # until it is finished, diverged or failed
-    digest: str = ""  # of its settings and data
     objective: str = ""
     score: float | None = None
     error: str | None = None
@@ -40,7 +41,7 @@ class Job:
     @classmethod
     def read(cls, directory: Path) -> "Job | None":
         with suppress(OSError, ValueError, KeyError, TypeError):
-            record = json.loads((directory / "job.json").read_text("utf-8"))
+            record = lift_job(json.loads((directory / "job.json").read_text("utf-8")))
             if record.pop("format") == FORMAT:
                 return cls(directory, **record)
         return None
@@ -59,9 +60,8 @@ def run_job(
     try:
         config = configure()
         opened = open_task(config, directory)
-        digest = _digest(config, opened.task.fingerprint)
-        job = replace(job, digest=digest, objective=objective_of(opened))
-        if earlier and earlier.digest == digest and earlier.score is not None:
+        job = replace(job, objective=objective_of(opened))
+        if earlier and earlier.score is not None and _is_same(earlier, job, opened):
             print(f"{directory}: finished before, skipping", flush=True)
             return earlier.score
         if not is_taken:
@@ -84,14 +84,14 @@ def run_job(
     return score
 
 
-def _digest(config: RunConfig, fingerprint: str) -> str:
-    """Keys that a release adds leave the digests of earlier jobs as they were."""
-    values = asdict(config)
-    for key, value in config.as_keys().items():
-        if RULES[key].is_recent and value == RULES[key].default:
-            section, _, name = key.rpartition(".")
-            del values.get(section, values)[name]
-    return hashlib.sha256(json.dumps([values, fingerprint]).encode()).hexdigest()[:16]
+def _is_same(earlier: Job, job: Job, opened: OpenTask) -> bool:
+    """By the earlier job's last checkpoint or, if those have been deleted, by its overrides."""
+    if (last := newest_manifest(job.directory)) is None:
+        return earlier.overrides == job.overrides
+    config = opened.config
+    changes = changed_settings(last.config, as_json(asdict(config)), RULES, is_named=False)
+    is_done = last.step >= config.trainer.steps
+    return is_done and last.fingerprint == opened.task.fingerprint and not any(changes)
 
 
 def list_jobs(sweep: Path) -> list[Job]:

@@ -20,7 +20,7 @@ def named_tokenizer(name: str | None) -> Tokenizer:
 
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    config = checkpoint.config if checkpoint.identity.get("source") == "a config" else {}
+    config = checkpoint.config if checkpoint.is_from_config else {}
     if config.get("model", {}).get("pretrained"):
         return pretrained_tokenizer(RunConfig.from_checkpoint(checkpoint))
     if TOKENIZER not in checkpoint.files:

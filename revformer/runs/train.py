@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,12 @@ from revformer.runs.registry import (
 )
 from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
 from revformer.runs.tokenizer import tokenizer_for
-from revformer.training.checkpoints.format import MODEL, Checkpoint, find_checkpoint, newest_config
+from revformer.training.checkpoints.format import (
+    MODEL,
+    Checkpoint,
+    find_checkpoint,
+    newest_manifest,
+)
 from revformer.training.checkpoints.tensors import load_model, model_tensors
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.sharding import sharding_blocks
@@ -35,7 +39,6 @@ from revformer.training.distributed.world import (
     check_divides,
     is_first_rank,
     is_launched,
-    pick_device,
 )
 from revformer.training.reporting.metrics import printable, read_metrics
 from revformer.training.trainer import Trainer
@@ -50,7 +53,7 @@ def run_task(opened: OpenTask, directory: Path, isolated: bool = False) -> float
     """`isolated` takes a fresh process even for one rank."""
     trainer = opened.config.trainer
     if isinstance(opened.task, CorpusTask) and is_first_rank():
-        print(printable(opened.task.corpus.describe()), flush=True)
+        print(printable(opened.task.describe()), flush=True)
     if (trainer.nproc > 1 or isolated) and not is_launched():
         check_divides(trainer.sequence_ranks, trainer.nproc)
         work = partial(_train, opened, directory)
@@ -64,14 +67,15 @@ def objective_of(opened: OpenTask) -> str:
 
 
 def open_task(config: RunConfig, directory: Path | None = None) -> OpenTask:
-    """A run that goes on in `directory` reads its files as it always has."""
-    if config.resume and config.init_from:
-        raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
-    if directory and not config.resume and (saved := newest_config(directory)):
-        version = saved.get("data", {}).get("reader_version", 1)
-        config = replace(config, data=replace(config.data, reader_version=version))
+    """`directory` may hold checkpoints of this very run, which then goes on."""
+    start = newest_manifest(directory) if directory else None
+    if config.resume:
+        start = find_checkpoint(Path(config.resume).expanduser(), needs="settings")
+    scoring = Scoring(
+        limit=config.trainer.eval_tokens, trained_on=start.fingerprint if start else ""
+    )
     config, tokenizer = tokenizer_for(config.with_absolute_paths())
-    opened = construct_task(config, tokenizer, Scoring(limit=config.trainer.eval_tokens))
+    opened = construct_task(config, tokenizer, scoring)
     if isinstance(opened.task, ConfiguredTask):
         opened.task.check_trainable()
     return opened
@@ -88,7 +92,7 @@ def build_model(opened: OpenTask, world: World | None = None) -> Any:
         torch.manual_seed(mix(config.seed))
         model = construct_model(config)
     attach_tokenizer(model, opened.tokenizer)
-    if config.init_from:
+    if config.init_from and not config.resume:
         find = partial(find_checkpoint, Path(config.init_from).expanduser())
         checkpoint = world.on_first_rank(find)
         saved, tensors = saved_keys(checkpoint), checkpoint.tensors(MODEL)
@@ -119,10 +123,11 @@ def _for_another_task(
 def _train(opened: OpenTask, directory: Path) -> float:
     task, config, _ = opened
     import_modules(config.imports)  # on a rank, they are not loaded yet
+    world = World.join(config.trainer.device, config.trainer.timeout)
     with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
-        model = build_model(opened, World.join(config.trainer.device, config.trainer.timeout))
+        model = build_model(opened, world)
     if config.model.pretrained and isinstance(task, ConfiguredTask):
-        rewind_for_training(model, config.model, pick_device(config.trainer.device))
+        rewind_for_training(model, config.model, world.device)
     options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}
     trainer = Trainer(model, task, directory, config.trainer, config.optim, **options)
     with _explaining_memory("Training ran out of memory", _training_sizes(config, model)):

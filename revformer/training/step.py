@@ -169,7 +169,8 @@ class Stepper:
     def _update(self, step: int, totals: _Totals, norm: float, scale: float) -> dict[str, Any]:
         """`norm` is that of the gradients without `scale`, the factor of the fp16 loss."""
         count, clip = max(totals.terms, 1), self._optim.clip
-        loss, lr = totals.loss / count, self.optimizers.schedule(self._optim, step)
+        loss = totals.loss / count
+        lr = self.optimizers.schedule(self._optim.share_of_peak(step, self._config.steps))
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         factor = self._world.size * self._nominal_count() / count

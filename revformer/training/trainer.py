@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from revformer.errors import InputTypeError
+from revformer.models.causality import check_causal
 from revformer.models.decoding import evaluating
 from revformer.registry import find_part
 from revformer.settings import Section, rules_of, unread_options
@@ -35,7 +36,11 @@ from revformer.training.checkpoints.identity import (
     require_same_parts,
     require_same_settings,
 )
-from revformer.training.checkpoints.optimizer_state import load_optimizers, optimizer_state
+from revformer.training.checkpoints.optimizer_state import (
+    load_optimizers,
+    optimizer_state,
+    require_storable,
+)
 from revformer.training.checkpoints.shards import own_files
 from revformer.training.checkpoints.tensors import load_weights, model_tensors
 from revformer.training.compiling import compiling, uncompiled
@@ -145,6 +150,7 @@ class Trainer:
         self._identity = self._identify()
         model_tensors(self.model)  # these two refuse what could not be saved
         self._describe()
+        check_causal(self.model)
         self._validation = {
             "eval_tokens": self.config.eval_tokens,
             "examples": self.task.val_size(),
@@ -164,10 +170,6 @@ class Trainer:
         start = world.on_first_rank(claim)
         self._step, self._metrics = (start.step, start.metrics) if start else (0, {})
         self._saved = start if start and self._run.owns(start) else None  # of the current step
-        if self.optim.decay_steps is None:  # saved with the run, so that more steps make no jump
-            end = start.config["optim"]["decay_steps"] if start else self.config.steps
-            self.optim = replace(self.optim, decay_steps=end)
-
         load = partial(load_weights, self.model, start) if start else lambda: None
         make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
         parts = self.model, self.task, world, self.config, self.optim
@@ -175,6 +177,7 @@ class Trainer:
         self._optimizer_identity = {"optimizers": "own" if self._make_optimizers else "optim.name"}
         if self._make_optimizers:  # the config says nothing of them
             self._optimizer_identity |= identify_optimizers(stepper.optimizers.as_built)
+        require_storable(self.model, stepper.optimizers)
         if start:
             require_same_parts(start, {} if is_named else self._optimizer_identity, is_named)
             load_optimizers(self.model, stepper.optimizers, start)
@@ -213,6 +216,8 @@ class Trainer:
             row, stop = self._stepper.take(self._step, signals)
             self._step, self._metrics, self._saved = self._step + 1, {}, None
             is_last, events = self._step == config.steps, _events(row)
+            if self._step == first:  # most optimizers make their state in their first step
+                require_storable(self.model, self._stepper.optimizers)
             if self._reporter and (
                 events or self._is_validated() or self._is_due(config.log_every)
             ):
@@ -280,7 +285,7 @@ class Trainer:
         tensors = {MODEL: model_tensors(self.model), OPTIMIZER: optimizer_tensors}
 
         def prepare() -> None:
-            parameters: Any = self.model.parameters()
+            parameters: Any = stepper.optimizers.parameters
             weights = (p.to_local() if is_sharded(p) else p for p in parameters)
             if not all(weight.isfinite().all() for weight in weights):
                 raise diverged(self._step, "the weights are not finite")
@@ -306,6 +311,7 @@ class Trainer:
             run_id=self._run_id,
             **{"metrics": {}, "score": None} | scores,
         )
+        require_storable(self.model, stepper.optimizers)  # only now, so that the weights are kept
 
     def _identify(self) -> dict[str, str]:
         if self._run_config:

@@ -16,6 +16,7 @@ import revformer
 from revformer.cli.overrides import prepare_arguments
 from revformer.cli.train import CONF
 from revformer.errors import ConfigError, DataError, RevformerError
+from revformer.runs.config import RULES
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.train import build_model, open_task
 from tests.support import sample_text, slow, write_tokenizer
@@ -188,7 +189,7 @@ def test_users_add_experiments_and_are_told_of_a_clash(tmp_path):
     assert revformer.load(tmp_path / "run").config.ff_dim == 5
     (folder / "own.yaml").rename(folder / "enwik8.yaml")
     with pytest.raises(ConfigError, match="rename yours"):
-        prepare_arguments(["--config-dir", str(tmp_path / "mine")], CONF)
+        prepare_arguments(["--config-dir", str(tmp_path / "mine")])
 
 
 EXPERIMENTS = {path.stem for path in (CONF / "experiment").iterdir()}
@@ -231,4 +232,14 @@ def test_a_moved_corpus_is_still_validated_on_its_held_out_file(tmp_path):
 )
 def test_overrides_are_read_as_they_were_meant(typed, meant, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
-    assert prepare_arguments(typed.split(), CONF) == meant.split()
+    assert prepare_arguments(typed.split()) == meant.split()
+
+
+def test_the_package_lists_its_commands_and_runs_them(tmp_path):
+    listed = re.findall(r"^  (\w+) ", command("revformer", cwd=tmp_path).stdout, re.MULTILINE)
+    entry_points = (CONF.parent / "revformer").glob("[a-z]*.py")
+    assert {*listed} == {file.stem for file in entry_points if "__name__ ==" in file.read_text()}
+    shown = command("revformer", "train", "--help", cwd=tmp_path).stdout
+    assert shown.startswith("usage: python -m revformer.train")
+    assert "enwik8_small" in shown
+    assert set(re.findall(r"^  ([\w.]+)=", shown, re.MULTILINE)) - RULES.keys() == {"hydra.run.dir"}

@@ -91,7 +91,7 @@ def test_a_gradient_penalty_is_exact_on_every_kind_of_attention(pattern, kernels
 
 def test_features_are_drawn_after_a_start_on_the_meta_device_and_stay_when_told_to():
     with torch.device("meta"):
-        layer = revformer.FavorAttention(16, 2)
+        layer = revformer.FavorAttention(16, 2, redraw_every=1000)
     revformer.redraw_features(layer.to_empty(device="cpu"), 0)
     assert torch.equal(layer.features, revformer.FavorAttention(16, 2).features)
     revformer.redraw_features(layer, 5000)

@@ -15,7 +15,7 @@ from tests.support import assert_equal, assert_modes_agree, grads, relative_erro
 
 VARIANTS = {
     "preset": {},
-    "delta": {"pattern": ["delta", "local"], "tie_embeddings": True},
+    "delta": {"pattern": ["delta", "local"], "tie_embeddings": True, "gate_noise": 0},
     "relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned", "conv_taps": 1},
     "local": {"pattern": ["local"], "conv_taps": 5, "positions": "axial"},
     "local heads": {"pattern": ["favor"], "local_heads": 1, "tie_layers": True, "conv_taps": 0},

@@ -11,8 +11,9 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 import revformer
 from revformer.errors import ConfigError, DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.predict import PredictionOptions, predict
 from revformer.runs.train import open_task
-from revformer.training.checkpoints.format import _manifest_text, list_checkpoints
+from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.reporting.metrics import printable
 from tests.data.files import as_csv, as_jsonl, as_parquet, save
 from tests.support import sample_text, write_tokenizer
@@ -25,19 +26,75 @@ def task_of(folder, *overrides):
     return open_task(configure(*tiny(folder, *overrides))).task
 
 
-def test_a_run_begins_with_what_it_has_read_and_warns_of_sorted_labels(tmp_path, capsys, caplog):
-    path = save(tmp_path, {"a.csv": as_csv([*ROWS, {"text": "x", "label": "Class0"}])})
+def test_a_run_begins_with_what_it_has_read_and_what_it_cuts(tmp_path, capsys):
+    path = save(tmp_path, {"a.csv": as_csv([*ROWS, {"text": "x", "label": "class0"}])})
     train(tmp_path / "run", "task=classification", f"data.path={path}")
-    line = capsys.readouterr().out.partition("\n")[0]
+    line, cut, *_ = capsys.readouterr().out.splitlines()
     assert line.startswith(f'Read data.path={path}: csv, fields "text", "label", 101 documents (')
     assert f"{sum(len(row['text'].encode()) + 1 for row in ROWS) + 2:,} tokens" in line
-    assert "11 classes: 'Class0' 1, 'class0' 10, 'class1' 10" in line
-    assert "'class9'] are held out and never trained on" in caplog.text
-    assert "['Class0', 'class0'] are different classes" in caplog.text
-    caplog.clear()
-    path = save(tmp_path, {"b.csv": as_csv(ROWS)})
-    task_of(tmp_path, "task=classification", f"data.path={path}", "data.split_seed=0")
-    assert "never trained on" not in caplog.text
+    assert "10 classes: 'class0' 11, 'class1' 10" in line
+    assert cut == "100 texts are cut to data.seq_len=32; the longest has 60."
+
+
+def classifier_of(folder, labels, *overrides):
+    records = [{"text": sample_text(60, n), "label": label} for n, label in enumerate(labels)]
+    path = save(folder, {"a.csv": as_csv(records)})
+    return task_of(folder, "task=classification", f"data.path={path}", *overrides)
+
+
+def test_records_that_are_sorted_by_label_have_each_class_in_each_split(tmp_path):
+    splits = classifier_of(tmp_path, "a" * 300 + "b" * 100).corpus.splits
+    assert [set(splits[name].labels()) for name in ("train", "val", "test")] == [{"a", "b"}] * 3
+
+
+def test_a_classifier_is_validated_on_many_examples_however_long_they_are(tmp_path):
+    keys = "ab" * 200, "trainer.eval_tokens=100"
+    assert classifier_of(tmp_path, *keys).val_size() == 20
+    assert classifier_of(tmp_path, *keys, "task.eval_examples=7").val_size() == 7
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([3.7, 4, 4.5] * 20, "regression"),
+        (["3,7", "4"] * 30, "regression"),
+        (range(1900, 1960), "regression"),
+        ([f"id{n}" for n in range(60)], "check task.label_field"),
+        (["pos", "neg", "Pos"] * 20, "spell them alike"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused_unless_they_are_listed(labels, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        classifier_of(tmp_path, labels)
+    listed = sorted({str(label) for label in labels})
+    assert classifier_of(tmp_path, labels, f"task.labels={listed}").config.task.labels == listed
+
+
+@pytest.mark.parametrize("seq_len", [32, 5])
+def test_each_row_of_an_array_is_an_example(seq_len, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(100, 3, 4), dtype=np.uint8)
+    np.save(tmp_path / "a.npy", images)
+    keys = f"data.path={tmp_path / 'a.npy'}", f"data.seq_len={seq_len}"
+    task, rows = task_of(tmp_path, *keys), images.reshape(100, 12)
+    starts = [0] if seq_len > 12 else [0, 5, 7]
+    windows = {tuple(row[start : start + seq_len]) for row in rows.tolist() for start in starts}
+    epoch = task.train_batch(range(90 * len(starts)))["targets"].tolist()
+    assert len(windows & set(map(tuple, epoch))) == len(epoch)
+    assert column(train(tmp_path / "run", *keys), "val/tokens") == [5 * 12]
+    predict(tmp_path / "run", PredictionOptions(str(tmp_path / "a.npy"), tmp_path / "out"))
+    answers = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [(row["row"], row["tokens"]) for row in answers] == [(n, 12) for n in range(100)]
+
+
+def test_a_masked_model_sees_only_replacements_that_occur_in_the_data(tmp_path):
+    path = save(
+        tmp_path, {"a.txt": bytes(np.random.default_rng(0).choice([*b"ACGT"], 5000).tolist())}
+    )
+    batch = task_of(tmp_path, "task=mlm", f"data.path={path}").train_batch(range(200))
+    assert set(batch["tokens"].flatten().tolist()) == {*b"ACGT", 257}
+    assert (
+        (batch["tokens"] != batch["targets"]) & (batch["targets"] >= 0) & (batch["tokens"] != 257)
+    ).any()
 
 
 @pytest.mark.parametrize(
@@ -56,28 +113,11 @@ def test_an_option_that_does_not_apply_is_an_error(name, data, option, tmp_path)
         task_of(tmp_path, f"data.path={save(tmp_path, {name: data})}", f"{key}='{value}'")
 
 
-def as_released(run):
-    """Take from the checkpoints what the first reader's release did not know."""
-    for path in list_checkpoints(run):
-        manifest = json.loads((path / "checkpoint.json").read_text())
-        del manifest["config"]["data"]["reader_version"], manifest["sha256"], manifest["format"]
-        (path / "checkpoint.json").write_text(_manifest_text(manifest))
-
-
-@pytest.mark.parametrize("by_name", [True, False])
-def test_a_run_that_read_a_table_as_text_goes_on_reading_it_so(by_name, tmp_path, caplog):
-    files = {"a.csv": as_csv(ROWS[:50]), "b.jsonl": as_jsonl(ROWS[50:]), "README": b"About"}
-    old = f"data.path={save(tmp_path / 'set', files)}", "optim.decay_steps=6"
-    whole = train(tmp_path / "whole", *old, "data.reader_version=1")
-    store = task_of(tmp_path, *old, "data.reader_version=1").corpus.store
-    assert store.tokens[1:17].tobytes() == b"About\xfftext,label"
-    as_released(run := train(tmp_path / "run", *old, "data.reader_version=1", "trainer.steps=3"))
-    assert evaluate(run, EvaluationOptions())["bpb"] == column(run, "val/bpb")[-1]
-    evaluate(run, EvaluationOptions(data=str(tmp_path / "set/a.csv")))
-    assert "pass --format text" in caplog.text
-    train(run, *((f"resume={run}", "trainer.steps=6") if by_name else old))
-    assert_same_run(run, whole)
-    assert column(train(tmp_path / "new", *old)) != column(whole)
+def test_other_data_is_read_as_text_if_the_training_data_was(tmp_path):
+    path = save(tmp_path, {"a.csv": as_csv(ROWS, lineterminator="\n")})
+    run = train(tmp_path / "run", f"data.path={path}", "data.format=text")
+    other = save(tmp_path, {"b.csv": as_csv(ROWS[:9], lineterminator="\n")})
+    assert evaluate(run, EvaluationOptions(data=str(other)))["tokens"] == other.stat().st_size
 
 
 def test_ids_train_as_the_text_that_they_stand_for(tmp_path):
@@ -107,7 +147,11 @@ def test_bare_ids_give_the_vocabulary_and_resume(task, size, tmp_path):
 
 def test_the_separator_can_be_a_token_of_the_tokenizer(tmp_path):
     path = save(tmp_path, {"a.jsonl": as_jsonl(ROWS)})
-    keys = f"data.path={path}", f"data.tokenizer={write_tokenizer(tmp_path)}"
+    keys = (
+        f"data.path={path}",
+        f"data.tokenizer={write_tokenizer(tmp_path)}",
+        "data.split_seed=null",
+    )
     task = task_of(tmp_path, *keys, "data.separator='<eos>'")
     end, first = (
         task.tokenizer._backend.token_to_id("<eos>"),

@@ -3,6 +3,8 @@
 import datetime
 import json
 import math
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -129,3 +131,24 @@ def test_an_existing_output_outlasts_any_failure(classifier, tmp_path, monkeypat
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [
         (output, '{"text": "earlier"}')
     ]
+
+
+def test_a_row_says_whether_its_text_was_cut(classifier):
+    got = lines(*classifier)
+    assert [row["truncated"] for row in got] == [len(row["text"]) > 32 for row in ROWS]
+
+
+def _die_after_a_batch():
+    original = predictors.Labels.predict
+
+    def predict_once(self, items):
+        predictors.Labels.predict = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        return original(self, items)
+
+    predictors.Labels.predict = predict_once
+
+
+def test_not_even_a_kill_leaves_a_part_of_the_output(classifier, tmp_path):
+    flags = classifier[0], "--data", classifier[1], "--output=out.jsonl"
+    command("revformer.predict", *flags, cwd=tmp_path, status=-9, preexec_fn=_die_after_a_batch)
+    assert list(tmp_path.iterdir()) == []

@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 
 import revformer
+from revformer.data.files import json_digest
 from revformer.errors import CheckpointError
 from revformer.training.checkpoints.format import find_checkpoint, list_checkpoints, step_of
 from tests.support import assert_equal, sample_text, write_tokenizer
@@ -48,11 +49,10 @@ def test_validation_and_the_memory_mode_do_not_change_training(tmp_path):
     assert_same_run(other, train(tmp_path / "a"))
 
 
-def test_more_steps_make_no_jump_in_the_learning_rate(tmp_path):
-    run = train(tmp_path / "run")
-    rates = column(train(run, f"resume={run}", "trainer.steps=9"), "train/lr")
-    assert len(rates) == 9
-    assert rates[2:] == sorted(rates[2:], reverse=True)
+def test_an_extended_run_goes_on_at_the_rates_of_a_run_of_that_length(tmp_path):
+    run, whole = train(tmp_path / "run"), train(tmp_path / "whole", "trainer.steps=12")
+    rates = column(train(run, f"resume={run}", "trainer.steps=12"), "train/lr")
+    assert rates[6:] == column(whole, "train/lr")[6:]
 
 
 def test_the_same_command_finds_its_own_checkpoint_and_repeats_no_row(tmp_path):
@@ -119,6 +119,14 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(
     assert (run / "checkpoints" / "step-00000006.unused-1").is_dir()
 
 
+@pytest.mark.parametrize("version", [0, 1, 2, 7, "3", None, [3]])
+def test_a_damaged_format_field_is_damage_like_any_other(version, whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    file = list_checkpoints(run)[-1] / "checkpoint.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": version}))
+    assert find_checkpoint(run).step == 4
+
+
 def test_a_full_disk_leaves_the_earlier_checkpoints_and_a_clear_error(tmp_path):
     run = train(tmp_path / "run")
     small_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000))
@@ -166,16 +174,32 @@ def test_init_from_keeps_the_model_settings_that_nothing_spells_out_again(tmp_pa
     first = train(tmp_path / "first", "task=mlm", "model.window=24", "model.n_hashes=3")
     tuned = configure("+experiment=classification", f"init_from={first}", "model.dropout=0.3").model
     assert (tuned.dim, tuned.window, tuned.n_hashes, tuned.dropout) == (16, 24, 3, 0.3)
-    other = configure("model=performer", f"init_from={first}").model
+    other = configure("model=performer", "task=lm", f"init_from={first}").model
     assert (other.pattern, other.window, other.causal) == (["favor", "local"], 24, True)
+
+
+def test_init_from_goes_on_with_the_data_task_and_optimizer_at_a_rate_for_tuning(tmp_path):
+    first = train(tmp_path / "first", "task=mlm", "optim=adamw", "optim.lr=0.01")
+    alone = configure(f"init_from={first}")
+    assert (alone.data.path, alone.data.seq_len) == (str(tmp_path / "corpus.txt"), 32)
+    assert (alone.task.name, alone.optim.name, alone.optim.lr) == ("mlm", "adamw", 0.003)
+    named = configure(f"init_from={first}", "+experiment=classification")
+    assert (named.data.name, named.data.path, named.optim.lr) == ("modules", None, 0.003)
+    assert configure(f"init_from={first}", "optim.lr=0.5").optim.lr == 0.5
+    second = train(tmp_path / "second", f"init_from={first}", "trainer.steps=1")
+    train(second, f"resume={second}", "trainer.steps=2")
+    assert (
+        configure(f"init_from={second}").optim.lr == find_checkpoint(second).config["optim"]["lr"]
+    )
 
 
 def test_a_checkpoint_is_plain_data_with_a_version(tmp_path):
     (path,) = list_checkpoints(train(tmp_path / "run"))
     assert {file.suffix for file in path.iterdir()} == {".json", ".safetensors"}
     manifest = json.loads((path / "checkpoint.json").read_text())
-    (path / "checkpoint.json").write_text(json.dumps(manifest | {"format": 99}))
-    with pytest.raises(CheckpointError, match=r"format 99.*upgrade"):
+    manifest = {key: value for key, value in manifest.items() if key != "sha256"} | {"format": 99}
+    (path / "checkpoint.json").write_text(json.dumps(manifest | {"sha256": json_digest(manifest)}))
+    with pytest.raises(CheckpointError, match=r"has format 99, .* upgrade"):
         revformer.load(path)
 
 

@@ -19,7 +19,7 @@ SIZES = {"dim": 24, "depth": 2, "heads": 6, "max_len": 64}
 SIZES |= {"bucket_size": 4, "window": 5, "n_features": 8, "n_hashes": 2}
 KINDS = "lsh favor local full".split()
 CASES = {
-    **{kind: (ReformerLM, {"pattern": [kind]}) for kind in [*KINDS, "delta"]},
+    **{kind: (ReformerLM, {"pattern": [kind], "gate_noise": 0}) for kind in [*KINDS, "delta"]},
     **{f"{kind}, both ways": (ReformerLM, {"pattern": [kind], "causal": False}) for kind in KINDS},
     "local heads, axial": (ReformerLM, {"local_heads": 3, "positions": "axial", "conv_taps": 1}),
     "wide convolution": (ReformerLM, {"conv_taps": 12, "causal": False, "positions": "learned"}),

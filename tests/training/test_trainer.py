@@ -110,7 +110,7 @@ def test_the_learning_rate_warms_up_decays_and_stays(shape, middle):
         lr=1, warmup_steps=10, decay_steps=110, decay_shape=shape, final_lr_ratio=0.1
     )
     end = 1 if shape == "constant" else 0.1
-    rates = [config.learning_rate(step) for step in (0, 9, 35, 110, 999)]
+    rates = [config.share_of_peak(step, 1000) for step in (0, 9, 35, 110, 999)]
     assert rates == pytest.approx([0.1, 1, middle, end, end])
 
 

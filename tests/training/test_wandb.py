@@ -45,7 +45,9 @@ def wandb_runs(directory):
 
 
 def test_a_resumed_run_keeps_its_id_and_logs_each_step_once(tmp_path):
-    run = train(tmp_path / "run", "wandb.mode=offline", "trainer.save_every=3")
+    run = train(
+        tmp_path / "run", "wandb.mode=offline", "trainer.save_every=3", "optim.decay_steps=9"
+    )
     train(run, f"resume={run}/checkpoints/step-00000003", "trainer.steps=9")
     first, second = wandb_runs(run)
     rows = first["rows"] + second["rows"]

@@ -37,7 +37,7 @@ class DeltaAttention(SelfAttention):
         heads: int = 8,
         *,
         rotary: bool = False,
-        gate_noise: float = 0.0,
+        gate_noise: float = 2.0,
         **options: Any,
     ) -> None:
         super().__init__(dim, heads, rotary=rotary, **options)

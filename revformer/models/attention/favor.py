@@ -28,7 +28,7 @@ class FavorAttention(SelfAttention):
         *,
         n_features: int = 256,
         feature_map: str = "softmax",
-        redraw_every: int = 1000,
+        redraw_every: int = 0,
         seed: int = 0,
         **options: Any,
     ) -> None:

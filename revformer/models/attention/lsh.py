@@ -136,7 +136,7 @@ def _build(config: ModelConfig, index: int) -> LSHAttention:
         bucket_size=config.bucket_size,
         n_buckets=config.n_buckets,
         max_len=config.max_len or DEFAULT_MAX_LEN,
-        grow_buckets=config.grow_buckets,
+        grow_buckets=bool(config.grow_buckets),
         seed=index,
         **shared_options(config),
     )

@@ -41,7 +41,11 @@ class ConfiguredTask(Task):
             check_length(tokenizer, data.seq_len)
         if data.start_len and not data.growth_steps:  # saved, so that more steps make no jump
             data = replace(data, growth_steps=max(1, config.trainer.steps * 3 // 4))
-        self.config, self.tokenizer, self.scoring = replace(config, data=data), tokenizer, scoring
+        model = config.model
+        if model.grow_buckets is None:
+            model = replace(model, grow_buckets=bool(data.start_len))
+        self.config = replace(config, data=data, model=model)
+        self.tokenizer, self.scoring = tokenizer, scoring
 
     @staticmethod
     @abstractmethod
@@ -103,7 +107,9 @@ class CorpusTask(ConfiguredTask):
     def open_corpus(self, reading: Reading | None = None) -> Split:
         """Returns the split to validate on."""
         data = self.config.data
-        self.corpus = open_corpus(data, self.tokenizer, reading, self._tokenizer_for_ids)
+        self.corpus = open_corpus(
+            data, self.tokenizer, reading, self._tokenizer_for_ids, self.scoring.trained_on
+        )
         self.tokenizer, self.fingerprint = self.corpus.tokenizer, self.corpus.fingerprint
         if self.tokenizer.own_separator is None:
             self.tokenizer.use_separator(data.separator)
@@ -113,8 +119,12 @@ class CorpusTask(ConfiguredTask):
         data = self.config.data
         names = "text_field", "encoding", "token_dtype"
         given = {n: f"data.{n}" for n in names if getattr(data, n) != getattr(DataConfig, n)}
-        if data.reader_version > 1:
+        if self.fingerprint != self.scoring.trained_on:
             check_options(self.corpus.formats, self.corpus.label, given)
+
+    def describe(self) -> str:
+        """What has been read, for the start of a run."""
+        return self.corpus.describe()
 
     def _tokenizer_for_ids(self, largest: int) -> Tokenizer:
         config = self.config

@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revformer.data.sampling import ContextWindows, ScoringWindows, training_window
+from revformer.data.sampling import (
+    ContextWindows,
+    RowWindows,
+    ScoringWindows,
+    shuffled,
+    training_window,
+)
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.language_model import LanguageModel
@@ -28,27 +34,39 @@ class NextToken(CorpusTask):
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         super().__init__(config, tokenizer, scoring)
-        self.length = self.targets_per_example = config.data.seq_len
-        if (stride := scoring.stride or self.length) > self.length:
-            raise ConfigError(f"A stride of {stride} would skip tokens; use {self.length} or less.")
         self.val = self.open_corpus()
+        self._row_length = self.corpus.splits["all"].row_length
+        self.length = min(config.data.seq_len, self._row_length or config.data.seq_len)
+        self.targets_per_example = self.length
         if isinstance(self.tokenizer, IdTokenizer):  # nobody knows how many bytes its ids stand for
             self.objective = "loss"
-        self.windows: ScoringWindows | ContextWindows = (
-            self._context_windows()
-            if scoring.contexts
-            else ScoringWindows(self.val.tokens, self.length, stride, scoring.limit)
-        )
+        self.windows = self._scoring_windows()
         self.complete_vocabulary()
         has_ends = self.corpus.has_documents or (
             "tokens" in self.corpus.formats and config.data.separator
         )
-        if config.data.isolate_documents and not has_ends and scoring.split != "all":
+        may_be_single = scoring.split == "all" or config.model.pretrained
+        if config.data.isolate_documents and not (has_ends or may_be_single):
             raise ConfigError(
                 f"{self.corpus.label} is a single text, so data.isolate_documents has nothing to "
-                "keep apart; unset it, "
-                "give records or a folder, or for token ids set data.separator."
+                "keep apart; unset it, give records or a folder, or for token ids set "
+                "data.separator."
             )
+
+    def _scoring_windows(self) -> ScoringWindows | RowWindows | ContextWindows:
+        scoring = self.scoring
+        if (stride := scoring.stride or self.length) > self.length:
+            raise ConfigError(f"A stride of {stride} would skip tokens; use {self.length} or less.")
+        if not (row_length := self.val.row_length):
+            if scoring.contexts:
+                return self._context_windows()
+            return ScoringWindows(self.val.tokens, self.length, stride, scoring.limit)
+        if scoring.stride or scoring.contexts or self.config.data.start_len:
+            raise ConfigError(
+                f"Each row of {self.corpus.label} is an example, so --stride, --context and "
+                "data.start_len do not apply. To read it as one text, set data.format=tokens."
+            )
+        return RowWindows(self.val.tokens, min(self.length, row_length), row_length, scoring.limit)
 
     def _context_windows(self) -> ContextWindows:
         tokens, scoring, longest = self.val.tokens, self.scoring, max(self.scoring.contexts)
@@ -68,7 +86,7 @@ class NextToken(CorpusTask):
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
-        return (pretrained_model if config.model.pretrained else LanguageModel)(config.model)
+        return pretrained_model(config) if config.model.pretrained else LanguageModel(config.model)
 
     def check_trainable(self) -> None:
         super().check_trainable()
@@ -85,15 +103,28 @@ class NextToken(CorpusTask):
         return started(self.tokenizer, tokens, targets) | self.documents_of(tokens)
 
     def documents_of(self, tokens: Tensor) -> dict[str, Tensor]:
-        """A separator is the first input of the document that follows it."""
+        """A document's first input is the start token or, without one, the separator before it."""
         if not self.config.data.isolate_documents:
             return {}
-        return {"documents": (tokens == self.tokenizer.separator).cumsum(1)}
+        start = self.tokenizer.start
+        return {
+            "documents": (tokens == (self.tokenizer.separator if start is None else start)).cumsum(
+                1
+            )
+        }
+
+    def training_length(self, indices: range) -> int:
+        return min(super().training_length(indices), self.length)
 
     def training_rows(self, indices: range) -> Tensor:
         """[batch, 1 + length]: each window after the token that precedes it."""
         split, separator = self.corpus.splits["train"], self.tokenizer.separator
-        windows = (training_window(split.tokens, self.length, i, self.config.seed) for i in indices)
+        seed = self.config.seed
+        if self._row_length:
+            all_rows = RowWindows(split.tokens, self.length, self._row_length)
+            windows = [all_rows[shuffled(i, len(all_rows), seed)][0] for i in indices]
+        else:
+            windows = [training_window(split.tokens, self.length, i, seed) for i in indices]
         rows = [split.store.read(window.start - 1, window.stop, separator) for window in windows]
         return torch.from_numpy(np.stack(rows))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from revformer.data.corpus import Split
 from revformer.data.sampling import mix
 from revformer.errors import ConfigError
 from revformer.models.token_model import IGNORED
@@ -29,12 +30,16 @@ class MaskedTokens(NextToken):
 
     def train_batch(self, indices: range) -> dict[str, Any]:
         rows = self.training_rows(indices)[:, 1:]
-        batch = self._masked(rows, (mix(self.config.seed, index) for index in indices))
+        batch = self._masked(
+            rows, (mix(self.config.seed, index) for index in indices), self.corpus.splits["train"]
+        )
         return {key: x.view(-1, self.training_length(indices)) for key, x in batch.items()}
 
     def val_batch(self, indices: range) -> dict[str, Any]:
         windows = (self.windows[index][0] for index in indices)
-        return self._masked([self.read(window.start, window.stop) for window in windows], indices)
+        return self._masked(
+            [self.read(window.start, window.stop) for window in windows], indices, self.val
+        )
 
     def measure(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor | float]:
         return token_accuracy(
@@ -48,14 +53,14 @@ class MaskedTokens(NextToken):
     def sample(self, model: Any) -> None:
         return None
 
-    def _masked(self, rows: Iterable[Tensor], seeds: Iterable[int]) -> dict[str, Any]:
+    def _masked(self, rows: Iterable[Tensor], seeds: Iterable[int], split: Split) -> dict[str, Any]:
         inputs, targets, base = [], [], self.tokenizer.base_size
         for row, seed in zip(rows, seeds, strict=True):
             rng, original = np.random.default_rng(seed), row.numpy()
             chosen = rng.permutation(len(row)) < max(
                 1, round(len(row) * self.config.task.mask_rate)
             )
-            fate, others = rng.random(len(row)), rng.integers(base, size=len(row))
+            fate, others = rng.random(len(row)), self._replacements(rng, len(row), split)
             changed = np.select([fate < 0.8, fate < 0.9], [base + 1, others], original)
             inputs.append(np.where(chosen, changed, original))
             targets.append(np.where(chosen, original, IGNORED))
@@ -63,3 +68,11 @@ class MaskedTokens(NextToken):
         wanted = padded(targets, IGNORED)[0]
         batch = {"tokens": tokens, "mask": mask, "targets": wanted}
         return batch | self.documents_of(tokens.where(wanted == IGNORED, wanted))
+
+    def _replacements(self, rng: np.random.Generator, count: int, split: Split) -> np.ndarray:
+        """From another place in the data: a token that never occurs would give itself away."""
+        if self.config.task.replace_with == "vocabulary":
+            return rng.integers(self.tokenizer.base_size, size=count)
+        elsewhere = split.tokens[rng.integers(max(1, len(split.tokens) - count)) :][:count]
+        pool = split.store.read(elsewhere.start, elsewhere.stop, self.tokenizer.separator)
+        return rng.choice(pool, count)

@@ -1,7 +1,7 @@
 """Tasks whose examples are records with several fields."""
 
 import logging
-import unicodedata
+import re
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revformer.data.corpus import Split
+from revformer.data.corpus import Corpus, Split
 from revformer.data.formats.base import Reading
+from revformer.data.records import plain_label
 from revformer.data.sampling import shuffled
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
@@ -47,7 +48,8 @@ class RecordTask(CorpusTask):
 
     def val_size(self) -> int:
         share = min(1, (self.scoring.limit or len(self.val.tokens)) / len(self.val.tokens))
-        return max(1, int(len(self.val.records) * share))
+        count = len(self.val.records)
+        return min(count, max(int(count * share), self.config.task.eval_examples))
 
     def val_batch(self, indices: range) -> dict[str, Tensor]:
         return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
@@ -66,8 +68,9 @@ class Classification(RecordTask):
         stores = [split.record_store for split in self.corpus.splits.values()]
         found = {name for store in stores for name in store.label_names}
         labels = config.task.labels or sorted(found)
-        # A run of the first reader may have labels with spaces around them.
-        self._classes = {name.strip(): index for index, name in enumerate(labels)}
+        if config.task.labels is None:
+            _check_classes(self.corpus, labels)
+        self._classes = {plain_label(name): index for index, name in enumerate(labels)}
         self._classes |= {name: index for index, name in enumerate(labels)}
         if unknown := sorted(found - self._classes.keys()):
             raise DataError(
@@ -76,12 +79,7 @@ class Classification(RecordTask):
             )
         if len(labels) < 2:
             raise DataError(f"{self.corpus.label} has only the label {labels[0]!r}; add another.")
-        if self.longest > config.data.seq_len:
-            logger.warning(
-                "Texts have up to %d tokens, of which the first data.seq_len=%d are used.",
-                *(self.longest, config.data.seq_len),
-            )
-        self.config = replace(config, task=replace(config.task, labels=labels))
+        self.config = replace(self.config, task=replace(config.task, labels=labels))
         self.complete_model(n_special=1, causal=None)
 
     def check_trainable(self) -> None:
@@ -90,16 +88,17 @@ class Classification(RecordTask):
         held_out = self.val.labels() + self.corpus.splits["test"].labels()
         if unseen := sorted(held_out.keys() - trained.keys()):
             logger.warning(
-                "In %s, the classes %s are held out and never trained on. If the records are "
-                "sorted by label, shuffle them with data.split_seed=0.",
-                *(label, unseen[:10]),
+                "In %s, the classes %s are held out and never trained on.", label, unseen[:10]
             )
-        spellings: dict[str, list[str]] = {}
-        for name in self.config.task.labels or []:
-            plain = unicodedata.normalize("NFC", name).casefold().removesuffix(".0")
-            spellings.setdefault(plain, []).append(name)
-        for alike in [names for names in spellings.values() if len(names) > 1][:10]:
-            logger.warning("In %s, the labels %s are different classes.", label, alike)
+
+    def describe(self) -> str:
+        length = self.config.data.seq_len
+        splits = (self.corpus.splits[name] for name in ("train", "val", "test"))
+        n_cut = sum(int((split.lengths() > length).sum()) for split in splits)
+        cut = (
+            f"\n{n_cut:,} texts are cut to data.seq_len={length}; the longest has {self.longest:,}."
+        )
+        return super().describe() + (cut if n_cut else "")
 
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
@@ -128,6 +127,31 @@ class Classification(RecordTask):
         metrics = super().metrics(totals)
         metrics["examples"] = metrics.pop("tokens")
         return metrics
+
+
+def _check_classes(corpus: Corpus, labels: list[str]) -> None:
+    """Refuse labels that are no classes, unless the user has listed them as such."""
+    advice = "If these are classes after all, list them in task.labels."
+    n_records = sum(len(corpus.splits[name].records) for name in ("train", "val", "test"))
+    numbers = [name for name in labels if re.fullmatch(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", name)]
+    has_fractions = not all(name.lstrip("-+").isdigit() for name in numbers)
+    is_scattered = len(labels) > max(20, n_records / 2)
+    if len(numbers) == len(labels) and (has_fractions or is_scattered):
+        raise DataError(
+            f"{corpus.label} has labels such as {labels[len(labels) // 2]}, which are numbers and "
+            f"no classes. Predicting a number is regression: see examples/time_series.py. {advice}"
+        )
+    if is_scattered:
+        raise DataError(
+            f"{corpus.label} has {len(labels):,} labels for {n_records:,} records, too many to "
+            f"learn; check task.label_field. {advice}"
+        )
+    spellings: dict[str, str] = {}
+    for name in labels:
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise DataError(
+                f"{corpus.label} has the labels {other!r} and {name!r}; spell them alike. {advice}"
+            )
 
 
 @register("task", "seq2seq")

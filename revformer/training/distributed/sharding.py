@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from revformer.models.causality import check_causal
 from revformer.models.stack import on_each_block
 from revformer.models.token_model import TokenModel
 from revformer.reversible.blocks import ReversibleBlock
@@ -23,7 +24,12 @@ def sharding_blocks(world: World, precision: str) -> Iterator[None]:
     So a rank never holds more than one whole block. On the meta device it would hold none, but
     the weights could not be those that one process draws from the same seed.
     """
-    token = on_each_block.set(partial(_shard, world=world, is_mixed=precision == "bf16"))
+
+    def place(block: nn.Module) -> None:
+        check_causal(block)
+        _shard(block, world, is_mixed=precision == "bf16")
+
+    token = on_each_block.set(place)
     try:
         yield
     finally:

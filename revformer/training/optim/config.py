@@ -25,20 +25,20 @@ class OptimConfig(Section):
     decay_steps: int | None = setting(None, Rules(least=0))
     decay_shape: str = setting("linear", Rules(choices=("linear", "cosine", "constant")))
     final_lr_ratio: float = setting(0.02, Rules(least=0))
-    options: dict[str, Any] = setting({}, Rules(is_recent=True))
+    options: dict[str, Any] = setting({})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         find_part("optimizer", self.name, "optim.name")
 
-    def learning_rate(self, step: int) -> float:
-        """For the update after `step` finished ones. Stays at its final value after the decay."""
+    def share_of_peak(self, step: int, steps: int) -> float:
+        """Of the learning rate, for the update after `step` finished ones in a run of `steps`."""
+        end = steps if self.decay_steps is None else self.decay_steps
         if step < self.warmup_steps:
-            return self.lr * (step + 1) / self.warmup_steps
-        if self.decay_shape == "constant" or (self.decay_steps or 0) <= self.warmup_steps:
-            return self.lr
-        assert self.decay_steps is not None
-        left = max(0, (self.decay_steps - step) / (self.decay_steps - self.warmup_steps))
+            return (step + 1) / self.warmup_steps
+        if self.decay_shape == "constant" or end <= self.warmup_steps:
+            return 1.0
+        left = max(0, (end - step) / (end - self.warmup_steps))
         if self.decay_shape == "cosine":
             left = math.sin(left * math.pi / 2) ** 2
-        return self.lr * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
+        return self.final_lr_ratio + (1 - self.final_lr_ratio) * left

@@ -1,7 +1,7 @@
 """Any torch optimizers, as the one that a run steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy, deepcopy
+from copy import deepcopy
 from inspect import Parameter, signature
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from revformer.errors import ConfigError, InputTypeError
-from revformer.training.optim.config import OptimConfig
 
 MakeOptimizers = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
@@ -42,13 +41,12 @@ class Optimizers:
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._all for group in optimizer.param_groups]
 
-    def schedule(self, config: OptimConfig, step: int) -> float:
-        """Set every group's rate for this step, and return the first."""
-        rates, own = [], copy(config)
+    def schedule(self, share: float) -> float:
+        """Set every group's rate to this share of its peak, and return the first."""
+        rates = []
         for group, built in zip(self.groups, self.as_built, strict=True):
             if (peak := built.get("lr")) is not None:  # some optimizers find their own
-                own.lr = float(peak)
-                rates.append(rate := own.learning_rate(step))
+                rates.append(rate := float(peak) * share)
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         return rates[0] if rates else 0.0
 
