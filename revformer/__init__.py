@@ -27,10 +27,10 @@ from revformer.models.stack import Performer, Reformer
 from revformer.registry import register
 from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
 from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
+from revformer.reversible.couplings import AdditiveCoupling, AffineCoupling
 from revformer.reversible.diagnostics import unused_parameters, verify
 from revformer.reversible.grad_cache import GradCache, cached_backward, cached_forward, gather_ranks
-from revformer.reversible.invertible.coupling import AdditiveCoupling, AffineCoupling
-from revformer.reversible.invertible.module import Invertible, check_inverse
+from revformer.reversible.invertible import Invertible, check_inverse
 from revformer.reversible.replay.recording import is_replaying
 from revformer.rewinding import rewind, undo_rewind
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from revformer.errors import ConfigError, InputError, InputTypeError, require_at_least
 from revformer.reversible.budget import parse_budget
-from revformer.reversible.rewind.chain import Group, RewoundLayer
-from revformer.reversible.rewind.forwards import forwards_of
-from revformer.reversible.rewind.layers import find_stacks, given_stack
+from revformer.reversible.forwards import forwards_of
+from revformer.reversible.layers import find_stacks, given_stack
 from revformer.reversible.snapshots import fewest_for_one_repeat
+from revformer.reversible.sources.chain import Group, RewoundLayer
 
 logger = logging.getLogger(__name__)
 

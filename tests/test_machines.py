@@ -17,10 +17,9 @@ import psutil
 import pytest
 import torch
 
-from revformer import drafts
+from revformer import drafts, free_memory
 from revformer.data import prepared
 from revformer.kernels import build
-from revformer.reversible import free_memory
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.distributed import launch, world
 from revformer.training.distributed.signals import StopSignals

@@ -15,8 +15,8 @@ from transformers.utils import ModelOutput
 from revformer.errors import ConfigError
 from revformer.hf.logits import Logits, deferred
 from revformer.hf.rows import DROPOUT, count_pieces, has_dropout, may_split, on_rows
-from revformer.reversible.rewind.forwards import Forward
-from revformer.reversible.rewind.pieces import in_pieces
+from revformer.reversible.forwards import Forward
+from revformer.reversible.sources.chunks import in_pieces
 from revformer.torch_private import is_traced, never_compiled
 
 logger = logging.getLogger(__name__)

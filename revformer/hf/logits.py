@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from revformer.errors import UnsupportedError
 from revformer.hf.rows import count_pieces, may_split, on_rows
+from revformer.reversible.forwards import Forward
 from revformer.reversible.guards import Watch
-from revformer.reversible.rewind.forwards import Forward
-from revformer.reversible.rewind.pieces import FrozenLosses, in_pieces
+from revformer.reversible.sources.chunks import FrozenLosses, in_pieces
 from revformer.torch_private import tree_map
 
 # In multiples of the hidden states. The two that exist at once weigh about as much as a layer.

@@ -13,7 +13,7 @@ from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
 from revformer.models.config import ModelConfig
 from revformer.models.stack import Stack
-from revformer.reversible.rewind.pieces import in_pieces
+from revformer.reversible.sources.chunks import in_pieces
 from revformer.torch_private import is_traced
 
 if TYPE_CHECKING:

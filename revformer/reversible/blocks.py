@@ -14,9 +14,9 @@ from revformer.errors import (
     require_probability,
 )
 from revformer.reversible.budget import parse_budget
+from revformer.reversible.grid import Grid, check_fraction_bits
 from revformer.reversible.guards import check
-from revformer.reversible.streams import Grid, check_fraction_bits
-from revformer.reversible.tape import MEMORY_MODES, MemoryMode, Step, Tape
+from revformer.reversible.sources.streams import MEMORY_MODES, MemoryMode, Step, Tape
 from revformer.reversible.widening import FixedPoint
 from revformer.torch_private import (
     has_forward_hooks,

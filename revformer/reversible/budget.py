@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
-from revformer.reversible.free_memory import default_budget
+from revformer.free_memory import default_budget
 from revformer.reversible.replay.saved import SavedTensors
 
 _UNITS = {"": 1, "b": 1} | {

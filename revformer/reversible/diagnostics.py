@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from revformer.errors import InputError
 from revformer.reversible.replay.recording import Recording
 from revformer.reversible.replay.saved import storing
-from revformer.reversible.rewind.chain import rewound_layers
-from revformer.reversible.tape import MemoryMode
+from revformer.reversible.sources.chain import rewound_layers
+from revformer.reversible.sources.streams import MemoryMode
 from revformer.torch_private import graph_leaves
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import RevformerError
-from revformer.reversible.rewind.forwards import Forward, forwards_of
+from revformer.reversible.forwards import Forward, forwards_of
 from revformer.torch_private import has_values
 
 Explain = Callable[[list[bool]], RevformerError]  # from the flags, of which some are set

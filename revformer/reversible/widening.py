@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
+from revformer.reversible.grid import Grid
 from revformer.reversible.guards import Guarded
-from revformer.reversible.streams import Grid
 
 
 class FixedPoint(Guarded):

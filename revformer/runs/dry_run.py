@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from revformer.errors import ConfigError
+from revformer.free_memory import default_budget, free_memory
 from revformer.models.config import ModelConfig
 from revformer.models.slicing import SNAPSHOTS
 from revformer.models.stack import Stack
 from revformer.registry import find_part
 from revformer.reversible.budget import parse_budget
-from revformer.reversible.free_memory import default_budget, free_memory
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import construct_model, task_class
 from revformer.runs.tokenizer import named_tokenizer

@@ -11,8 +11,8 @@ from revformer.data.files import find_files
 from revformer.data.records import first_row
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
+from revformer.free_memory import default_budget
 from revformer.models.config import ModelConfig
-from revformer.reversible.free_memory import default_budget
 from revformer.rewinding import rewind
 from revformer.runs.config import RunConfig
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from revformer.kernels.stream import add_to_stream, plain
-from revformer.reversible.streams import Grid
+from revformer.reversible.grid import Grid
 from tests.support import assert_equal
 
 GRID = Grid.for_dtype(torch.float32, 18, exact=True)

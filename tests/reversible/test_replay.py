@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import revformer
 from revformer import ReversibleBlock, ReversibleSequence
-from revformer.reversible.tape import Tape
+from revformer.reversible.sources.streams import Tape
 from tests.support import (
     Mlp,
     assert_equal,

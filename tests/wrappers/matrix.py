@@ -23,7 +23,7 @@ from revformer.models.convolution import ShortConvolution
 from revformer.models.layers import LayerNorm
 from revformer.reversible.replay import recipes
 from revformer.reversible.replay.saved import storing
-from revformer.reversible.rewind.chain import rewound_layers
+from revformer.reversible.sources.chain import rewound_layers
 from tests import support
 from tests.support import make_stack, set_memory
 

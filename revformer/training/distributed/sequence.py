@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from torch import nn
 
 from revformer.errors import ConfigError
+from revformer.free_memory import default_budget
 from revformer.models.attention.base import SelfAttention
 from revformer.models.stack import Stack
-from revformer.reversible.free_memory import default_budget
 from revformer.training.distributed.world import World
 
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from revformer.errors import InputTypeError, ReplayError
 from revformer.reversible.diagnostics import relative_error
-from revformer.reversible.invertible.chain import HeldOutput, Probe
 from revformer.reversible.replay.arguments import Arguments
 from revformer.reversible.replay.recording import RandomState, Recording, uncached_autocast
 from revformer.reversible.replay.saved import SavedTensors, effective_memory, storing
-from revformer.reversible.tape import MemoryMode
+from revformer.reversible.sources.inverse import HeldOutput, Probe
+from revformer.reversible.sources.streams import MemoryMode
 from revformer.torch_private import (
     graph_is_retained,
     never_compiled,

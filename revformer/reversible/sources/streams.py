@@ -24,6 +24,7 @@ from revformer.errors import (
 )
 from revformer.reversible.auxiliary import on_share
 from revformer.reversible.budget import Ledger
+from revformer.reversible.grid import Grid, join, proxy_of
 from revformer.reversible.guards import Guarded, Watch
 from revformer.reversible.replay.arguments import Arguments, Backups
 from revformer.reversible.replay.recipes import Recipes
@@ -35,7 +36,6 @@ from revformer.reversible.replay.repetition import (
     not_repeated,
 )
 from revformer.reversible.replay.saved import SavedTensors, effective_memory
-from revformer.reversible.streams import Grid, join, proxy_of
 from revformer.torch_private import (
     graph_is_retained,
     has_values,

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.reversible.auxiliary import on_share
+from revformer.reversible.engine.tape import Call, Calls
 from revformer.reversible.guards import Watch
 from revformer.reversible.replay.recording import Recording, uncached_autocast
 from revformer.reversible.replay.saved import is_storing, save
-from revformer.reversible.rewind.calls import Call, Calls
 from revformer.torch_private import never_compiled
 
 

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import ConfigError
+from revformer.reversible.engine.tape import Call, Calls, tensors_in
+from revformer.reversible.forwards import Forward, forwards_of
 from revformer.reversible.replay.recording import uncached_autocast
 from revformer.reversible.replay.saved import effective_memory
-from revformer.reversible.rewind.calls import Call, Calls, tensors_in
-from revformer.reversible.rewind.forwards import Forward, forwards_of
 from revformer.reversible.snapshots import Snapshots, fewest_for_one_repeat
 from revformer.torch_private import (
     is_plain,

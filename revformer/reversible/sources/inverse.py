@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from revformer.errors import ReplayError
+from revformer.reversible.grid import Grid
 from revformer.reversible.guards import Watch, check
 from revformer.reversible.replay.repetition import sample
-from revformer.reversible.streams import Grid
 from revformer.torch_private import after_backward, backward_id, version
 
 _PROBE_SIZE = 256

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import InputError
+from revformer.reversible.grid import Grid, check_fraction_bits
 from revformer.reversible.guards import Watch
-from revformer.reversible.invertible.chain import HeldOutput, Probe
-from revformer.reversible.invertible.module import SelfInverting, call_invertibly
-from revformer.reversible.streams import Grid, check_fraction_bits
-from revformer.reversible.tape import Step, Tape
+from revformer.reversible.invertible import SelfInverting, call_invertibly
+from revformer.reversible.sources.inverse import HeldOutput, Probe
+from revformer.reversible.sources.streams import Step, Tape
 from revformer.reversible.widening import FixedPoint
 from revformer.torch_private import graph_is_retained, is_traced, never_compiled
 

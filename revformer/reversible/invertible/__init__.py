@@ -1,1 +1,0 @@
-"""Modules whose inputs follow from their outputs, and chains of them."""

@@ -1,1 +1,0 @@
-"""Ordinary modules, unchanged, whose inputs come back from snapshots instead of an inverse."""
