@@ -10,9 +10,9 @@ from torch import nn
 from revformer.errors import ConfigError, InputError, InputTypeError, require_at_least
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.forwards import forwards_of
-from revformer.reversible.layers import find_stacks, given_stack
+from revformer.reversible.layers import RewoundLayer, find_stacks, given_stack
 from revformer.reversible.snapshots import fewest_for_one_repeat
-from revformer.reversible.sources.chain import Group, RewoundLayer
+from revformer.reversible.sources.chain import Allowance
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +57,11 @@ def rewind(
     undo_rewind(model)
     done: set[nn.Module] = set()
     for stack in stacks:
-        group = Group(len(stack), snapshots, budget, hf and hf.has_cache)
+        allowance = Allowance(snapshots, budget)
         for index, layer in enumerate(stack):
             if layer not in done:
                 done.add(layer)
-                RewoundLayer(layer, group, index)
+                RewoundLayer(layer, index, len(stack), allowance, hf and hf.has_cache)
     parts = [_describe(stack, snapshots, memory_budget) for stack in stacks]
     parts += hf.adapt(model, done) if hf else []
     # A warning, because Python shows nothing less unless logging has been set up.

@@ -1,6 +1,6 @@
 """The private functions of PyTorch that revformer relies on, in one place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -34,6 +34,18 @@ own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters"
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 # The tensor that a view looks into, or None.
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+
+
+# `torch.set_grad_enabled` without the context manager, which an interrupt can leave half done.
+set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+
+def pop_saved_tensor_hooks(pack: Callable[..., Any]) -> None:
+    """If `pack` is the hook in force."""
+    top = cast(Any, torch._C._autograd)._top_saved_tensors_default_hooks(True)
+    if top and top[0] == pack:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 def backward_id() -> int | None:
@@ -76,9 +88,12 @@ def has_hooks(module: nn.Module, with_forward: bool = True) -> bool:
     return bool(backward or shared_backward) or has_forward_hooks(module, with_forward)
 
 
-def is_replica(module: nn.Module) -> bool:
-    """Whether `module` is one of the copies that `DataParallel` makes for a call."""
-    return getattr(module, "_is_replica", False)
+def remove_forward_hooks(modules: Iterable[nn.Module], hooks: Collection[Callable]) -> None:
+    """By their functions, since an interrupt may strike before a handle has been kept."""
+    for module in modules:
+        for table in module._forward_pre_hooks, module._forward_hooks:
+            for key in [key for key, hook in table.items() if hook in hooks]:
+                del table[key]
 
 
 def on_replication(module: nn.Module, action: Callable[[nn.Module], None] | None) -> None:
@@ -108,9 +123,15 @@ def uncompiled_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def tensors_in(nest: Any) -> list[Tensor]:
+    if isinstance(nest, Tensor):
+        return [nest]
+    return [x for x in tree_leaves(nest) if isinstance(x, Tensor)]
+
+
 def storages_in(nest: object) -> dict[int, torch.UntypedStorage]:
     """The distinct storages of the dense tensors in `nest`, by identity."""
-    dense = (x for x in tree_leaves(nest) if isinstance(x, Tensor) and x.layout == torch.strided)
+    dense = (x for x in tensors_in(nest) if x.layout == torch.strided)
     return {id(storage): storage for storage in (x.untyped_storage() for x in dense)}
 
 
@@ -182,6 +203,10 @@ def is_traced() -> bool:
     return is_transformed or torch._C._is_tracing() or torch.compiler.is_exporting()
 
 
+def is_tracing_for_export() -> bool:
+    return torch._C._is_tracing() or torch.compiler.is_exporting()
+
+
 def is_batched(grad: Any) -> bool:
     """Whether `grad` stands for many gradients, as under `jacobian(vectorize=True)`."""
     return torch._C._functorch.is_legacy_batchedtensor(grad)
@@ -241,14 +266,24 @@ def never_compiled(function: _Function) -> _Function:
 
 def graph_leaves(outputs: Any) -> Iterator[Tensor]:
     """The tensors whose `.grad` a backward pass from `outputs` would fill."""
-    roots = [x for x in tree_leaves(outputs) if isinstance(x, Tensor)]
-    yield from (root for root in roots if root.is_leaf)
-    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    yield from (root for root in tensors_in(outputs) if root.is_leaf)
+    yield from (node.variable for node in _graph_nodes(outputs) if hasattr(node, "variable"))
+
+
+# Autograd numbers the nodes that a thread makes, in order.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+
+
+def reaches_before(outputs: Any, number: int) -> bool:
+    """Whether the graph of `outputs` has a node that is older than this number."""
+    return any(node._sequence_nr() < number for node in _graph_nodes(outputs))
+
+
+def _graph_nodes(outputs: Any) -> Iterator[Any]:
+    pending = [root.grad_fn for root in tensors_in(outputs) if root.grad_fn is not None]
     seen = set(pending)
     while pending:
-        node = pending.pop()
-        if hasattr(node, "variable"):
-            yield node.variable
+        yield (node := pending.pop())
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)

@@ -1,4 +1,4 @@
-"""What `rewind` adds to a transformers model in training: no cache, MLPs and loss in pieces."""
+"""What `rewind` adds to a transformers model in training: no cache, MLPs and loss in chunks."""
 
 import inspect
 import logging
@@ -13,10 +13,12 @@ from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from revformer.errors import ConfigError
-from revformer.hf.logits import Logits, deferred
-from revformer.hf.rows import DROPOUT, count_pieces, has_dropout, may_split, on_rows
+from revformer.hf.logits import Logits, defer_logits
+from revformer.hf.rows import DROPOUT, has_dropout, may_split, on_rows
+from revformer.reversible.chunking import count_chunks
 from revformer.reversible.forwards import Forward
-from revformer.reversible.sources.chunks import in_pieces
+from revformer.reversible.replay.undo import undoing
+from revformer.reversible.sources.chunks import in_chunks
 from revformer.torch_private import is_traced, never_compiled
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 LAYER_CLASS = GradientCheckpointingLayer
 
 # In multiples of the hidden states. About eight tensors of this size exist at once in an MLP.
-_PIECE_SIZE = 0.5
+_CHUNK_SIZE = 0.5
 
 # Names only nominate a module. Whether it treats each position alone is tried at its first call.
 _MLP = re.compile("mlp|feedforward|ffn|dense.*dense", re.IGNORECASE)
@@ -104,13 +106,13 @@ class _SplitMlp(Forward):
         if (count := self._count(x)) == 1:
             return self.inner(x)
         function = partial(on_rows, self.inner, dims=x.dim())
-        rows = in_pieces(self.module, function, [x.flatten(0, -2)], count, self._watch)
+        rows = in_chunks(self.module, function, [x.flatten(0, -2)], count, self._watch)
         return rows.unflatten(0, x.shape[:-1])
 
     @never_compiled
     def _count(self, x: Tensor) -> int:
         widths = (getattr(m, "out_features", getattr(m, "nf", 0)) for m in self.module.modules())
-        count = count_pieces(x, max(widths), _PIECE_SIZE)
+        count = count_chunks(x, max(widths), _CHUNK_SIZE)
         return count if count > 1 and may_split(self.module, self.inner, x) else 1
 
 
@@ -134,9 +136,10 @@ class _Training(Forward):
         return self._with_deferred_logits(head, args, kwargs)
 
     @never_compiled
+    @undoing
     def _with_deferred_logits(self, head: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        with deferred(head, self._watch):
-            return _for_output(self.inner(*args, **kwargs))
+        defer_logits(head, self._watch)
+        return _for_output(self.inner(*args, **kwargs))
 
 
 def _for_output(value: Any) -> Any:

@@ -1,14 +1,13 @@
-"""Logits that are not computed until their loss is, and then a piece at a time.
+"""Logits that are not computed until their loss is, and then a chunk at a time.
 
 A model's own code still runs. What it does between its head and its cross-entropy, such as scaling,
-capping or shifting, is noted, and done to each piece. Anything else that it asks of the logits
+capping or shifting, is noted, and done to each chunk. Anything else that it asks of the logits
 makes them whole first, so no architecture can get another function.
 """
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial, partialmethod
 from typing import Any
 
@@ -17,14 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.errors import UnsupportedError
-from revformer.hf.rows import count_pieces, may_split, on_rows
-from revformer.reversible.forwards import Forward
+from revformer.hf.rows import may_split, on_rows
+from revformer.reversible.chunking import count_chunks
+from revformer.reversible.forwards import Forward, forwards_of
 from revformer.reversible.guards import Watch
-from revformer.reversible.sources.chunks import FrozenLosses, in_pieces
+from revformer.reversible.replay.undo import defer
+from revformer.reversible.sources.chunks import FrozenLosses, in_chunks
 from revformer.torch_private import tree_map
 
 # In multiples of the hidden states. The two that exist at once weigh about as much as a layer.
-_PIECE_SIZE = 3
+_CHUNK_SIZE = 3
 _GROUPS = 4
 _ARITHMETIC = "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "div", "neg"
 _POINTWISE = {*_ARITHMETIC, "tanh", "sigmoid", "float", "to", "contiguous"}
@@ -33,22 +34,23 @@ _POINTWISE |= {f"__{name}__" for name in _ARITHMETIC}
 Change = Callable[[Tensor], Tensor]
 
 
-@contextmanager
-def deferred(head: nn.Module, watch: Watch | None) -> Iterator[None]:
-    """Inside, `head` returns `Logits` in place of a tensor that would be large."""
-    forward = _DeferringHead(head)
-    forward._watch = watch
-    try:
-        yield
-    finally:
-        forward.remove()
+def defer_logits(head: nn.Module, watch: Watch | None) -> None:
+    """Until `undoing` ends, `head` returns `Logits` in place of a tensor that would be large."""
+    defer(_remove_deferring, head)
+    _DeferringHead(head)._watch = watch
+
+
+def _remove_deferring(head: nn.Module) -> None:
+    for forward in forwards_of(head):
+        if isinstance(forward, _DeferringHead):
+            forward.remove()
 
 
 class _DeferringHead(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         width = getattr(self.module, "out_features", 0)
-        is_large = isinstance(x, Tensor) and x.dim() > 1 and count_pieces(x, width, _PIECE_SIZE) > 1
+        is_large = isinstance(x, Tensor) and x.dim() > 1 and count_chunks(x, width, _CHUNK_SIZE) > 1
         if not (is_large and may_split(self.module, self.inner, args[0])):
             return self.inner(*args, **kwargs)
         change = partial(on_rows, self.inner, dims=args[0].dim())
@@ -176,7 +178,7 @@ class Logits:
         ):
             return None
         options["reduction"] = "none"
-        head, *changes = self._changes  # without `self`, whose graph the pieces must not hold
+        head, *changes = self._changes  # without `self`, whose graph the chunks must not hold
 
         def losses(rows: Tensor, targets: Tensor) -> Tensor:
             # The head needs many rows to be fast. What follows does not, and has temporaries.
@@ -188,12 +190,12 @@ class Logits:
                 ]
             )
 
-        count = count_pieces(self._hidden, self.shape[-1], _PIECE_SIZE)
+        count = count_chunks(self._hidden, self.shape[-1], _CHUNK_SIZE)
         owner = self._family.head
         if self._family.is_frozen:
             each = FrozenLosses.apply(owner.module, losses, self._hidden, target, count)
         else:
-            each = in_pieces(owner.module, losses, [self._hidden, target], count, owner._watch)
+            each = in_chunks(owner.module, losses, [self._hidden, target], count, owner._watch)
         self._family.is_scored = True
         if reduction == "none":
             return each

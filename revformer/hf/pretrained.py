@@ -1,7 +1,7 @@
 """A pretrained causal language model with the interface of ours, for the trainer."""
 
 import inspect
-from contextlib import nullcontext
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from revformer.errors import ConfigError
 from revformer.hf.adapter import keep_trainable
 from revformer.hf.hub import Source
-from revformer.hf.logits import deferred
+from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens, with_lora
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
@@ -20,7 +20,8 @@ from revformer.models.documents import check_documents, find_documents
 from revformer.models.token_model import IGNORED, checked_targets, cross_entropy, reduce
 from revformer.reversible.auxiliary import add_auxiliary_loss
 from revformer.reversible.guards import Guarded
-from revformer.reversible.replay.saved import storing
+from revformer.reversible.replay.saved import store_all
+from revformer.reversible.replay.undo import undoing
 from revformer.torch_private import is_sharded
 
 
@@ -78,22 +79,22 @@ class PretrainedLM(Guarded):
         check_documents(documents, tokens.shape)
         if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
-        with storing() if self.config.memory == "store" else nullcontext():
-            if documents is None or (documents == documents[:, :1]).all():
-                result = self._run(mask, tokens, targets)
-            elif self._packs and mask is None:
-                result = self._run(None, tokens, targets, find_documents(documents, None).positions)
-            else:
-                # Under FSDP all ranks must call the model equally often, so one batch holds all.
-                likeness = 0 if any(map(is_sharded, self.parameters())) else None
-                apart = find_documents(documents, mask, likeness=likeness).apart
-                inputs = [tokens] if targets is None else [tokens, targets]
-                result = apart(lambda *rows: self._run(rows[-1], *rows[:-1]), *inputs)
+        if documents is None or (documents == documents[:, :1]).all():
+            result = self._run(mask, tokens, targets)
+        elif self._packs and mask is None:
+            result = self._run(None, tokens, targets, find_documents(documents, None).positions)
+        else:
+            # Under FSDP all ranks must call the model equally often, so one batch holds all.
+            likeness = 0 if any(map(is_sharded, self.parameters())) else None
+            apart = find_documents(documents, mask, likeness=likeness).apart
+            inputs = [tokens] if targets is None else [tokens, targets]
+            result = apart(lambda *rows: self._run(rows[-1], *rows[:-1]), *inputs)
         if targets is None:
             return result
         losses = result.masked_fill(targets == IGNORED, 0)
         return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
 
+    @undoing
     def _run(
         self,
         mask: Tensor | None,
@@ -102,6 +103,8 @@ class PretrainedLM(Guarded):
         positions: Tensor | None = None,
     ) -> Tensor:
         """The logits or, given `targets`, the loss at each position."""
+        if self.config.memory == "store":
+            store_all()
         call = partial(self.base, input_ids=tokens, use_cache=False)
         if positions is not None:
             call = partial(call, position_ids=positions)
@@ -110,13 +113,17 @@ class PretrainedLM(Guarded):
         weight = _router_weight(self.base.config) if self.training else 0
         if weight and mask is None and positions is None:  # padding must not count as load
             mask = (targets != IGNORED).flip(1).cummax(1).values.flip(1)
-        with deferred(self.base.get_output_embeddings(), self._watch):
-            output = call(attention_mask=mask)
+        output = self._with_deferred_logits(partial(call, attention_mask=mask))
         if weight:
             add_auxiliary_loss(weight * output.aux_loss)
         return cross_entropy(output.logits.flatten(0, 1), targets.flatten(), "none").view_as(
             targets
         )
+
+    @undoing
+    def _with_deferred_logits(self, call: Callable[[], Any]) -> Any:
+        defer_logits(self.base.get_output_embeddings(), self._watch)
+        return call()
 
     def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, length, dim] after the final norm."""

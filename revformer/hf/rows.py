@@ -1,7 +1,6 @@
-"""Whether someone else's module may run on a few positions at a time, and on how many."""
+"""Whether someone else's module may run on a few positions at a time."""
 
 import logging
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from revformer.reversible.replay.recording import RandomState
-from revformer.reversible.trials import noise_like, on_trial
+from revformer.reversible.replay.undo import undoing
+from revformer.reversible.trials import begin_trial, noise_like
 from revformer.torch_private import has_hooks, submodules
 
 logger = logging.getLogger(__name__)
-
-# In elements. Smaller pieces would cost more time than their memory is worth.
-SMALLEST_PIECE = {"cpu": 1 << 20, "other": 1 << 25}
 
 _verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[tuple, str | None]]" = (
     weakref.WeakKeyDictionary()
@@ -24,12 +21,6 @@ _verdicts: "weakref.WeakKeyDictionary[nn.Module, dict[tuple, str | None]]" = (
 _reported: set[tuple[str, str]] = set()
 
 DROPOUT = "its dropout would draw other masks"
-
-
-def count_pieces(x: Tensor, width: int, size: float) -> int:
-    """So that a piece, widened to `width`, is about `size` times as large as all of `x`."""
-    piece = size * max(x.numel(), SMALLEST_PIECE["cpu" if x.is_cpu else "other"])
-    return math.ceil(x.numel() // x.shape[-1] * width / piece)
 
 
 def on_rows(forward: Callable[[Tensor], Tensor], rows: Tensor, dims: int) -> Tensor:
@@ -44,14 +35,14 @@ def has_dropout(module: nn.Module) -> bool:
 def may_split(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> bool:
     """Tried once for each make-up of the module. Says why not, unless `rewind` already has."""
     parts = submodules(module)
-    # A hook may look at positions. FSDP's and ZeRO's would also need as many pieces on all ranks.
+    # A hook may look at positions. FSDP's and ZeRO's would also need as many chunks on all ranks.
     if any(has_hooks(part, with_forward=False) for part in parts):
         reason: str | None = "it has hooks"
     else:
         key = x.dim(), *((type(m), m.training, isinstance(m, nn.Dropout) and m.p) for m in parts)
         known = _verdicts.setdefault(module, {})
         if key not in known:
-            known[key] = _try_pieces(module, forward, x)
+            known[key] = _try_chunks(module, forward, x)
         reason = known[key]
     name = type(module).__name__
     if (
@@ -64,23 +55,23 @@ def may_split(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) ->
     return reason is None
 
 
-def _try_pieces(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> str | None:
-    """What speaks against pieces, on a small input. It leaves no trace."""
+@undoing
+def _try_chunks(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> str | None:
+    """What speaks against chunks, on a small input. It leaves no trace."""
     shape = (*[2] * (x.dim() - 2), 5, x.shape[-1])
-    trial = noise_like(x.new_empty(shape))
-    with on_trial(module, x.device):
-        random = RandomState([x.device])
-        try:
-            whole = forward(trial.clone())
-            if not (isinstance(whole, Tensor) and whole.shape[:-1] == shape[:-1]):
-                return "it does not return one vector for each position"
-            pieces = [on_rows(forward, rows, x.dim()) for rows in trial.flatten(0, -2).split(3)]
-        except (RuntimeError, ValueError, IndexError):
-            return "it does not take inputs of other sizes"
-        if not random.is_current():
-            return DROPOUT
+    begin_trial(module, x.device)
+    trial, random = noise_like(x.new_empty(shape)), RandomState([x.device])
+    try:
+        whole = forward(trial.clone())
+        if not (isinstance(whole, Tensor) and whole.shape[:-1] == shape[:-1]):
+            return "it does not return one vector for each position"
+        chunks = [on_rows(forward, rows, x.dim()) for rows in trial.flatten(0, -2).split(3)]
+    except (RuntimeError, ValueError, IndexError):
+        return "it does not take inputs of other sizes"
+    if not random.is_current():
+        return DROPOUT
     is_coarse = whole.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
     is_coarse |= x.is_cuda and torch.get_float32_matmul_precision() != "highest"
-    error = (torch.cat(pieces).float() - whole.flatten(0, -2)).norm()
+    error = (torch.cat(chunks).float() - whole.flatten(0, -2)).norm()
     is_same = error <= (2e-2 if is_coarse else 1e-5) * whole.float().norm()
     return None if is_same else "it mixes positions"

@@ -15,6 +15,7 @@ from revformer.models.layers import Sublayer
 from revformer.registry import Kind, find_part
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.reversible.budget import parse_budget
+from revformer.reversible.chunking import count_chunks
 
 
 def build_block(config: ModelConfig, index: int, cross_attention: bool) -> ReversibleBlock:
@@ -59,17 +60,12 @@ def _feed_forward_chunks(config: ModelConfig, width: int, x: Tensor) -> int:
 
 
 def automatic_chunks(x: Tensor, width: int, budget: str | None) -> int:
-    """Into how many pieces to cut the positions of `x` for a layer that widens them to `width`.
-
-    The CPU is fastest on pieces that its allocator reuses; a GPU needs larger ones to stay busy.
-    Past a few pieces they grow, since each has its own bookkeeping. About four fp32 tensors of a
-    piece's size exist at once, and those get a quarter of the budget at most.
-    """
-    total, piece = x.numel() // x.shape[-1] * width, 2**21 if x.is_cpu else 2**26
-    piece = min(max(piece, total // 8), 2 * piece)
-    if size := parse_budget(budget):
-        piece = min(piece, max(size // 64, 2**18))
-    return math.ceil(total / piece)
+    """Our own layers take eight chunks, unless those would be too small to be fast, or so large
+    that the CPU's allocator cannot reuse them. Four fp32 tensors of a chunk's size exist at once,
+    and get a quarter of the budget at most."""
+    size = parse_budget(budget)
+    cap = max(size // 64, 2**18) if size else math.inf
+    return count_chunks(x, width, width / x.shape[-1] / 8, least=2, most=4, cap=cap)
 
 
 class _CrossAndFeedForward(nn.Module):

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from revformer.errors import ConfigError
 from revformer.models.layers import Sublayer
-from revformer.reversible.trials import noise_like, on_trial
+from revformer.reversible.replay.undo import undoing
+from revformer.reversible.trials import begin_trial, noise_like
 from revformer.torch_private import is_sharded
 
 # The first position that is changed. Blocks of 64 or 128 tokens end between these.
@@ -28,9 +29,10 @@ def _check(sublayer: Sublayer, max_len: int) -> None:
     weight = sublayer.norm.weight
     x = noise_like(weight.new_empty(2, min(max_len, _BORDERS[-1] + 1), len(weight)))
 
+    @undoing
     def run(x: Tensor) -> Tensor:
-        with on_trial(sublayer, x.device):  # the same dropout masks every time
-            return sublayer.train()(x).float()
+        begin_trial(sublayer, x.device)  # with the same dropout masks every time
+        return sublayer.train()(x).float()
 
     expected, tolerance = run(x), 1e-4 if x.element_size() >= 4 else 2e-2
     for border in {min(border, x.shape[1] - 1) for border in _BORDERS} - {0}:

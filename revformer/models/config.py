@@ -23,7 +23,7 @@ DEFAULT_MAX_LEN = 4096
 _WIDTH = Rules(least=1, most=2**20)
 _LENGTH = Rules(least=1, most=2**30)
 _PROBABILITY = Rules(is_probability=True)
-_PIECES = Rules(least=1, most=2**30, resume="free")
+_CHUNKS = Rules(least=1, most=2**30, resume="free")
 _PRETRAINED = Rules(of_pretrained=True)
 
 
@@ -67,8 +67,8 @@ class ModelConfig(Section):
     )
     memory_budget: str | None = setting(None, Rules(resume="free", of_pretrained=True))
     slice_len: int | None = setting(None, Rules(least=1, resume="free", of_task=True))
-    ff_chunks: int | None = setting(None, _PIECES)
-    loss_chunks: int | None = setting(None, _PIECES)
+    ff_chunks: int | None = setting(None, _CHUNKS)
+    loss_chunks: int | None = setting(None, _CHUNKS)
     fraction_bits: int = setting(18, Rules(least=0, most=30, resume="free"))
     exact: bool = setting(True, Rules(resume="by request"))
 
@@ -110,8 +110,10 @@ class ModelConfig(Section):
                     "two sizes whose product is at least that, or null to derive them."
                 )
             require_at_most(2**31, **{"The product of model.axial_shape": math.prod(shape)})
-        if self.slice_len:
-            self._check_sliceable()
+        if self.slice_len and not self.causal:
+            raise ConfigError(
+                f"model.slice_len={self.slice_len} needs a causal model; set it to null."
+            )
         for name in "revision", "lora_rank", "snapshots":
             if getattr(self, name) and not self.pretrained:
                 raise ConfigError(f"model.{name} has no effect without model.pretrained; unset it.")
@@ -129,18 +131,6 @@ class ModelConfig(Section):
             hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}."
             raise InputTypeError(f"{name} is no option of a model; {hint}")
         return cls(**options)
-
-    def _check_sliceable(self) -> None:
-        """The stack checks that its layers can be sliced."""
-        if not self.causal:
-            raise ConfigError(
-                f"model.slice_len={self.slice_len} needs a causal model; set it to null."
-            )
-        if self.layer_dropout:
-            raise ConfigError(
-                "model.layer_dropout would skip other blocks in each slice; set it to 0, or "
-                "model.slice_len to null."
-            )
 
 
 def check_heads(dim: int, heads: int, head_dim: int | None, rotary: bool, prefix: str = "") -> int:

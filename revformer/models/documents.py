@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from revformer.errors import InputError
+from revformer.reversible.auxiliary import on_share
 from revformer.torch_private import never_compiled
 
 _USUAL_LIKENESS = 0.7
@@ -23,6 +24,7 @@ class Documents(NamedTuple):
 
     tokens: Tensor  # the index of each token of each batch of documents
     masks: tuple[Tensor, ...]  # for each batch, [documents, longest]
+    counts: tuple[int, ...]  # for each batch, its real tokens
     places: Tensor  # [batch, length]: where each token stands among `tokens`
     positions: Tensor  # [batch, length]: within its document
 
@@ -33,10 +35,10 @@ class Documents(NamedTuple):
         """
         sizes = [mask.numel() for mask in self.masks]
         parts = [x.flatten(0, 1)[self.tokens].split(sizes) for x in inputs]
-        results = [
-            function(*(x.unflatten(0, mask.shape) for x in batch), mask).flatten(0, 1)
-            for mask, *batch in zip(self.masks, *parts, strict=True)
-        ]
+        total, results = sum(self.counts), []
+        for mask, count, *batch in zip(self.masks, self.counts, *parts, strict=True):
+            rows = [x.unflatten(0, mask.shape) for x in batch]
+            results.append(on_share(count / total, function, *rows, mask).flatten(0, 1))
         return torch.cat(results)[self.places]
 
 
@@ -75,7 +77,8 @@ def find_documents(
         return torch.from_numpy(array).to(ids.device)
 
     whole = (tensor(x).view(ids.shape) for x in (places, positions))
-    return Documents(tensor(np.concatenate(tokens)), tuple(map(tensor, masks)), *whole)
+    counts = tuple(int(mask.sum()) for mask in masks)
+    return Documents(tensor(np.concatenate(tokens)), tuple(map(tensor, masks)), counts, *whole)
 
 
 def check_documents(ids: Tensor | None, shape: tuple[int, ...]) -> None:

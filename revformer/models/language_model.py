@@ -9,14 +9,14 @@ from torch import Tensor
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError
 from revformer.kernels.linear import linear
+from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, at_last_token, decode, left_pad
-from revformer.models.slice_reader import continuing, sliced_hidden_states
-from revformer.models.slicing import sliced_loss
+from revformer.models.slices import Carries, continuing, in_slices
 from revformer.models.stack import DELTA, PERFORMER, REFORMER
 from revformer.models.stretches import Stretch
 from revformer.models.token_model import IGNORED, TokenModel, checked_targets, reduce
-from revformer.torch_private import is_traced
+from revformer.torch_private import is_sharded, is_traced
 
 
 class LanguageModel(TokenModel):
@@ -46,7 +46,9 @@ class LanguageModel(TokenModel):
         """
         mask = as_mask(mask, tokens.shape)
         if targets is not None and self._is_sliced(tokens):
-            return sliced_loss(self, tokens, mask, targets, reduction, documents)
+            targets = checked_targets(targets, tokens.shape, mask, reduction)
+            losses = in_slices(self, tokens, mask, documents, targets)
+            return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
         is_shared = getattr(self.stack, "_sequence_group", None) is not None
         if is_shared and targets is not None and reduction != "none" and documents is None:
             return self._loss_of_stretches(tokens, mask, targets, reduction)
@@ -59,7 +61,7 @@ class LanguageModel(TokenModel):
         self, tokens: Tensor, mask: Tensor | None = None, *, documents: Tensor | None = None
     ) -> Tensor:
         if self._is_sliced(tokens):
-            return sliced_hidden_states(self, tokens, as_mask(mask, tokens.shape), documents)
+            return in_slices(self, tokens, as_mask(mask, tokens.shape), documents, None)
         return super().hidden_states(tokens, mask, documents=documents)
 
     def _loss_of_stretches(
@@ -72,13 +74,30 @@ class LanguageModel(TokenModel):
             packing = Packing(mask)
             tokens, mask = packing.pack(tokens), packing.mask
             targets = packing.pack(targets).masked_fill(~mask, IGNORED)
-        hidden = self.stack._on_stretch(self.embed(stretch.cut(tokens)), mask, stretch, {})
+        hidden = self.stack._on_stretch(self.embed(stretch.cut(tokens)), mask, stretch, None, {})
         own = self.score(self.head, hidden, None, stretch.cut(targets, IGNORED), "sum")
         return reduce(stretch.sum(own), targets, reduction)
 
+    def _on_slice(
+        self, group: Any, tokens: Tensor, start: int, before: Carries, targets: Tensor | None = None
+    ) -> tuple[Tensor, Carries]:
+        """Its hidden states or losses, and what it leaves to the next slice.
+
+        `group` has the ranks that share it, if any do.
+        """
+        stretch = None if group is None else Stretch(group, tokens.shape[1])
+        carries = [Carry(start, tensors, {}, stretch) for tensors in before]
+        result = self.stack(self.embed(stretch.cut(tokens) if stretch else tokens), None, carries)
+        if targets is not None:
+            own = stretch.cut(targets, IGNORED) if stretch else targets
+            result = self.score(self.head, result, None, own, "none")
+        return stretch.gather(result) if stretch else result, [carry.after for carry in carries]
+
     def _is_sliced(self, tokens: Tensor) -> bool:
-        size = self.config.slice_len
-        return bool(size and not is_traced() and tokens.dim() == 2 and tokens.shape[1] > size)
+        """Under FSDP a short input is too, since another rank's may be longer."""
+        if not (size := self.config.slice_len) or is_traced() or tokens.dim() != 2:
+            return False
+        return tokens.shape[1] > size or any(map(is_sharded, self.parameters()))
 
     def generate(
         self,

@@ -1,5 +1,6 @@
 """The layers that treat each position alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,3 +76,23 @@ class Sublayer(nn.Module):
             return self.layer(self.norm(rows), **kwargs | own)
 
         return self.dropout(documents.apart(layer, x))
+
+
+def initialise(module: nn.Module, **weights: Callable[[Tensor], Any]) -> None:
+    """Draw these weights in another way than `module` does, now and at each `reset_parameters`.
+
+    That method is what fills a model that was built on the meta device.
+    """
+    vars(module)["reset_parameters"] = _Reset(module, weights)
+    for name, draw in weights.items():
+        draw(getattr(module, name))
+
+
+class _Reset:
+    def __init__(self, module: Any, weights: dict[str, Callable[[Tensor], Any]]) -> None:
+        self._module, self._weights = module, weights
+
+    def __call__(self) -> None:
+        type(self._module).reset_parameters(self._module)
+        for name, draw in self._weights.items():
+            draw(getattr(self._module, name))

@@ -1,7 +1,7 @@
 """Rotary, axial and learned positions."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from revformer.errors import ConfigError
 from revformer.kernels.rotary import turn_pairs
 from revformer.kernels.tables import table_scope
+from revformer.models.layers import initialise
 from revformer.torch_private import is_traced
 
 
@@ -55,8 +56,8 @@ class AbsolutePositions(nn.Module):
         self.shape = shape
         self.max_len = math.prod(self.shape)
         self.tables = nn.ModuleList(nn.Embedding(size, dim) for size in self.shape)
-        for table in self.tables.parameters():
-            nn.init.normal_(table, std=std / len(shape) ** 0.5)
+        for table in self.tables:
+            initialise(table, weight=partial(nn.init.normal_, std=std / len(shape) ** 0.5))
 
     def check_length(self, length: int) -> None:
         if length > self.max_len:

@@ -1,7 +1,6 @@
 """The reversible Transformer body, and its presets."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,9 +16,11 @@ from revformer.models.block import build_block
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.documents import check_documents, find_documents
+from revformer.models.layers import Sublayer
 from revformer.models.positions import AbsolutePositions, default_axial_shape
 from revformer.models.stretches import Stretch
 from revformer.reversible.blocks import ReversibleSequence
+from revformer.reversible.replay.undo import defer, undoing
 
 # Local layers in between learn text much faster than any global kind does alone.
 REFORMER: dict[str, Any] = {"pattern": ["lsh", "local"]}
@@ -103,8 +104,7 @@ class Stack(Adjustable):
         return self._is_position_wise and self._all_attention("can_cache")
 
     def _can_slice(self) -> bool:
-        is_plain = self.config.causal and not self.config.layer_dropout
-        return is_plain and self._is_position_wise and self._all_attention("can_slice")
+        return self.config.causal and self._is_position_wise and self._all_attention("can_slice")
 
     def _check_sliceable(self) -> None:
         if not self._all_attention("can_slice"):
@@ -118,21 +118,23 @@ class Stack(Adjustable):
                 f"{self.config.feed_forward} does not; set it to null."
             )
 
+    @undoing
     def _on_stretch(
-        self, x: Tensor, mask: Tensor | None, stretch: Stretch, context: dict
+        self, x: Tensor, mask: Tensor | None, stretch: Stretch, carries: Any, context: dict
     ) -> Tensor:
         """`x` is this rank's stretch. `mask` is of the whole rows, whose padding is at the end."""
         if self.positions:
-            self.positions.check_length(stretch.length)
+            start = carries[0].start if carries else 0
+            self.positions.check_length(start + stretch.length)
             places = torch.arange(stretch.start, stretch.start + stretch.size, device=x.device)
-            x = x + self.positions(places.clamp(max=stretch.length - 1))
-        f_kwargs = {"mask": None if self.config.causal else mask, "cache": stretch}
-        with ExitStack() as undo:
-            if self.training and self._is_random():
-                self.layers._skip_generator = torch.default_generator.clone_state()
-                undo.callback(delattr, self.layers, "_skip_generator")
-                undo.enter_context(stretch.own_randomness(x.device))
-            return self.norm(self.layers(x, f_kwargs, context or None))
+            x = x + self.positions(start + places.clamp(max=stretch.length - 1))
+        if self.training and self._is_random():
+            defer(setattr, self.layers, "_skips", self.layers._skips)
+            self.layers._skips = self.layers._draw_skips()  # while the ranks' generators agree
+            stretch.draw_apart(x.device)
+        mask = None if self.config.causal else mask
+        f_kwargs = [{"mask": mask, "cache": c} for c in carries or [stretch] * len(self.layers)]
+        return self.norm(self.layers(x, f_kwargs, context or None))
 
     def _is_random(self) -> bool:
         in_modules = any(isinstance(m, nn.Dropout) and m.p for m in self.modules())
@@ -151,7 +153,12 @@ class Stack(Adjustable):
 
     def _with_documents(self, x: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
         check_documents(ids, x.shape[:2])
-        documents, x = find_documents(ids, mask), zero_padding(x, mask)
+        # A user's layer may take a mean over its positions, or look ahead without a mask.
+        is_ours = all(layer.is_ours for layer in self.modules() if isinstance(layer, Sublayer))
+        documents, x = (
+            find_documents(ids, mask, likeness=None if is_ours else 1),
+            zero_padding(x, mask),
+        )
         if self.positions:
             self.positions.check_length(documents.masks[0].shape[1])
             x = x + self.positions(documents.positions)
@@ -165,7 +172,9 @@ class Stack(Adjustable):
     ) -> Tensor:
         if self._sequence_group is not None and not caches:
             stretch = Stretch(self._sequence_group, x.shape[1])
-            return stretch.gather(self._on_stretch(stretch.cut(x), mask, stretch, context))
+            return stretch.gather(self._on_stretch(stretch.cut(x), mask, stretch, None, context))
+        if caches and isinstance(caches[0], Carry) and caches[0].stretch:
+            return self._on_stretch(x, None, caches[0].stretch, caches, context)
         start = None  # of this slice, or each row's next position while decoding
         if caches:
             start = caches[0].start if isinstance(caches[0], Carry) else caches[0].lengths

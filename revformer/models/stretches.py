@@ -5,8 +5,6 @@ ranks build the same graph, so their collectives come in the same order in every
 Each rank ends with the same loss, and their gradients sum to those of that many copies of it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +12,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+from revformer.reversible.replay.recording import RandomState
+from revformer.reversible.replay.undo import defer
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,27 @@ class Stretch:
     def sum(self, own: Tensor) -> Tensor:
         return _Gather.apply(own, self.group).sum(0)
 
-    def neighbours(self, x: Tensor, before: int, after: int) -> tuple[Tensor, Tensor]:
-        """The positions just before and after `x`, with zeros beyond the sequence's ends."""
+    def neighbours(
+        self, x: Tensor, before: int, after: int, carry: Any = None, name: str = ""
+    ) -> tuple[Tensor, Tensor]:
+        """The positions just before and after `x`, with zeros beyond the sequence's ends.
+
+        Before a slice stands the end of the one before it, which `carry` holds under `name`.
+        """
         rank, n_last, n_first = self.group.rank(), min(before, self.size), min(after, self.size)
+        filling = self.size * self.group.size() - self.length
+        n_last = min(before + filling, self.size) if carry else n_last
         places = [*range(n_first), *range(self.size - n_last, self.size)]
         edges = _Gather.apply(x[:, places], self.group).movedim(0, 1)
         firsts, lasts = (part.flatten(1, 2) for part in edges.split([n_first, n_last], 2))
-        earlier = F.pad(lasts, (0, 0, before, 0)).narrow(1, rank * n_last, before)
+        tail = (
+            carry.pass_tail(name, lasts[:, : lasts.shape[1] - filling], before, 1)
+            if carry
+            else None
+        )
+        lasts = lasts if tail is None else torch.cat([tail, lasts], 1)
+        missing = before - (0 if tail is None else tail.shape[1])
+        earlier = F.pad(lasts, (0, 0, missing, 0)).narrow(1, rank * n_last, before)
         return earlier, F.pad(firsts, (0, 0, 0, after)).narrow(1, (rank + 1) * n_first, after)
 
     def to_heads(self, x: Tensor) -> Tensor:
@@ -63,13 +78,11 @@ class Stretch:
         parts = _Exchange.apply(whole.unflatten(1, (-1, self.size)).movedim(1, 0), self.group)
         return parts.movedim(0, 2).flatten(2, 3).transpose(1, 2)
 
-    @contextmanager
-    def own_randomness(self, device: torch.device) -> Iterator[None]:
-        """The ranks' generators are alike, and would give each stretch the same dropout masks."""
+    def draw_apart(self, device: torch.device) -> None:
+        """Until `undoing` ends. The ranks' generators are alike, and would give equal masks."""
         seed = int(torch.randint(2**62, (self.group.size(),), device="cpu")[self.group.rank()])
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            yield
+        defer(RandomState([device]).restore)
+        torch.manual_seed(seed)
 
 
 def _filled(x: Tensor, size: int, fill: int = 0) -> Tensor:

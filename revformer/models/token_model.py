@@ -1,5 +1,6 @@
 """What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,8 +13,9 @@ from revformer.kernels.linear import linear
 from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
 from revformer.models.config import ModelConfig
+from revformer.models.layers import initialise
 from revformer.models.stack import Stack
-from revformer.reversible.sources.chunks import in_pieces
+from revformer.reversible.sources.chunks import in_chunks
 from revformer.torch_private import is_traced
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ class TokenModel(Adjustable):
         self.config = config
         self.vocab_size = config.vocab_size or 256
         self.embedding = nn.Embedding(self.vocab_size, config.dim)
-        nn.init.normal_(self.embedding.weight, std=config.embedding_std)
+        initialise(self.embedding, weight=partial(nn.init.normal_, std=config.embedding_std))
         self.stack = Stack(config)
 
     def _read(self, name: str) -> Any:
@@ -75,18 +77,19 @@ class TokenModel(Adjustable):
             head.weight = self.embedding.weight
             # Or each token would start with a logit of about `scale` for itself.
             scale = self.config.dim * self.config.embedding_std
-            nn.init.constant_(stack.norm.weight, min(1, 4 / (scale or 1)))
+            initialise(stack.norm, weight=partial(nn.init.constant_, val=min(1, 4 / (scale or 1))))
+            vars(head)["reset_parameters"] = partial(_reset_tied, head, self.embedding)
         return head
 
     def score(
         self, head: nn.Module, hidden: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
     ) -> Tensor:
-        """The cross-entropy of `head(hidden)`, with only one piece's logits in memory."""
+        """The cross-entropy of `head(hidden)`, with only one chunk's logits in memory."""
         targets = checked_targets(targets, hidden.shape[:2], mask, reduction)
         shape, hidden, targets = targets.shape, hidden.flatten(0, 1), targets.flatten()
         how = "none" if reduction == "none" else "sum"
 
-        # A piece also reads the whole output matrix, so it should have as many rows as that.
+        # A chunk also reads the whole output matrix, so it should have as many rows as that.
         chunks = (
             1
             if is_traced()
@@ -103,9 +106,15 @@ class TokenModel(Adjustable):
             def losses(hidden: Tensor, targets: Tensor) -> Tensor:
                 return cross_entropy(linear(head, hidden), targets, how).view(-1)
 
-            total = in_pieces(head, losses, [hidden, targets], chunks, self.stack.layers._watch)
+            total = in_chunks(head, losses, [hidden, targets], chunks, self.stack.layers._watch)
             total = total if reduction == "none" else total.sum()
         return total.view(shape) if reduction == "none" else reduce(total, targets, reduction)
+
+
+def _reset_tied(head: nn.Linear, embedding: nn.Embedding) -> None:
+    """`to_empty` gives each module a weight of its own, so the head is tied again."""
+    head.weight = embedding.weight
+    nn.init.uniform_(head.bias, -(head.in_features**-0.5), head.in_features**-0.5)
 
 
 def checked_targets(

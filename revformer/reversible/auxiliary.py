@@ -1,27 +1,25 @@
 """Losses that arise inside a sublayer, such as a router's balancing term."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from revformer.errors import InputError
 from revformer.reversible.replay.recording import is_replaying
-from revformer.torch_private import never_compiled
+from revformer.reversible.replay.undo import defer, undoing
+from revformer.torch_private import backward_id, is_tracing_for_export, never_compiled
 
-
-class _Losses(list[Tensor]):
-    def __init__(self) -> None:
-        super().__init__()
-        self.shares: list[float] = []  # of its sublayer's positions that each loss was taken on
+T = TypeVar("T")
 
 
 class _ThreadState(threading.local):
-    losses: _Losses | None = None
-    share = 1.0
+    losses: list[Tensor] | None = None
+    share = 1.0  # of all positions, that the running code has been given
+    takes_replays = False
 
 
 _thread = _ThreadState()
@@ -34,43 +32,56 @@ def auxiliary_losses() -> Iterator[list[Tensor]]:
     with auxiliary_losses() as extra:
         loss = criterion(model(x), y)
     (loss + sum(extra)).backward()
+
+    A layer that runs on a part of the positions at a time gives a term for each part, weighted by
+    its share. So the sum does not depend on how the work is cut.
     """
-    outer, _thread.losses = _thread.losses, _Losses()
+    outer, losses = _thread.losses, list[Tensor]()
     try:
-        yield _thread.losses
+        _thread.losses = losses
+        yield losses
     finally:
-        _thread.losses = outer
+        if _thread.losses is losses:  # after an interrupt, this may run much later
+            _thread.losses = outer
 
 
 @never_compiled
 def add_auxiliary_loss(loss: Tensor) -> None:
-    """Hand `loss` to the innermost `auxiliary_losses`. Ignored outside one and in a second run."""
-    if _thread.losses is not None and not is_replaying():
-        _thread.losses.append(loss)
-        _thread.losses.shares.append(_thread.share)
+    """Hand a mean over the layer's positions to the innermost `auxiliary_losses`."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError(
+            f"add_auxiliary_loss got {getattr(loss, 'shape', type(loss).__name__)}; pass a "
+            "tensor of one number, such as a mean over the tokens."
+        )
+    if (is_replaying() or backward_id() is not None) and not _thread.takes_replays:
+        return
+    if _thread.losses is not None:
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        _thread.losses.append(wide.reshape(()) * _thread.share)
+    elif loss.requires_grad and not is_tracing_for_export():
+        raise InputError(
+            "A module has added an auxiliary loss that nothing collects, so it would not be "
+            "trained on. Put `with revformer.auxiliary_losses() as extra:` around the forward pass "
+            "and add sum(extra) to the loss, or use torch.no_grad() for inference."
+        )
 
 
-@contextmanager
-def on_share(share: float) -> Iterator[None]:
-    """Around the run of one chunk, which holds `share` of a sublayer's positions."""
-    outer, _thread.share = _thread.share, _thread.share * share
-    try:
-        yield
-    finally:
-        _thread.share = outer
+@undoing
+def on_share(share: float, function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function that works on `share` of the positions."""
+    defer(setattr, _thread, "share", _thread.share)
+    _thread.share *= share
+    return function(*arguments)
 
 
-def weighted_sum(losses: Any) -> Tensor:
-    """Of what `auxiliary_losses` has collected. A sublayer in chunks counts with their mean."""
-    for loss in losses:
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InputError(
-                f"add_auxiliary_loss got {getattr(loss, 'shape', type(loss).__name__)}; pass a "
-                "tensor of one number, such as a mean over the tokens."
-            )
-    pairs = zip(losses, losses.shares, strict=True)
-    return torch.stack([loss.float().reshape(()) * share for loss, share in pairs]).sum()
-
-
-def count_auxiliary_losses() -> int:
-    return len(_thread.losses or ())
+@undoing
+def with_auxiliary_losses(
+    function: Callable[..., T], /, *args: Any, **kwargs: Any
+) -> tuple[T, list[Tensor]]:
+    """The result of a function and the losses that it adds, be this a first run or a second."""
+    defer(
+        vars(_thread).update,
+        {name: getattr(_thread, name) for name in ("losses", "share", "takes_replays")},
+    )
+    _thread.losses, _thread.share, _thread.takes_replays = (losses := list[Tensor]()), 1.0, True
+    return function(*args, **kwargs), losses

@@ -14,15 +14,16 @@ from revformer.errors import (
     require_probability,
 )
 from revformer.reversible.budget import parse_budget
-from revformer.reversible.grid import Grid, check_fraction_bits
-from revformer.reversible.guards import check
-from revformer.reversible.sources.streams import MEMORY_MODES, MemoryMode, Step, Tape
+from revformer.reversible.grid import check_fraction_bits
+from revformer.reversible.guards import MemoryMode, check
+from revformer.reversible.replay.recording import is_replaying
+from revformer.reversible.sources.streams import Step, Streams
 from revformer.reversible.widening import FixedPoint
 from revformer.torch_private import (
     has_forward_hooks,
     is_traced,
     never_compiled,
-    tree_leaves,
+    tensors_in,
     version,
 )
 
@@ -31,7 +32,7 @@ PerBlock = Kwargs | Sequence[Kwargs | None] | None
 Pair = tuple[Tensor, Tensor]
 Chunks = int | Callable[[Tensor], int]
 
-STACK_MEMORY_MODES = (*MEMORY_MODES, "auto")
+STACK_MEMORY_MODES = (*MemoryMode.memory_modes, "auto")
 
 
 class ReversibleBlock(nn.Module):
@@ -42,8 +43,8 @@ class ReversibleBlock(nn.Module):
 
     Args:
         f, g: Modules that return one tensor, which broadcasts to the stream that it is added to.
-        f_chunks, g_chunks: Run that sublayer on this many pieces of dimension -2, with only one
-            piece's activations in memory. For sublayers that treat each position alone.
+        f_chunks, g_chunks: Run that sublayer on this many chunks of dimension -2, with only one
+            chunk's activations in memory. For sublayers that treat each position alone.
             A function is asked for the number at each call. It gets a tensor with the shape and
             device of the sublayer's input, but not with its values.
     """
@@ -69,12 +70,12 @@ class ReversibleBlock(nn.Module):
         f_kwargs: Kwargs | None = None,
         g_kwargs: Kwargs | None = None,
         *,
-        _call: Any = None,
+        _pass: Any = None,
     ) -> Pair:
         """Return `(y1, y2)`. Called alone, a block acts as a stack of one."""
         if is_traced():
-            return self._in_floats(x1, x2, f_kwargs, g_kwargs, _call)
-        return self._on_tape(x1, x2, f_kwargs, g_kwargs, _call)
+            return self._in_floats(x1, x2, f_kwargs, g_kwargs, _pass)
+        return self._on_tape(x1, x2, f_kwargs, g_kwargs, _pass)
 
     def _in_floats(
         self, x1: Tensor, x2: Tensor, f_kwargs: Kwargs | None, g_kwargs: Kwargs | None, sign: Any
@@ -93,26 +94,26 @@ class ReversibleBlock(nn.Module):
         x2: Tensor,
         f_kwargs: Kwargs | None,
         g_kwargs: Kwargs | None,
-        _call: "_Call | None",
+        _pass: "_Pass | None",
     ) -> Pair:
-        call = _call or _Call((x1, x2), None)
-        proxies = [x1, x2] if _call else list(call.proxies)
-        dtype = call.receive(proxies)
-        if call.skip:
-            given = [x for x in tree_leaves((f_kwargs, g_kwargs)) if isinstance(x, Tensor)]
+        shared = _pass or _Pass((x1, x2), None)
+        proxies = [x1, x2] if _pass else list(shared.proxies)
+        dtype = shared.receive(proxies)
+        if shared.skip:
+            given = tensors_in((f_kwargs, g_kwargs))
             proxies[0] = _ZeroGradients.apply(proxies[0], *self.parameters(), *given)
         else:
             halves = [
                 ("f", 0, self.f, f_kwargs, self.f_chunks),
                 ("g", 1, self.g, g_kwargs, self.g_chunks),
             ]
-            for letter, target, sublayer, kwargs, chunks in halves[:: call.sign]:
-                name = f"sublayer {letter} of block {call.index} ({type(sublayer).__name__})"
-                step = Step(name, sublayer, target, call.sign, dtype)
+            for letter, target, sublayer, kwargs, chunks in halves[:: shared.sign]:
+                name = f"sublayer {letter} of block {shared.index} ({type(sublayer).__name__})"
+                step = Step(name, sublayer, target, shared.sign, dtype)
                 count = chunks(proxies[1 - target]) if callable(chunks) else chunks
-                proxies[target] = call.tape.apply(step, proxies, kwargs or {}, count)
-        proxies = call.hand_out(proxies)
-        y1, y2 = proxies if _call else (y.to(dtype) for y in call.finish(proxies))
+                proxies[target] = shared.tape.apply(step, proxies, kwargs or {}, count)
+        proxies = shared.hand_out(proxies)
+        y1, y2 = proxies if _pass else (y.to(dtype) for y in shared.finish(proxies))
         return y1, y2
 
 
@@ -134,7 +135,7 @@ class ReversibleSequence(MemoryMode, FixedPoint):
     """
 
     memory_modes = STACK_MEMORY_MODES
-    _skip_generator: torch.Generator | None = None  # for ranks that must skip the same blocks
+    _skips: tuple[bool, ...] | None = None  # while several calls must skip the same blocks
 
     def __init__(
         self,
@@ -200,11 +201,12 @@ class ReversibleSequence(MemoryMode, FixedPoint):
         x1, x2 = self._run(y, f_kwargs, g_kwargs, sign=-1)
         return x1.to(y[0].dtype), x2.to(y[1].dtype)
 
-    def _draw_skips(self) -> list[bool]:
+    def _draw_skips(self) -> tuple[bool, ...]:
         if not (self.training and self.layer_dropout):
-            return [False] * len(self.blocks)
-        draws = torch.rand(len(self.blocks), generator=self._skip_generator, device="cpu")
-        return (draws < self.layer_dropout).tolist()
+            return (False,) * len(self.blocks)
+        return self._skips or (
+            *(torch.rand(len(self.blocks), device="cpu") < self.layer_dropout).tolist(),
+        )
 
     def _run(self, pair: Pair, f_kwargs: PerBlock, g_kwargs: PerBlock, sign: int) -> list[Tensor]:
         depth = len(self.blocks)
@@ -215,23 +217,25 @@ class ReversibleSequence(MemoryMode, FixedPoint):
             return self._on_tape(pair, f_list, g_list, skips, sign)
         for index in range(depth)[::sign]:
             if not skips[index]:
-                pair = self.blocks[index](*pair, f_list[index], g_list[index], _call=sign)
+                pair = self.blocks[index](*pair, f_list[index], g_list[index], _pass=sign)
         return list(pair)
 
     @never_compiled
     def _on_tape(
-        self, pair: Pair, f_list: Sequence, g_list: Sequence, skips: list[bool], sign: int
+        self, pair: Pair, f_list: Sequence, g_list: Sequence, skips: Sequence[bool], sign: int
     ) -> list[Tensor]:
-        call = _Call(pair, self, sign)
-        proxies = call.proxies
+        shared = _Pass(pair, self, sign)
+        proxies = shared.proxies
         for index in range(len(skips))[::sign]:
-            call.index, call.skip = index, skips[index]
+            shared.index, shared.skip = index, skips[index]
             # Through `__call__`, so that FSDP and other hooks on the block run.
-            proxies = self.blocks[index](*proxies, f_list[index], g_list[index], _call=call)
-        return call.finish(proxies)
+            proxies = self.blocks[index](*proxies, f_list[index], g_list[index], _pass=shared)
+            if is_replaying() and hasattr(block := self.blocks[index], "reshard"):
+                block.reshard()  # type: ignore[operator] # FSDP would leave every block gathered
+        return shared.finish(proxies)
 
 
-class _Call:
+class _Pass:
     """What the blocks of one call of a stack share."""
 
     def __init__(self, pair: Pair, stack: ReversibleSequence | None, sign: int = 1) -> None:
@@ -242,9 +246,9 @@ class _Call:
             )
         self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
         stack = ReversibleSequence([]) if stack is None else stack
-        grid = Grid.for_dtype(self._dtype, stack.fraction_bits, stack.exact)
+        grid = stack._grid_for(pair, self._dtype, stack.exact)
         self._watch = stack._watch
-        self.tape = Tape(grid, stack.memory, stack._budget_bytes, self._watch)
+        self.tape = Streams(grid, stack.memory, stack._budget_bytes, self._watch)
         # Between blocks, the streams are spelt out as floats only for those who might look.
         self._is_watched = any(
             type(block) is not ReversibleBlock or has_forward_hooks(block) for block in stack

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget
-from revformer.reversible.replay.saved import SavedTensors
+from revformer.reversible.replay.saved import SavedTensors, is_nested
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + ending: base**power
@@ -31,7 +31,7 @@ def parse_budget(budget: float | str | None, name: str = "memory_budget") -> int
 
 
 class Ledger:
-    """Decides which entries of one tape stay filled, by the bytes that they really saved.
+    """Decides which calls of one tape stay filled, by the bytes that they really saved.
 
     Those come first, so the rewinding stops where they begin, and needs no copy of the streams.
     """
@@ -40,7 +40,7 @@ class Ledger:
         self._budget, self._is_given = budget, budget is not None
         self._kept: list[tuple[SavedTensors, int]] = []
         self._total = self._largest = 0
-        self.is_open = True  # until an entry has been dropped
+        self.is_open = True  # until a call has been dropped
 
     def enter(self, saved: SavedTensors, sublayer: nn.Module, streams: Sequence[Tensor]) -> None:
         if self._budget is None:
@@ -50,8 +50,6 @@ class Ledger:
         if self.is_open:
             self._kept.append((saved, size))
             self._total += size
-        else:
-            saved.clear()
         # Room for the streams, their gradients, the stack's input and output, and the largest
         # sublayer with gradients as large as its activations.
         reserve = 3 * sum(stream.nbytes for stream in streams) + 2 * self._largest
@@ -60,7 +58,10 @@ class Ledger:
             dropped.clear()
             self._total, self.is_open = self._total - size, False
 
-    def close(self, streams: Sequence[Tensor]) -> None:
+    def close(self, streams: Sequence[Tensor]) -> bool:
+        """Returns whether any call has to be rewound."""
+        for saved, _ in self._kept if is_nested() else ():
+            saved.hand_over()
         self._kept.clear()
         least = 5 * sum(stream.nbytes for stream in streams)
         if self._is_given and self._budget is not None and self._budget < least:
@@ -69,3 +70,4 @@ class Ledger:
                 "with every sublayer rewound; use fewer or shorter sequences in a pass.",
                 stacklevel=1,
             )
+        return not self.is_open

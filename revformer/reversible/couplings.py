@@ -1,20 +1,20 @@
 """Coupling layers: half of a tensor's channels transforms the other half, and then the reverse."""
 
 import copy
-import weakref
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from revformer.errors import InputError
-from revformer.reversible.grid import Grid, check_fraction_bits
-from revformer.reversible.guards import Watch
+from revformer.reversible.grid import check_fraction_bits
 from revformer.reversible.invertible import SelfInverting, call_invertibly
-from revformer.reversible.sources.inverse import HeldOutput, Probe
-from revformer.reversible.sources.streams import Step, Tape
+from revformer.reversible.replay.saved import effective_memory
+from revformer.reversible.sources.inverse import ALLOWANCE, InverseChain
+from revformer.reversible.sources.streams import Step, Streams
 from revformer.reversible.widening import FixedPoint
-from revformer.torch_private import graph_is_retained, is_traced, never_compiled
+from revformer.torch_private import is_traced, never_compiled, version
 
 
 class _Coupling(SelfInverting):
@@ -66,22 +66,43 @@ class AdditiveCoupling(_Coupling, FixedPoint):
                 update = sublayer(halves[1 - target].clone(), **kwargs)
                 halves[target] = halves[target] + sign * update
             return torch.cat(halves, self.dim)
-        grid = Grid.for_dtype(x.dtype, self.fraction_bits, exact=True)
-        tape = _CouplingTape(grid, settings.memory, self.dim, settings.tolerance, self._watch)
-        proxies = tape.begin(x, self._halves(x))
+        if not InverseChain.ending_in([x], ALLOWANCE):
+            return self._on_streams(sign, settings.memory, True, x, **kwargs)
+        # After a module that inverts in floats, this is one more of those.
+        run, undo = (partial(self._on_streams, way, "store", False) for way in (sign, -sign))
+        return call_invertibly(self, run, undo, [x], kwargs, settings)
+
+    def _on_streams(
+        self, sign: int, memory: str, may_go_on: bool, x: Tensor, /, **kwargs: Any
+    ) -> Tensor:
+        """A coupling that takes another's output as it is goes on with that one's streams."""
+        halves, kind = self._halves(x), (effective_memory(memory), self.dim, self.fraction_bits)
+        notes: Any = x.grad_fn.metadata if x.grad_fn else {}
+        tape, bits, made_by = notes.pop("revformer", (None, None, None))
+        if made_by != (kind, version(x)) or tape.has_rewound:
+            tape, bits = (
+                Streams(self._grid_for(halves, x.dtype, True), memory, watch=self._watch),
+                None,
+            )
+        proxies = tape.start(halves, bits)
         for letter, target, sublayer in [("f", 0, self.f), ("g", 1, self.g)][::sign]:
             name = f"sublayer {letter} of an AdditiveCoupling ({type(sublayer).__name__})"
             proxies[target] = tape.apply(
                 Step(name, sublayer, target, sign, x.dtype), proxies, kwargs
             )
-        return tape.end(x, proxies)
+        bits = tape.bits
+        y = torch.cat(tape.finish(proxies), self.dim).to(x.dtype)
+        if may_go_on and y.grad_fn and not tape.is_poisoned:  # or its integers mean nothing
+            notes = y.grad_fn.metadata
+            notes["revformer"] = tape, bits, (kind, version(y))
+        return y
 
 
 class AffineCoupling(_Coupling):
     """`y1 = x1 * exp(s) + t` with `(s, t) = f(x2)`, and likewise `y2` from `g(y1)`.
 
-    `f` and `g` return the pair, or one tensor with `s` and then `t` along `dim`. The inverse is
-    in floats, so rounding grows along a chain; `max_log_scale` bounds `s` softly, which slows that.
+    `f` and `g` return the pair, or one tensor with `s` and then `t` along `dim`. `max_log_scale`
+    bounds `s` softly.
 
     Given a running log-determinant of shape [batch], as in `y, log_det = coupling(x, log_det)`,
     each direction adds that of its own Jacobian.
@@ -150,75 +171,3 @@ class AffineCoupling(_Coupling):
 
 def _per_example(s: Tensor) -> Tensor:
     return s.reshape(len(s), -1).sum(1, dtype=torch.promote_types(s.dtype, torch.float32))
-
-
-class _CouplingTape(Tape):
-    """A tape whose final streams are a link in a chain. Exact neighbours pass integers."""
-
-    def __init__(
-        self, grid: Grid, memory: str, dim: int, tolerance: float | None, watch: Watch | None
-    ) -> None:
-        super().__init__(grid, memory, watch=watch)
-        self._dim, self._tolerance = dim, tolerance
-        self.outputs: list[HeldOutput] = []
-        self._source: weakref.ref[HeldOutput] | None = None
-        self._is_pulled = False
-        self._is_exact = True  # until a float inverse has rebuilt the output
-
-    def begin(self, x: Tensor, halves: list[Tensor]) -> list[Tensor]:
-        self._dtype, self._held = x.dtype, HeldOutput.claim(x)
-        if self._held and self._held.grid not in (None, self.grid):
-            self._held = None
-        if self._held and self._held.grid:
-            return self.start(halves, self._split(self._held.take(keep=True)))
-        return self.start(halves)
-
-    def end(self, x: Tensor, proxies: list[Tensor]) -> Tensor:
-        output = HeldOutput(torch.cat(self.streams, self._dim), self.grid)
-        y = torch.cat(self.finish(proxies), self._dim).to(self._dtype)
-        if not self.is_poisoned:  # its integers mean nothing, so the next call must not take them
-            output.tag(y)
-        if self.memory == "reversible":
-            self.outputs, self._probe = [output], Probe([x], [y])
-            self._source = self._held.release(self) if self._held else None
-        self.streams, self._held = [], None
-        return y
-
-    def rebuild_inputs(self) -> None:
-        self._is_pulled = True
-        try:
-            self._empty_slots()
-            self._refill(0)
-            self._empty_slots()
-        finally:
-            self._is_pulled = False
-
-    def _can_restart(self) -> bool:
-        return self.outputs[0].is_available
-
-    def _final_streams(self) -> list[Tensor]:
-        value = self.outputs[0].take(keep=self._is_pulled or graph_is_retained())
-        if value.is_floating_point():
-            self._is_exact = self._verify = False
-            value = self.grid.round(value)
-        return self._split(value)
-
-    def _on_rewound(self) -> None:
-        held = self._source() if self._source else None
-        if held is not None or not self._is_exact:
-            value = torch.cat(self.streams, self._dim)
-            if not (held and held.grid and self._is_exact):
-                value = self.grid.decode(value, self._dtype)
-            if not self._is_exact:
-                self._probe.check(
-                    "An AdditiveCoupling before a float module",
-                    [value],
-                    self._tolerance,
-                    self._watch,
-                )
-            if held:
-                held.give_back(value, can_repeat=self._is_pulled or graph_is_retained())
-        self.streams = []
-
-    def _split(self, bits: Tensor) -> list[Tensor]:
-        return [half.clone() for half in bits.chunk(2, self._dim)]

@@ -1,7 +1,6 @@
 """Checks that users can run on their own models."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from revformer.errors import InputError
+from revformer.reversible.auxiliary import auxiliary_losses
+from revformer.reversible.guards import MemoryMode
+from revformer.reversible.layers import rewound_layers
 from revformer.reversible.replay.recording import Recording
-from revformer.reversible.replay.saved import storing
-from revformer.reversible.sources.chain import rewound_layers
-from revformer.reversible.sources.streams import MemoryMode
+from revformer.reversible.replay.saved import store_all
+from revformer.reversible.replay.undo import undoing
 from revformer.torch_private import graph_leaves
 
 
@@ -64,12 +65,18 @@ def verify(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verification:
         )
     recording = Recording(model, {parameter.device for parameter in parameters.values()})
 
+    @undoing
     def gradients(memory: str) -> tuple[Tensor, ...]:
-        with recording.restored(), storing() if memory == "store" else nullcontext():
-            for module in modes:
-                module.memory = memory  # undone on exit, with all other plain attributes
+        recording.restore(is_replay=False)
+        if memory == "store":
+            store_all()
+        for module in modes:
+            module.memory = memory  # undone at the end, with all other plain attributes
+        with auxiliary_losses() as extra:
             loss = loss_fn(model)
-            return torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+        return torch.autograd.grad(
+            loss + sum(extra), [*parameters.values()], materialize_grads=True
+        )
 
     pairs = zip(parameters, gradients("reversible"), gradients("store"), strict=True)
     return Verification({name: relative_error(got, want) for name, got, want in pairs})

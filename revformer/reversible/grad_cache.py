@@ -7,7 +7,6 @@ chunk its gradient, and the chunk then runs again, as it ran before, to take tha
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,15 +15,28 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from revformer.errors import InputError, InputTypeError, ReplayError, require_at_least
-from revformer.reversible.auxiliary import count_auxiliary_losses
-from revformer.reversible.replay.arguments import Arguments
-from revformer.reversible.replay.recording import Recording
-from revformer.torch_private import can_skip_sync, graph_leaves, tree_leaves, tree_map
+from revformer.errors import InputError, InputTypeError, UnsupportedError, require_at_least
+from revformer.reversible.auxiliary import (
+    add_auxiliary_loss,
+    auxiliary_losses,
+    on_share,
+    with_auxiliary_losses,
+)
+from revformer.reversible.engine.call import Call
+from revformer.reversible.engine.tape import Tape
+from revformer.reversible.replay.saved import save
+from revformer.reversible.replay.undo import undoing
+from revformer.torch_private import (
+    can_skip_sync,
+    graph_leaves,
+    next_node_number,
+    reaches_before,
+    tensors_in,
+    tree_map,
+)
 
 Represent = Callable[[Any], Tensor]
 
-_TOLERANCE = 0.02  # kernels may round otherwise without a graph; another dropout mask is far off
 _counter = itertools.count()
 
 
@@ -64,93 +76,122 @@ class GradCache:
         encoders = _one_each("encoders", self.encoders, len(inputs))
         sizes = _one_each("chunk_size", self.chunk_size, len(inputs))
         representations = []
-        for encoder, size, batch in zip(encoders, sizes, inputs, strict=True):
-            chunks = [
-                cached_forward(encoder, chunk, represent=self.represent)
-                for chunk in _split(batch, size)
-            ]
-            whole = torch.cat(chunks)
-            representations.append(gather_ranks(whole) if self.gather else whole)
-        loss = self.loss_fn(*representations, **loss_kwargs)
-        cached_backward(loss, self.scaler)
+        with auxiliary_losses() as extra:
+            for encoder, size, batch in zip(encoders, sizes, inputs, strict=True):
+                encode = partial(cached_forward, encoder, represent=self.represent)
+                whole = torch.cat([on_share(share, encode, x) for share, x in _split(batch, size)])
+                representations.append(gather_ranks(whole) if self.gather else whole)
+            loss = self.loss_fn(*representations, **loss_kwargs)
+        cached_backward(loss := sum(extra, loss), self.scaler)
         return loss.detach()
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    number: int
-    name: str
-    encode: Callable[[Any], Tensor]
-    ddps: list[DistributedDataParallel]
-    recording: Recording
-    arguments: Arguments
-    upstream: list[Tensor]  # the inputs that need gradients themselves
-
-
 def cached_forward(encoder: nn.Module, batch: Any, *, represent: Represent | None = None) -> Tensor:
-    """Encode one small batch without a graph. Use the result in a loss for `cached_backward`."""
-    batch = dict(batch) if isinstance(batch, Mapping) else batch
-    tensors = [x for x in tree_leaves(batch) if isinstance(x, Tensor)]
-    module = nn.ModuleList([encoder, represent]) if isinstance(represent, nn.Module) else encoder
-    devices = {x.device for x in itertools.chain(tensors, module.parameters())}
-    n_auxiliary = count_auxiliary_losses()
-    with Recording.first_run(module, devices, alone=False) as recording, torch.no_grad():
-        # A copy, because a view such as `hidden[:, 0]` would keep all of `hidden` alive.
-        out: Any = _encode(encoder, batch, represent).clone()
-    if count_auxiliary_losses() > n_auxiliary:
-        raise ReplayError(
-            f"The encoder {type(encoder).__name__} has an auxiliary loss, which would get no "
-            "gradient here; return it as one more column of the representation."
-        )
-    upstream = [x for x in tensors if x.requires_grad]
-    # `represent` may use weights that we cannot see.
-    if upstream or represent or any(parameter.requires_grad for parameter in encoder.parameters()):
-        ddps = [m for m in module.modules() if isinstance(m, DistributedDataParallel)]
-        encode = partial(_encode, encoder, represent=represent)
-        arguments, name = Arguments(batch, backups=None), type(encoder).__name__
-        out.requires_grad_()
-        out._chunk = _Chunk(next(_counter), name, encode, ddps, recording, arguments, upstream)
+    """Encode one small batch, and keep no graph. Use the result in a loss for `cached_backward`."""
+    out, *extra = _Cached(encoder, represent).record(
+        dict(batch) if isinstance(batch, Mapping) else batch
+    )
+    for loss in extra:
+        add_auxiliary_loss(loss)
     return out
 
 
 def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
     """`loss.backward()`, continued through every `cached_forward` that `loss` depends on."""
-    found: list[Any] = [leaf for leaf in graph_leaves(loss) if hasattr(leaf, "_chunk")]
-    found.sort(key=lambda leaf: leaf._chunk.number)
-    has_upstream = any(leaf._chunk.upstream for leaf in found)
-    _backward([scaler.scale(loss) if scaler else loss], None, retain_graph=has_upstream)
+    leaves: dict[_Cached, dict[int, Tensor]] = {}
+    leaf: Any
+    for leaf in graph_leaves(loss):
+        if hasattr(leaf, "_cached"):
+            leaves.setdefault(leaf._cached[0], {})[leaf._cached[1]] = leaf
+    chunks = sorted(leaves, key=lambda chunk: chunk.number)
+    for chunk in chunks:
+        chunk.is_expected = True
+    _backward([scaler.scale(loss) if scaler else loss], None, any(c.upstream for c in chunks))
 
-    last = {ddp: leaf for leaf in found for ddp in leaf._chunk.ddps}
-    upstream, upstream_grads, errors = [], [], []
-    for leaf in found:
-        chunk, grad, leaf.grad = leaf._chunk, leaf.grad, None
-        batch = chunk.arguments.get()
+    last = {ddp: chunk for chunk in chunks for ddp in chunk.ddps}
+    upstream: list[tuple[Tensor, Tensor]] = []
+    for chunk in chunks:
         with ExitStack() as stack:
             for ddp in chunk.ddps:
-                if last[ddp] is not leaf and can_skip_sync(ddp):
+                if last[ddp] is not chunk and can_skip_sync(ddp):
                     stack.enter_context(ddp.no_sync())
-            with chunk.recording.second_run(alone=False):
-                out = chunk.encode(batch)
-            chunk.recording.require_same_weights(f"The encoder {chunk.name}", out)
-            first = leaf.detach().float()
-            errors.append(((out.detach() - first).norm() / first.norm()).to(loss.device))
-            if out.requires_grad:
-                _backward([out], [torch.zeros_like(out) if grad is None else grad])
-        copies = [x for x in tree_leaves(batch) if isinstance(x, Tensor) and x.requires_grad]
-        for original, stand_in in zip(chunk.upstream, copies, strict=True):
-            if stand_in.grad is not None:
-                upstream.append(original)
-                upstream_grads.append(stand_in.grad)
-                stand_in.grad = None  # it may stand twice among the arguments
+            upstream += chunk.deliver(leaves[chunk])
     if upstream:
-        _backward(upstream, upstream_grads)
-    if errors and (wrong := torch.stack(errors) > _TOLERANCE).any():
-        name = found[int(wrong.nonzero()[0])]._chunk.name
-        raise ReplayError(
-            f"The encoder {name} did not repeat itself, so the cached gradients "
-            "are wrong. Draw random numbers from torch's default generator, and change neither "
-            "weights nor batches before cached_backward."
+        _backward([x for x, _ in upstream], [grad for _, grad in upstream])
+    for chunk in chunks:
+        chunk.judge()
+
+
+class _Cached(Tape):
+    """One call of an encoder, whose graph is thrown away whole.
+
+    Even a graph with empty slots would grow with the batch, by megabytes for each chunk of a large
+    encoder. So its outputs are leaves, and a second run builds the graph for their gradients.
+    """
+
+    def __init__(self, encoder: nn.Module, represent: Represent | None) -> None:
+        super().__init__(None)
+        module = (
+            nn.ModuleList([encoder, represent]) if isinstance(represent, nn.Module) else encoder
         )
+        forward = partial(with_auxiliary_losses, _encode, encoder, represent)
+        name = f"The encoder {type(encoder).__name__}"
+        self._call = Call(name, module, forward, is_deep=True, is_alone=False)
+        self.ddps = [m for m in module.modules() if isinstance(m, DistributedDataParallel)]
+        self.number, self.is_expected = next(_counter), False
+
+    def record(self, batch: Any) -> list[Tensor]:
+        """The representation, and any auxiliary losses."""
+        inputs = [*{id(x): x for x in tensors_in(batch)}.values()]
+        self._inputs = [save(self._call.name, x) for x in inputs]
+        self.upstream = [x for x in inputs if x.requires_grad]
+        with ExitStack() as stack:
+            for ddp in self.ddps:
+                stack.enter_context(ddp.no_sync())
+            results = tensors_in(self._record(self._call, (batch,), {}, inputs))
+        # Copies, because a view such as `hidden[:, 0]` would keep all of `hidden` alive.
+        outputs: list[Any] = [y.detach().clone().requires_grad_(y.requires_grad) for y in results]
+        for number, leaf in enumerate(outputs):
+            if leaf.requires_grad:
+                leaf._cached = self, number
+                leaf.register_hook(self._refuse_other_passes)
+        return outputs
+
+    def deliver(self, leaves: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Take the gradients of `leaves` to the weights. Returns those of the upstream tensors."""
+        self.is_expected = False
+        first_node = next_node_number()
+        batch, results = self._run_with_graph()
+        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values()]
+        for leaf in leaves.values():
+            leaf.grad = None
+        # The graph behind a tensor from outside the encoder must serve every chunk.
+        _backward(
+            [results[number] for number in leaves], grads, reaches_before(results, first_node)
+        )
+        copies = {id(x): x for x in tensors_in(batch) if x.requires_grad}.values()
+        return [
+            (x, copy.grad)
+            for x, copy in zip(self.upstream, copies, strict=True)
+            if copy.grad is not None
+        ]
+
+    def judge(self) -> None:
+        self._repeats.judge()
+
+    @undoing
+    def _run_with_graph(self) -> tuple[Any, list[Tensor]]:
+        _, (batch,), _ = self._call.enter([slot.unpack() for slot in self._inputs])
+        self._compare(0, result := self._call.forward(batch))
+        self._call.recording.require_same_weights(self._call.name, result)
+        return batch, tensors_in(result)
+
+    def _refuse_other_passes(self, _: Tensor) -> None:
+        if not self.is_expected:
+            raise UnsupportedError(
+                "What cached_forward returns has no graph, so only cached_backward(loss) reaches "
+                "the weights. For autograd.grad or a second derivative, call the encoder itself."
+            )
 
 
 def gather_ranks(x: Tensor) -> Tensor:
@@ -185,7 +226,7 @@ class _GatherRanks(torch.autograd.Function):
         return total.split(ctx.sizes)[dist.get_rank()]
 
 
-def _encode(encoder: nn.Module, batch: Any, represent: Represent | None) -> Tensor:
+def _encode(encoder: nn.Module, represent: Represent | None, batch: Any) -> Tensor:
     if isinstance(batch, dict):
         out = encoder(**batch)
     else:
@@ -206,9 +247,10 @@ def _backward(
         torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
 
 
-def _split(batch: Any, size: int) -> list[Any]:
+def _split(batch: Any, size: int) -> list[tuple[float, Any]]:
+    """Each chunk, after its share of the examples."""
     batch = dict(batch) if isinstance(batch, Mapping) else batch
-    lengths = {len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.dim()}
+    lengths = {len(x) for x in tensors_in(batch) if x.dim()}
     if len(lengths) != 1 or 0 in lengths:
         raise InputError(
             f"The tensors of an input have {sorted(lengths)} rows; give them all one row for each "
@@ -220,7 +262,8 @@ def _split(batch: Any, size: int) -> list[Any]:
             lambda x: x[start : start + size] if isinstance(x, Tensor) and x.dim() else x, batch
         )
 
-    return [rows(start) for start in range(0, lengths.pop(), size)]
+    count = lengths.pop()
+    return [(min(size, count - start) / count, rows(start)) for start in range(0, count, size)]
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:

@@ -12,7 +12,7 @@ magnitude is taken before the cast.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,25 +31,45 @@ class Grid:
     fraction_bits: int
     exact: bool
     float_dtype: torch.dtype
+    is_wide: bool = False  # int64, with 32 more bits of precision
+    shift: int = 0  # the range and the steps are 2**shift times the usual ones
 
     @classmethod
     def for_dtype(cls, dtype: torch.dtype, fraction_bits: int, exact: bool) -> "Grid":
         if not dtype.is_floating_point:
             raise InputTypeError(f"Streams hold floats, but the input is {dtype}; embed it first.")
-        return cls(fraction_bits, exact, torch.promote_types(dtype, torch.float32))
+        return cls(
+            fraction_bits, exact, torch.promote_types(dtype, torch.float32), dtype == torch.float64
+        )
 
     @property
-    def _wide(self) -> bool:
-        return self.float_dtype == torch.float64
+    def smallest_input(self) -> float:
+        """The magnitude below which a whole stream would lose more than about 3e-4 to rounding."""
+        return 2.0 ** (12 - max(self.fraction_bits, 18) - 32 * self.is_wide)
+
+    def fitted(self, peaks: Sequence[float], may_grow: bool) -> "Grid":
+        """A grid for inputs of these largest magnitudes. For most, that is this one.
+
+        A finer int32 grid would not do for small ones, since a sublayer with a norm turns them
+        into numbers near 1.
+        """
+        if not (peaks := [peak for peak in peaks if 0 < peak < math.inf]):
+            return self
+        if may_grow and max(peaks) > self.limit / 2:
+            return replace(self, is_wide=True, shift=math.frexp(max(peaks))[1])
+        if min(peaks) >= self.smallest_input:
+            return self
+        finer = min(0, math.frexp(min(peaks))[1] + 8 + self.fraction_bits)  # keeps 24 bits
+        room = min(0, math.frexp(max(peaks))[1])  # for the larger of the two
+        return replace(self, is_wide=True, shift=max(finer, room, -64))
 
     @property
     def _dtype(self) -> torch.dtype:
-        return (torch.int64 if self._wide else torch.int32) if self.exact else self.float_dtype
+        return (torch.int64 if self.is_wide else torch.int32) if self.exact else self.float_dtype
 
     @cached_property
     def scale(self) -> float:
-        """int64 spends its 32 further bits on precision, so the range is that of int32."""
-        return 2.0 ** (self.fraction_bits + 32 * self._wide)
+        return 2.0 ** (self.fraction_bits + 32 * self.is_wide - self.shift)
 
     @cached_property
     def _step(self) -> Tensor:
@@ -59,7 +79,7 @@ class Grid:
     @property
     def limit(self) -> float:
         """The largest magnitude allowed, less a margin for the rounding of the range test."""
-        return 2.0 ** (31 - self.fraction_bits) * (1 - 2.0**-22)
+        return 2.0 ** (31 - self.fraction_bits + self.shift) * (1 - 2.0**-22)
 
     def zeros_like(self, x: Tensor) -> Tensor:
         return torch.zeros_like(x, dtype=self._dtype)
@@ -73,11 +93,6 @@ class Grid:
 
     def peaks(self, reports: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(reports)).view(torch.float32)[:, 0] / self.scale
-
-    def round(self, x: Tensor) -> Tensor:
-        """The bits of a value whose range has been checked before."""
-        self.add(bits := self.zeros_like(x), x.detach())
-        return bits
 
     def decode(self, bits: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if not self.exact:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from revformer.errors import RevformerError
+from revformer.errors import RevformerError, require_choice
 from revformer.reversible.forwards import Forward, forwards_of
 from revformer.torch_private import has_values
 
@@ -22,10 +22,18 @@ class Watch:
 
     def __init__(self) -> None:
         self._ranges: list[tuple[Tensor, Tensor]] = []
+        self._small: list[Tensor] = []
         self._checks: list[tuple[Tensor, Explain]] = []
 
     def note_range(self, peaks: Tensor, limit: float) -> None:
         self._ranges.append((~(peaks <= limit), peaks))
+
+    def note_small(self, flags: Tensor) -> None:
+        """Where set, the input of a stream was too small for its grid."""
+        self._small.append(flags)
+
+    def has_small_input(self) -> bool:
+        return any(flags.any() for flags in self._small)
 
     def note_check(self, failed: Tensor, explain: Explain) -> None:
         self._checks.append((failed, explain))
@@ -33,6 +41,7 @@ class Watch:
     def alarm(self, device: torch.device) -> Tensor:
         """Whether any guard has a complaint, without waiting for the answer."""
         flags = [flags.to(device) for flags, _ in (*self._ranges, *self._checks)]
+        flags += [small.to(device) for small in self._small]
         return torch.cat(flags).any() if flags else torch.zeros((), dtype=torch.bool, device=device)
 
     def peak(self) -> float:
@@ -48,6 +57,21 @@ class Guarded(nn.Module):
     """A module whose guards report to the watch that it has during a call, if any."""
 
     _watch: Watch | None = None
+
+
+class MemoryMode(Guarded):
+    """A module with a choice of what it keeps for the backward pass."""
+
+    memory_modes: tuple[str, ...] = "reversible", "checkpoint", "store"
+
+    @property
+    def memory(self) -> str:
+        return self._memory
+
+    @memory.setter
+    def memory(self, memory: str) -> None:
+        require_choice(self.memory_modes, memory=memory)
+        self._memory = memory
 
 
 @contextmanager

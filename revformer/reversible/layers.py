@@ -1,13 +1,61 @@
-"""Find the repeated layers of a model."""
+"""The repeated layers of an ordinary model: find them, and put each one's calls on a chain."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import torch
 from torch import jit, nn
 
 from revformer.errors import InputError, InputTypeError
 from revformer.reversible.blocks import ReversibleBlock
+from revformer.reversible.engine.call import Call
+from revformer.reversible.forwards import Forward, forwards_of
+from revformer.reversible.replay.recording import run_plainly
+from revformer.reversible.replay.saved import effective_memory
+from revformer.reversible.sources.chain import Allowance, Chain
+from revformer.torch_private import never_compiled, tensors_in
 
 _LISTS = nn.ModuleList, nn.Sequential
+
+
+class RewoundLayer(Forward):
+    """Layer `index` of a stack of `depth`. The layers of one stack share an `allowance`.
+
+    Args:
+        must_store: Says of a call's arguments whether it cannot run a second time.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Module,
+        index: int,
+        depth: int,
+        allowance: Allowance,
+        must_store: Callable[[tuple, dict[str, Any]], bool] | None,
+    ) -> None:
+        super().__init__(layer)
+        self.index, self.depth, self.allowance, self.must_store = (
+            index,
+            depth,
+            allowance,
+            must_store,
+        )
+
+    @never_compiled
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.inner(*args, **kwargs)
+        tensors = tensors_in((args, kwargs)) if effective_memory("reversible") != "store" else []
+        if not tensors or (self.must_store and self.must_store(args, kwargs)):
+            return run_plainly(self.inner, *args, **kwargs)
+        chain = Chain.ending_in(tensors, self.allowance)
+        chain = chain or Chain(self.allowance, self.depth - self.index, self._watch)
+        name = f"Layer {self.index} ({type(self.module).__name__})"
+        return chain.extend(Call(name, self.module, self.inner), args, kwargs)
+
+
+def rewound_layers(model: nn.Module) -> list[RewoundLayer]:
+    return [f for m in model.modules() for f in forwards_of(m) if isinstance(f, RewoundLayer)]
 
 
 def find_stacks(model: nn.Module, layer_class: type | None = None) -> list[list[nn.Module]]:

@@ -19,6 +19,10 @@ class Snapshots(Generic[State]):
     def __init__(self, first: State, capacity: int) -> None:
         self._held, self.capacity = [(0, first)], capacity
 
+    @property
+    def newest(self) -> tuple[int, State]:
+        return self._held[-1]
+
     def append(self, state: State, expected: int) -> None:
         """Follow a first pass that someone else takes. The newest state is held beside the others.
 
@@ -41,10 +45,15 @@ class Snapshots(Generic[State]):
     def forget(self, is_spoilt: Callable[[State], bool]) -> None:
         self._held[1:] = [pair for pair in self._held[1:] if not is_spoilt(pair[1])]
 
-    def seek(self, index: int, step: Callable[[int, State], State]) -> State:
-        """State `index`, where `step(i, state i)` is state i + 1. Forgets all later states."""
+    def forget_after(self, index: int) -> int:
+        """Returns the position of the latest state that is left."""
         while self._held[-1][0] > index:
             self._held.pop()
+        return self._held[-1][0]
+
+    def seek(self, index: int, step: Callable[[int, State], State]) -> State:
+        """State `index`, where `step(i, state i)` is state i + 1. Forgets all later states."""
+        self.forget_after(index)
         position, state = self._held[-1]
         while position < index:
             free = self.capacity + 1 - len(self._held)

@@ -1,30 +1,24 @@
 """Try out what a module does, without leaving a trace."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.replay.recording import Recording
+from revformer.reversible.replay.recording import Recording, set_gradients, take_turn
+from revformer.reversible.replay.undo import defer
 
 
-@contextmanager
-def on_trial(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Inside, gradients are off, and no trained weight is all zeros.
+def begin_trial(module: nn.Module, device: torch.device) -> None:
+    """Until `undoing` ends, gradients are off, and no trained weight is all zeros.
 
     A weight that starts at zero would hide whatever the module will come to do with it.
     """
-    trained = [p for p in module.parameters() if p.requires_grad and type(p) is nn.Parameter]
-    zeros = [(parameter, parameter.data) for parameter in trained if not parameter.any()]
-    try:
-        for parameter, data in zeros:
-            parameter.data = noise_like(data) / 4
-        with Recording(module, [device]).second_run(), torch.no_grad():
-            yield
-    finally:
-        for parameter, data in zeros:
-            parameter.data = data
+    take_turn()
+    for parameter in module.parameters():
+        if parameter.requires_grad and type(parameter) is nn.Parameter and not parameter.any():
+            defer(setattr, parameter, "data", parameter.data)
+            parameter.data = noise_like(parameter.data) / 4
+    Recording(module, [device]).restore()
+    set_gradients(False)
 
 
 def noise_like(x: Tensor, seed: int = 0) -> Tensor:

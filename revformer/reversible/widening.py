@@ -1,20 +1,40 @@
 """Let a training loop answer an overflow of the streams with a wider range and another try."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from revformer.reversible.grid import Grid
 from revformer.reversible.guards import Guarded
+from revformer.torch_private import has_values
 
 
 class FixedPoint(Guarded):
     """A module that runs on fixed-point streams."""
 
     fraction_bits: int
+    _reads_input = False  # even under a watch, since one of its inputs has needed a finer grid
+
+    def _grid_for(self, inputs: Sequence[Tensor], dtype: torch.dtype, exact: bool) -> Grid:
+        """This waits for the device, unless there is a watch to hear of too small an input."""
+        grid = Grid.for_dtype(dtype, self.fraction_bits, exact)
+        distinct = {id(x): x.detach() for x in inputs if x.numel() and x.is_floating_point()}
+        if not (exact and distinct and has_values(inputs[0])):
+            return grid
+        peaks = torch.stack([torch.stack(x.aminmax()).abs().amax() for x in distinct.values()])
+        if self._watch and not self._reads_input:
+            self._watch.note_small((peaks > 0) & (peaks < grid.smallest_input))
+            return grid
+        return grid.fitted(peaks.tolist(), may_grow=not self._watch)
+
+
+def read_inputs(model: nn.Module) -> None:
+    """From now on, fit the grid of each stream in `model` to its input, also under a watch."""
+    for module in _fixed_point_modules(model):
+        module._reads_input = True
 
 
 def fraction_bits_for(peak: float) -> int:

@@ -71,10 +71,6 @@ class RunConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model.slice_len and self.trainer.strategy == "fsdp":
-            raise ConfigError(
-                "model.slice_len needs whole weights on each rank; use trainer.strategy=ddp."
-            )
         for key, value in (
             ("model.pretrained", self.model.pretrained),
             ("data.isolate_documents", self.data.isolate_documents),

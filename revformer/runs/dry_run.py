@@ -21,9 +21,10 @@ from torch.optim import Optimizer
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget, free_memory
 from revformer.models.config import ModelConfig
-from revformer.models.slicing import SNAPSHOTS
+from revformer.models.slices import SNAPSHOTS
 from revformer.models.stack import Stack
 from revformer.registry import find_part
+from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.budget import parse_budget
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import construct_model, task_class
@@ -153,10 +154,12 @@ class _Probe:
     def whole(self, memory: str) -> np.ndarray:
         model, trainer, length = self.config.model, self.config.trainer, self.config.data.seq_len
         batch = min(trainer.micro_batch_size, trainer.batch_size)
-        if model.slice_len and (n_slices := length / model.slice_len) > 2:
+        if model.slice_len and (n_slices := length / model.slice_len) > 3:
+            two, three = (self._at_depth(memory, 1, n * model.slice_len) for n in (2, 3))
+            snapshots = (three[0] - two[0]) * (min(n_slices, SNAPSHOTS + 1) - 3)
             # Far beyond the snapshots, each slice runs forward once more, which adds a fifth.
-            slower = n_slices / 2 * (1.2 if n_slices > 2 * SNAPSHOTS else 1)
-            return self._at_depth(memory, 1, 2 * model.slice_len) * [batch, batch * slower, 1]
+            seconds = three[1] * n_slices / 3 * (1.2 if n_slices > 2 * SNAPSHOTS else 1)
+            return np.array([batch * (three[0] + snapshots), batch * seconds, three[2]])
         most = max(2, LARGEST_PROBE[self.world.device.type] // model.dim)
         if batch * length <= most:
             return self._at_depth(memory, batch, length)
@@ -191,9 +194,9 @@ class _Probe:
         self.is_linear = len(stacks) == 1 and stacks[0]._all_attention("is_linear")
 
         def a_pass(batch: int = batch, length: int = length) -> None:
-            with self.world.autocast(self.precision):
+            with self.world.autocast(self.precision), auxiliary_losses() as extra:
                 loss = random_loss(model, config, batch, length)
-            loss.backward()
+            sum(extra, loss).backward()
 
         def update() -> None:
             for optimizer in optimizers:

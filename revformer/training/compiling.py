@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from revformer.reversible.blocks import ReversibleBlock
-from revformer.reversible.sources.chain import rewound_layers
+from revformer.reversible.layers import rewound_layers
 from revformer.torch_private import compiler_settings
 
 # All sublayers share one `forward`, and the compiler counts its variants together: each kind of

@@ -8,7 +8,7 @@ from torch import nn
 
 from revformer.errors import StreamOverflowError
 from revformer.reversible.guards import Watch, watching
-from revformer.reversible.widening import fraction_bits_for, widen
+from revformer.reversible.widening import fraction_bits_for, read_inputs, widen
 from revformer.training.distributed.world import World
 
 T = TypeVar("T")
@@ -20,8 +20,17 @@ def within_range(model: nn.Module, world: World, work: Callable[[], T]) -> tuple
         with watching(model) as watch:
             result = work()
         (n_alarms,) = world.sum([watch.alarm(world.device)])
-        if not n_alarms or answer_alarm(model, world, watch) is None:
+        if not n_alarms or not (
+            refit(model, world, watch) or answer_alarm(model, world, watch) is not None
+        ):
             return result, not n_alarms
+
+
+def refit(model: nn.Module, world: World, watch: Watch) -> bool:
+    """Whether an input was too small for its stream. Another try will then fit the grid to it."""
+    if is_small := any(world.gather(watch.has_small_input())):
+        read_inputs(model)
+    return is_small
 
 
 def answer_alarm(model: nn.Module, world: World, watch: Watch) -> int | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
-from revformer.reversible.auxiliary import auxiliary_losses, weighted_sum
+from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.guards import Watch, watching
 from revformer.torch_private import is_sharded
 from revformer.training.config import TrainerConfig
@@ -23,7 +23,7 @@ from revformer.training.distributed.world import World
 from revformer.training.graphs import GraphedPass, uses_graphs
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
-from revformer.training.overflow import answer_alarm
+from revformer.training.overflow import answer_alarm, refit
 from revformer.training.rollback import mark
 from revformer.training.task import Task, loss_and_count
 
@@ -105,6 +105,8 @@ class Stepper:
                 graph.discard()
                 graph = None
                 continue
+            if refit(self._model, world, watch):
+                continue
             if (fraction_bits := answer_alarm(self._model, world, watch)) is None:
                 raise diverged(step + 1, "a stream holds inf or nan")
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
@@ -146,7 +148,7 @@ class Stepper:
             with self._world.autocast(self.precision), sharing_sequences(self._model, self._world):
                 loss, count = loss_and_count(self._task, parallel.module, batch)
             # An auxiliary loss is a mean, so it weighs as much as its micro-batch has terms.
-            auxiliary: Any = weighted_sum(extra) * count if extra else 0
+            auxiliary: Any = sum(extra) * count if extra else 0
             objective = loss + auxiliary if extra else loss
             if is_last:
                 parallel.check_all_used(objective)

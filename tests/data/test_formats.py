@@ -271,7 +271,7 @@ def test_packing_has_a_limit(tmp_path):
     [
         gzip.compress,
         zstd.compress,
-        lambda data: gzip.compress(as_tar({"a.jpg": JPEG + data})),
+        lambda data: gzip.compress(as_tar({"a.jpg": JPEG[:2000] + data})),
         lambda data: as_parquet([{"text": data[:20_000].decode()}] * 900, row_group_size=900),
     ],
     ids=["gzip", "zstd", "a member that is left out", "parquet"],

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 import revformer
 from revformer import ConfigError, DataError, RevformerError
-from revformer.hf import rows
 from revformer.hf.export import export_transformers
 from revformer.hf.pretrained import PretrainedLM
 from revformer.models.config import ModelConfig
+from revformer.reversible import chunking
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.predict import PredictionOptions, predict
 from revformer.runs.train import open_task, run
@@ -64,7 +64,7 @@ def finetune(directory, base, data, *overrides):
 def test_a_run_learns_resumes_exactly_evaluates_and_exports(
     lora, write, base, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(rows.SMALLEST_PIECE, "cpu", 1)
+    monkeypatch.setitem(chunking.USUAL_CHUNK, "cpu", 1)
     data, rate = write(tmp_path), ["optim.lr=0.01", "optim.decay_steps=4", lora]
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     score = finetune(whole, base, data, *rate)

@@ -17,7 +17,9 @@ import revformer
 from benchmarks.measuring import peak_tensor_bytes
 from revformer import rewind, undo_rewind
 from revformer.hf import rows
-from revformer.hf.logits import Logits, deferred
+from revformer.hf.logits import Logits, defer_logits
+from revformer.reversible import chunking
+from revformer.reversible.replay.undo import undoing
 from tests.hf.tiny import (
     ARCHITECTURES,
     VOCABULARY,
@@ -32,7 +34,7 @@ from tests.support import assert_equal, grads, relative_error
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setitem(rows.SMALLEST_PIECE, "cpu", 1)
+    monkeypatch.setitem(chunking.USUAL_CHUNK, "cpu", 1)
     monkeypatch.setattr(rows, "_reported", set())
 
 
@@ -233,6 +235,12 @@ def test_one_line_says_what_was_done(name, line, caplog):
     assert f"{line[:-1]}; in training, no cache" in said
 
 
+@undoing
+def deferred(head, hidden):
+    defer_logits(head, None)
+    return head(hidden)
+
+
 def overwritten(logits):
     logits[..., 3] = -1.0
     return logits
@@ -270,8 +278,7 @@ def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(
         slope, *_ = torch.autograd.grad(loss, given, create_graph=True)
         return loss, first, torch.autograd.grad(slope.square().sum(), given)
 
-    with deferred(head, None):
-        logits = change(head(hidden))
+    logits = change(deferred(head, hidden))
     assert (isinstance(logits, Logits) and not logits._family.is_whole) == stays_deferred
     torch.testing.assert_close(loss_of(logits), loss_of(change(head(hidden))))
 
@@ -280,8 +287,7 @@ def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(
 def test_a_frozen_head_runs_only_once(is_trained, runs):
     head = nn.Linear(4, 50).requires_grad_(is_trained)
     hidden = torch.randn(12, 4, requires_grad=True)
-    with deferred(head, None):
-        logits = head(hidden)
+    logits = deferred(head, hidden)
     with FlopCounterMode(display=False) as counter:
         F.cross_entropy(logits, torch.arange(12)).backward()
     assert counter.get_total_flops() == (runs + 1 + is_trained) * 2 * 12 * 4 * 50
@@ -344,8 +350,7 @@ def _after_a_copy(logits):
 def test_a_change_in_place_reaches_the_deferred_logits_that_it_would_have(change):
     head, hidden, targets = nn.Linear(4, 99), torch.randn(2, 9, 4), torch.randint(99, (18,))
     expected = F.cross_entropy(change(head(hidden)).view(-1, 99), targets)
-    with deferred(head, None):
-        logits = head(hidden)
+    logits = deferred(head, hidden)
     assert isinstance(logits, Logits)
     assert_equal(F.cross_entropy(change(logits).view(-1, 99), targets), expected)
 
@@ -369,7 +374,7 @@ def test_an_mlp_that_mixes_positions_behind_a_gate_of_zero_stays_whole():
 def test_a_quantized_model_gets_the_plain_gradients_also_after_an_evaluation(
     method, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(rows.SMALLEST_PIECE, "cpu", 1)
+    monkeypatch.setitem(chunking.USUAL_CHUNK, "cpu", 1)
     base, batch, found = (
         save_base(tmp_path, hidden_size=64, intermediate_size=128),
         batch_for("llama"),

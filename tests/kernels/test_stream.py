@@ -38,4 +38,5 @@ def test_the_fused_step_gives_the_bits_of_its_twin(dtype, shape, device):
 def test_streams_that_the_kernel_cannot_address_take_the_plain_path():
     x = torch.randn(4, 8, 32, 32).contiguous(memory_format=torch.channels_last)
     for view in x, x.mT, x[..., ::2], x.transpose(0, 1):
-        assert_equal(GRID.round(view), (view * GRID.scale).round().int())
+        GRID.add(bits := GRID.zeros_like(view), view)
+        assert_equal(bits, (view * GRID.scale).round().int())

@@ -37,7 +37,7 @@ def test_the_state_of_favor_and_local_layers_does_not_grow():
     def size(length):
         favor, local = caches = model.stack.new_caches(length + 1)
         model.stack(model.embed(tokens(1, length)), None, caches)
-        return favor.memory.sums.numel() + local.memory.k.numel()
+        return favor.memory["sums"].numel() + local.memory.k.numel()
 
     assert size(20) == size(2000)
 

@@ -255,7 +255,7 @@ def test_hooks_on_blocks_see_the_real_tokens_at_the_front_of_each_row():
             "model.dim=100 is not a multiple of model.heads=8; use dim=96 or dim=104",
         ),
         (lambda: PerformerLM(n_feature=3), "did you mean n_features"),
-        (lambda: small("lsh", pattern=["lhs"]), "use one of delta, favor, full"),
+        (lambda: small("lsh", pattern=["lhs"]), "use one of .*delta, favor, full"),
         (lambda: small("lsh", dropout=1.5), "model.dropout=1.5"),
         (lambda: small("mixed", axial_shape=[4, 4]), "does not cover model.max_len=200"),
         (lambda: small("favor-relu")(tokens(1, 201)), "201 tokens are more than the 200 positions"),

@@ -99,3 +99,23 @@ def test_features_are_drawn_after_a_start_on_the_meta_device_and_stay_when_told_
     fixed.load_state_dict(layer.state_dict())
     revformer.redraw_features(fixed, 1)
     assert torch.equal(fixed.features, layer.features)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_model_from_the_meta_device_is_initialised_as_a_plain_one_is(order):
+    options = {
+        "dim": 128,
+        "depth": 2,
+        "heads": 4,
+        "pattern": ["delta", "favor"],
+        "positions": "axial",
+    }
+    options |= {"embedding_std": 0.02, "tie_embeddings": True, "max_len": 1024}
+    with torch.device("meta"):
+        model = revformer.ReformerLM(**options)
+    for module in order([*model.to_empty(device="cpu").modules()]):
+        getattr(module, "reset_parameters", lambda: None)()
+    assert model.head.weight is model.embedding.weight
+    for name, expected in revformer.ReformerLM(**options).state_dict().items():
+        got = model.state_dict()[name]
+        assert got.norm().item() == pytest.approx(expected.norm().item(), rel=0.15), name

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,8 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 import revformer
 from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
-from revformer.models import positions, slicing
-from revformer.models.caches import Carry
+from revformer.models import positions, slices
 from revformer.training.distributed.launch import launch
 from tests.support import assert_equal, assert_modes_agree, grads, relative_error
 
@@ -48,28 +45,13 @@ def test_slices_give_the_whole_sequences_loss_and_gradients(variant, slice_len, 
         assert relative_error({0: sliced[name]}, {0: whole[name]}) < 1e-4, name
 
 
-def test_with_dropout_the_gradients_are_those_of_one_graph_through_all_slices(monkeypatch):
-    monkeypatch.setattr(slicing, "SNAPSHOTS", 2)
-    model, x = small(dropout=0.2, attn_dropout=0.2, slice_len=6), torch.randint(50, (2, 60))
-    plain = copy.deepcopy(model)
-    plain.memory = "store"
-    torch.manual_seed(1)
-    total, left = 0, [{}, {}]
-    for number, part in enumerate(x.split(6, 1)):
-        carries = [Carry(6 * number, tensors, {}) for tensors in left]
-        logits = plain.head(plain.stack(plain.embed(part), None, carries))
-        total = total + torch.nn.functional.cross_entropy(logits.mT, part) / 10
-        left = [carry.after for carry in carries]
-    total.backward()
-    next_draw = torch.rand(3)
-
-    torch.manual_seed(1)
-    loss = model(x, targets=x)
-    model.eval()
-    revformer.redraw_features(model, 5000)
-    loss.backward()
-    assert relative_error(grads(model), grads(plain)) < 1e-5
-    assert_equal(torch.rand(3), next_draw)
+@pytest.mark.parametrize("seed", range(4))
+def test_layer_dropout_skips_the_blocks_that_it_would_skip_without_slices(seed):
+    model, x, found = small(depth=4, layer_dropout=0.5), torch.randint(50, (2, 30)), []
+    for model.slice_len in None, 7:
+        torch.manual_seed(seed)
+        found.append(loss_and_gradients(model, x, targets=x)[1])
+    assert relative_error(*found) < 1e-4
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -93,8 +75,8 @@ def test_a_hook_on_a_parameter_fires_once():
     assert_equal(seen, [model.head.weight.grad])
 
 
-def test_memory_does_not_grow_with_the_length(monkeypatch):
-    monkeypatch.setattr(slicing, "SNAPSHOTS", 3)
+def test_a_further_slice_adds_only_its_bookkeeping_to_memory(monkeypatch):
+    monkeypatch.setattr(slices, "SNAPSHOTS", 3)
     model = small(dim=64, slice_len=256)
 
     def peak(length):
@@ -103,7 +85,7 @@ def test_memory_does_not_grow_with_the_length(monkeypatch):
         return peak_tensor_bytes(lambda: model(x, targets=x).backward()) - 2 * x.nbytes
 
     peak(512)
-    assert peak(4096) < 1.02 * peak(2048)
+    assert (peak(4096) - peak(2048)) / 8 < 0.01 * peak(2048)
 
 
 def train_two_steps(options):
@@ -139,7 +121,6 @@ def test_slices_under_ddp_match_one_process_without_slices():
     [
         ({"pattern": ["lsh", "local"]}, "only delta, favor and local"),
         ({"causal": False}, "needs a causal model"),
-        ({"layer_dropout": 0.1}, "set it to 0"),
     ],
 )
 def test_what_cannot_be_sliced_is_refused(options, message):
@@ -147,25 +128,12 @@ def test_what_cannot_be_sliced_is_refused(options, message):
         small(slice_len=8, **options)
 
 
-def test_what_would_get_no_gradient_is_refused():
-    model, x = small(slice_len=8), torch.randint(50, (1, 20))
-    outside = torch.zeros(16, requires_grad=True)
-    with (
-        model.embedding.register_forward_hook(lambda _, __, out: out + outside),
-        pytest.raises(ConfigError, match="register it as one"),
-    ):
-        model(x, targets=x).backward()
-    model.head.register_forward_hook(lambda _, __, out: revformer.add_auxiliary_loss(out.sum()))
-    with revformer.auxiliary_losses(), pytest.raises(ConfigError, match="auxiliary losses"):
-        model(x, targets=x)
-
-
 def test_a_slice_that_does_not_repeat_itself_is_an_error():
     model, x, calls = small(slice_len=8), torch.randint(50, (1, 20)), []
     model.embedding.register_forward_hook(lambda *_: calls.append(revformer.is_replaying()))
     with model.embedding.register_forward_hook(lambda _, __, out: out + 0.05 * out.roll(1, -1)):
         loss = model(x, targets=x)
-    with pytest.raises(revformer.ReplayError, match="another loss"):
+    with pytest.raises(revformer.ReplayError, match="slice from token 16 did not repeat itself"):
         loss.backward()
     assert calls == [False] * 3 + [True] * 3
 

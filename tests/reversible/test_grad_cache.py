@@ -161,10 +161,21 @@ def test_an_encoder_may_run_its_stack_in_another_thread_as_data_parallel_does():
     assert_modes_agree(Threaded(0.2), lambda m: GradCache(m, 2, contrastive)(x, x))
 
 
-def test_an_auxiliary_loss_that_would_get_no_gradient_is_refused():
-    encoder = nn.Sequential(nn.Linear(8, 8), Lambda(lambda x: add_auxiliary_loss(x.sum()) or x))
-    with auxiliary_losses(), pytest.raises(ReplayError, match="has an auxiliary loss"):
-        cached_forward(encoder, torch.randn(2, 8))
+@pytest.mark.parametrize("chunk_size", [2, 5])
+def test_an_auxiliary_loss_counts_as_on_the_whole_batch(chunk_size):
+    def penalised(x):
+        add_auxiliary_loss(x.square().mean())
+        return x
+
+    def whole(encoder):
+        with auxiliary_losses() as extra:
+            loss = contrastive(encoder(q), encoder(p))
+        (loss + sum(extra)).backward()
+        return (loss + sum(extra)).detach()
+
+    encoder, (q, p) = nn.Sequential(nn.Linear(8, 8), Lambda(penalised)), torch.randn(2, 7, 8)
+    got = run_in_mode(encoder, "store", lambda e: GradCache(e, chunk_size, contrastive)(q, p))
+    torch.testing.assert_close(got[:2], run_in_mode(encoder, "store", whole)[:2])
 
 
 def test_mistakes_are_explained():

@@ -6,7 +6,7 @@ from torch import nn
 
 import revformer
 from revformer import ReplayError, ReversibleBlock, ReversibleSequence, StreamOverflowError
-from tests.support import Lambda, Mlp, assert_equal, assert_modes_agree, make_stack
+from tests.support import Lambda, Mlp, assert_equal, assert_modes_agree, make_stack, plain_forward
 
 
 def with_sublayer(function, **options):
@@ -28,8 +28,54 @@ def test_a_sum_can_overflow_though_each_term_fits_and_fewer_bits_cure_it():
     with pytest.raises(StreamOverflowError, match="sublayer f of block 2"):
         ReversibleSequence(blocks)(torch.zeros(2))
     assert ReversibleSequence(blocks, fraction_bits=16)(torch.zeros(2)).tolist() == [6000, 6000]
-    with pytest.raises(StreamOverflowError, match="the input"):
-        ReversibleSequence(blocks)(torch.full((2,), 1e4))
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-9, 1e-5, 1e-3, 1e4, 1e12])
+@pytest.mark.parametrize("face", ["stack", "coupling"])
+def test_the_grid_follows_the_size_of_the_input(face, size):
+    f, g = (nn.Linear(8, 8, bias=False) for _ in "fg")
+    x1, x2 = x = size * torch.randn(2, 4, 8)
+    model = (
+        ReversibleSequence([ReversibleBlock(f, g)])
+        if face == "stack"
+        else revformer.AdditiveCoupling(f, g, 0)
+    )
+
+    def scenario(model):
+        y = torch.stack(model((x1, x2))) if face == "stack" else model(x)
+        (y / size).square().sum().backward()
+        return y / size
+
+    y1 = x1 + f(x2)
+    expected = torch.stack([y1, x2 + g(y1)]) / size
+    torch.testing.assert_close(assert_modes_agree(model, scenario)[0], expected, atol=1e-5, rtol=0)
+
+
+def test_a_norm_may_turn_a_tiny_input_into_ordinary_numbers():
+    stack, x = make_stack(2, lambda: Mlp(dropout=0)), 1e-5 * torch.randn(4, 8)
+    for block in stack:
+        block.f.norm.eps = 1e-20
+    torch.testing.assert_close(stack(x), plain_forward(stack, x))
+
+
+def test_a_lazy_module_is_named_and_works_after_one_call():
+    stack, x = ReversibleSequence([ReversibleBlock(nn.LazyLinear(8), Mlp())]), torch.randn(4, 8)
+    with pytest.raises(ReplayError, match=r"LazyLinear has lazy parameters.*no_grad"):
+        stack(x)
+    with torch.no_grad():
+        stack(x)
+    assert_modes_agree(stack, lambda stack: stack(x).sum().backward())
+
+
+def test_a_rewound_layer_that_changes_an_argument_in_place_is_named():
+    class Adding(Mlp):
+        def forward(self, x, total):
+            total += super().forward(x)
+            return x * total
+
+    layer, x = revformer.rewind(Adding()), torch.randn(4, 8, requires_grad=True)
+    with pytest.raises(ReplayError, match=r"\(Adding\) changes one of its arguments in place"):
+        layer(x, x * 2)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])

@@ -1,5 +1,4 @@
 import gc
-import weakref
 
 import pytest
 import torch
@@ -8,6 +7,7 @@ from torch import nn
 
 from benchmarks.measuring import peak_tensor_bytes
 from revformer import AdditiveCoupling, AffineCoupling, Invertible, ReplayError, check_inverse
+from revformer.reversible.engine.tape import Tape
 from tests.support import (
     Mlp,
     assert_equal,
@@ -166,19 +166,34 @@ def test_float_chains_match_stored_activations_to_rounding(kind, scenario, x):
     assert_equal(ours[2:], stored[2:])
 
 
-def test_an_affine_chain_of_32_stays_within_its_stated_error_in_fp32():
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("size", "tolerance"), [(0.3, 1e-4), (1, 1e-3)])
+def test_an_affine_chain_of_32_stays_accurate_in_fp32_however_its_inverse_drifts(
+    size, tolerance, seed
+):
     def half():
-        layers = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 16))
-        layers[-1].weight.data *= 0.3  # flows start near the identity
+        layers = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 16))
+        layers[-1].weight.data *= size
         return layers
 
-    model = nn.Sequential(*(AffineCoupling(half(), half(), max_log_scale=0.5) for _ in range(32)))
-    x = torch.randn(64, 16)
+    torch.manual_seed(seed)
+    model, x = (
+        nn.Sequential(*(AffineCoupling(half(), half()) for _ in range(32))),
+        torch.randn(256, 16),
+    )
     ours, stored = (
         run_in_mode(model, memory, lambda m: m(x).square().mean().backward())[1]
         for memory in ("reversible", "store")
     )
-    assert relative_error(ours, stored) < 1e-4
+    assert relative_error(ours, stored) < tolerance
+
+
+def test_an_accurate_inverse_runs_once_and_no_module_a_fourth_time(x):
+    model, runs = chain("own", 8).double(), []
+    for layer in model:
+        layer.module.f.register_forward_hook(lambda module, *_: runs.append(module))
+    model(x.double()).sum().backward()
+    assert [runs.count(layer.module.f) for layer in model] == [2, *[3] * 6, 2]
 
 
 def test_several_inputs_and_a_condition_match_the_bare_module(x):
@@ -236,11 +251,11 @@ def test_a_chain_is_freed_with_its_graph(kind, x):
     gc.collect()
     gc.disable()
     try:
+        before = sum(issubclass(type(thing), Tape) for thing in gc.get_objects())
         y = model(x)
-        ((held, _),) = y.grad_fn.metadata.values()
-        value = weakref.ref(held.value)
-        del y, held
-        assert value() is None
+        assert sum(issubclass(type(thing), Tape) for thing in gc.get_objects()) > before
+        del y
+        assert sum(issubclass(type(thing), Tape) for thing in gc.get_objects()) == before
     finally:
         gc.enable()
 
@@ -258,12 +273,12 @@ class Wrong(Halves):
         return super().inverse(y) * 1.5
 
 
-def test_a_wrong_inverse_is_caught_by_the_helper_and_by_the_backward_pass(x):
+def test_a_wrong_inverse_is_caught_by_the_helper_and_spoils_no_gradient(x):
     assert check_inverse(Halves(), x) < 1e-5
     with pytest.raises(ReplayError, match=r"Wrong\.inverse does not undo forward"):
         check_inverse(Wrong(), x)
-    with pytest.raises(ReplayError, match=r"Wrong rebuilt its input with a relative error of 0\.5"):
-        Invertible(Wrong())(x).sum().backward()
+    model = nn.Sequential(*(Invertible(Wrong()) for _ in range(5)))
+    assert_modes_agree(model, lambda model: model(x).sum().backward())
     with pytest.raises(TypeError, match="`inverse` method"):
         Invertible(nn.Linear(2, 2))
 
@@ -285,8 +300,13 @@ def test_a_large_second_input_does_not_hide_a_wrong_inverse(x):
         def inverse(self, y, total):
             return super().inverse(y), total - 1
 
-    with pytest.raises(ReplayError, match="rebuilt its input"):
-        Invertible(WithTotal())(x, torch.full((2,), -3e4))[0].sum().backward()
+    def scenario(layers):
+        pair = x, torch.full((2,), -3e4, requires_grad=True)
+        for layer in layers:
+            pair = layer(*pair)
+        pair[0].sum().backward()
+
+    assert_modes_agree(nn.ModuleList(Invertible(WithTotal()) for _ in range(4)), scenario)
 
 
 @pytest.mark.parametrize("kind", [*LAYERS, "float streams"])

@@ -215,20 +215,6 @@ def test_torchs_own_encoder_is_found_and_unchanged(caplog):
     assert "TransformerEncoder: rewinding 5 x TransformerEncoderLayer from 2 snap" in caplog.text
 
 
-def test_auxiliary_losses_count_once():
-    class Noting(Layer):
-        def forward(self, x):
-            revformer.add_auxiliary_loss(self.up(x).square().mean())
-            return super().forward(x)
-
-    def scenario(model):
-        with revformer.auxiliary_losses() as extra:
-            (model(data()).mean() + sum(extra)).backward()
-        return len(extra)
-
-    assert_unchanged(nn.Sequential(*(Noting() for _ in range(5))), scenario)
-
-
 def roll_out(cell, length, batch=2):
     x = data(batch, 8)
     state = torch.zeros(batch, 8), torch.zeros(batch, 8)

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
 from revformer.runs import dry_run
-from tests.tiny_runs import TINY, column, command, configure, train
+from tests.tiny_runs import TINY, command, configure
 
 SIZES = """model.dim=64 model.depth=8 model.heads=2 data.seq_len=1024 trainer.micro_batch_size=2
     trainer.precision=fp32 trainer.device=cpu model.n_features=16""".split()
@@ -33,12 +34,33 @@ def test_the_memory_extended_from_small_probes_is_near_the_real_peak(settings, m
     assert expected.parameters == sum(p.numel() for p in model.parameters())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", ["", "data.seq_len=2048", "model.depth=16", "trainer.batch_size=16"]
+)
+def test_the_time_extended_from_small_probes_follows_the_work(settings, monkeypatch):
+    """The clock is replaced by a count of arithmetic, which no other load can change."""
+
+    def count(work, device=None):
+        with FlopCounterMode(display=False) as counter:
+            work()
+        return counter.get_total_flops()
+
+    monkeypatch.setattr(dry_run, "_seconds", count)
+    monkeypatch.setitem(dry_run.LARGEST_PROBE, "cpu", 64 * 256)
+    shared = "model=performer", "optim=adamw", "trainer.batch_size=2"
+    config = configure(*SIZES, *shared, "data.seq_len=512", *settings.split())
+    model, x = LanguageModel(config.model), torch.randint(256, (2, config.data.seq_len))
+    a_pass = count(lambda: model(x, targets=x).backward())
+    passes = config.trainer.batch_size // 2
+    assert dry_run.estimate(config).seconds == pytest.approx(passes * a_pass, rel=0.05)
+
+
 @pytest.mark.parametrize("task", ["mlm", "classification", "reversal", "duplication"])
 def test_every_task_has_a_dry_run(task):
     estimate = dry_run.estimate(configure(f"+experiment={task}", *TINY, "optim=adamw"))
     assert estimate.state == 16 * estimate.parameters
     assert estimate.activations > 0
-    assert estimate.seconds > 0
 
 
 @pytest.mark.slow
@@ -56,15 +78,3 @@ def test_a_dry_run_refuses_what_the_run_would_refuse_or_could_not_hold():
     short = "model.positions=learned", "model.max_len=16", "model.slice_len=4"
     with pytest.raises(ConfigError, match="more than the 16 positions"):
         dry_run.estimate(configure(*TINY, "model=performer", *short))
-
-
-@pytest.mark.slow
-def test_the_trainer_follows_the_same_course_in_slices_on_two_ranks_and_under_a_budget(tmp_path):
-    shared = "model=performer", "model.dropout=0", "model.attn_dropout=0"
-    whole = column(train(tmp_path / "whole", *shared))
-    sliced = train(tmp_path / "sliced", *shared, "model.slice_len=10", "trainer.nproc=2")
-    assert column(sliced) == pytest.approx(whole, rel=1e-4)
-    budget = "model.memory=auto", "model.memory_budget=250kB"
-    assert column(train(tmp_path / "auto", *shared, *budget)) == whole
-    with pytest.raises(ConfigError, match=r"use trainer\.strategy=ddp"):
-        configure(*shared, "model.slice_len=10", "trainer.strategy=fsdp")

@@ -63,6 +63,40 @@ def test_any_cutting_of_the_batch_weighs_them_as_one_whole_batch(chunks, options
     torch.testing.assert_close(model.state_dict(), oracle.state_dict(), atol=1e-5, rtol=0)
 
 
+@revformer.register("feed_forward", "routed")
+class RoutedLayer(Routed):
+    def __init__(self, config, index):
+        super().__init__()
+        self.position_wise = config.options["position_wise"]
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        {"ff_chunks": 3},
+        {"slice_len": 7},
+        {"slice_len": 7, "ff_chunks": 2},
+        {"position_wise": False},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("lengths", [[24], [3, 9, 12]], ids=["whole", "documents"])
+def test_their_sum_is_the_mean_over_all_tokens_however_the_work_is_cut(cut, lengths):
+    def total(model, *inputs, **options):
+        with revformer.auxiliary_losses() as extra:
+            model(*inputs, **options)
+        return sum(extra)
+
+    sizes, cut = {"dim": 8, "depth": 2, "heads": 2, "feed_forward": "routed"}, dict(cut)
+    options = {"position_wise": cut.pop("position_wise", True)}
+    model = revformer.PerformerLM(**sizes, **cut, options=options)
+    (whole := revformer.PerformerLM(**sizes, options=options)).load_state_dict(model.state_dict())
+    tokens = torch.randint(256, (2, 24))
+    documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).expand(2, -1)
+    expected = sum(total(whole, part) * part.shape[1] / 24 for part in tokens.split(lengths, 1))
+    torch.testing.assert_close(total(model, tokens, documents=documents), expected)
+
+
 def test_a_loss_of_several_numbers_is_refused(tmp_path):
     model = nn.Linear(8, 8)
     model.register_forward_hook(lambda _, __, out: revformer.add_auxiliary_loss(out))

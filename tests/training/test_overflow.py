@@ -80,3 +80,19 @@ def test_an_overflow_in_validation_does_not_change_the_training(tmp_path):
 def test_a_value_beyond_any_range_ends_the_run(tmp_path):
     with pytest.raises(revformer.StreamOverflowError, match=r"has diverged.*lower optim\.lr"):
         fit(make_model(), tmp_path, Spike(size=1e12))
+
+
+class Tiny(Regression):
+    def loss(self, model, batch):
+        return super().loss(lambda x: model(x * 1e-6) * 1e6, batch)
+
+
+@pytest.mark.parametrize("options", [{}, {"nproc": 2}], ids=str)
+def test_inputs_far_below_the_grid_train_as_floats_would(options, tmp_path):
+    model = make_stack(2, lambda: nn.Linear(8, 8, bias=False))
+    fit(InFloats(copy.deepcopy(model)), tmp_path / "floats", Tiny())
+    fit(model, tmp_path / "run", Tiny(), **options)
+    for key in "train/loss", "val/loss":
+        assert column(tmp_path / "run", key) == pytest.approx(
+            column(tmp_path / "floats", key), rel=1e-4
+        )

@@ -23,6 +23,11 @@ CASES = {
     **{f"{kind}, both ways": (ReformerLM, {"pattern": [kind], "causal": False}) for kind in KINDS},
     "local heads, axial": (ReformerLM, {"local_heads": 3, "positions": "axial", "conv_taps": 1}),
     "wide convolution": (ReformerLM, {"conv_taps": 12, "causal": False, "positions": "learned"}),
+    "slices": (ReformerLM, {"pattern": ["delta", "local"], "gate_noise": 0, "slice_len": 10}),
+    "short slices": (
+        ReformerLM,
+        {"pattern": ["favor"], "conv_taps": 6, "positions": "axial", "slice_len": 4},
+    ),
     "classifier": (partial(SequenceClassifier, 50), {}),
     "encoder-decoder": (EncoderDecoder, {}),
 }
@@ -72,7 +77,10 @@ def results():
 @pytest.mark.parametrize("case", CASES)
 def test_three_ranks_give_the_loss_and_gradients_of_one(case, results):
     for inputs in INPUTS:
-        (loss, gradients), expected = results[(case, *inputs)], loss_and_gradients(case, *inputs)
+        (loss, gradients), expected = (
+            results[(case, *inputs)],
+            loss_and_gradients(case, *inputs, slice_len=None),
+        )
         assert abs(loss - expected[0]) < 1e-5
         assert (gradients - expected[1]).norm() < 1e-4 * expected[1].norm()
 

@@ -15,7 +15,8 @@ from revformer.training.checkpoints import format
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.world import World
 from revformer.training.optim.muon import Muon
-from tests.support import assert_equal
+from tests.data.files import as_jsonl, save
+from tests.support import assert_equal, sample_text, slow
 from tests.tiny_runs import assert_same_run, column, configure, tiny, train, weights
 
 FSDP = "trainer.strategy=fsdp", "optim.decay_steps=6"
@@ -91,3 +92,29 @@ def test_a_start_checks_each_file_of_its_checkpoint_once(tmp_path, monkeypatch):
     )
     train(run, f"resume={run}")
     assert sorted(checked) == ["model.safetensors", "optimizer.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "trainer.strategy=fsdp",
+        *slow(
+            "trainer.strategy=ddp model.memory=auto model.memory_budget=60KiB",
+            "trainer.strategy=fsdp data.isolate_documents=true",
+            "trainer.strategy=fsdp trainer.sequence_ranks=2",
+        ),
+    ],
+)
+def test_slices_on_two_ranks_follow_one_process_without_slices(how, tmp_path):
+    """Validation has a short last window, so the ranks' rows differ in length."""
+    records = ({"text": sample_text(9 + n % 40, n)} for n in range(200))
+    shared = (
+        "model=performer model.dropout=0 model.attn_dropout=0 trainer.micro_batch_size=1".split()
+    )
+    shared += [f"data.path={save(tmp_path, {'a.jsonl': as_jsonl(records)})}", "trainer.steps=3"]
+    whole = train(tmp_path / "whole", *shared, *(key for key in how.split() if "data." in key))
+    sliced = train(
+        tmp_path / "sliced", *shared, *how.split(), "model.slice_len=10", "trainer.nproc=2"
+    )
+    for key in "train/loss", "train/grad_norm", "val/bpb":
+        assert column(sliced, key) == pytest.approx(column(whole, key), rel=1e-4)

@@ -21,9 +21,10 @@ from revformer import ReversibleBlock, ReversibleSequence, rewind
 from revformer.kernels.stream import cpu as stream_kernel
 from revformer.models.convolution import ShortConvolution
 from revformer.models.layers import LayerNorm
+from revformer.reversible.layers import rewound_layers
 from revformer.reversible.replay import recipes
-from revformer.reversible.replay.saved import storing
-from revformer.reversible.sources.chain import rewound_layers
+from revformer.reversible.replay.saved import store_all
+from revformer.reversible.replay.undo import undoing
 from tests import support
 from tests.support import make_stack, set_memory
 
@@ -82,10 +83,10 @@ class Rewound(nn.Module):
         torch.manual_seed(0)
         self.case, self.is_stored = case, memory == "store"
         if case == LLAMA:
-            from revformer.hf import rows
+            from revformer.reversible import chunking
             from tests.hf.tiny import build
 
-            rows.SMALLEST_PIECE["cpu"] = 1
+            chunking.USUAL_CHUNK["cpu"] = 1
             self.llama = build("llama")
         else:
             self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
@@ -93,12 +94,12 @@ class Rewound(nn.Module):
             self.layers = nn.ModuleList(layers)
         rewind(self, snapshots=SNAPSHOTS[memory])
 
+    @undoing
     def forward(self, tokens):
+        if self.is_stored:
+            store_all()
         # Some wrappers leave Llama's MLPs whole, which only fp32 can compare with one process.
-        with (
-            torch.autocast("cpu", enabled=self.case != LLAMA),
-            storing() if self.is_stored else nullcontext(),
-        ):
+        with torch.autocast("cpu", enabled=self.case != LLAMA):
             if self.case == LLAMA:
                 return self.llama(tokens, labels=tokens).loss
             x = self.embedding(tokens)

@@ -27,10 +27,11 @@ class SelfAttention(nn.Module):
         rotary: Whether queries and keys get rotary positions.
         conv_taps: The width of a depthwise convolution before the projections; 0 for none.
 
-    A kind defines `attend`. It has a cache if it also defines `remember` or `attend_next`, and
-    trains in slices if it defines `attend_slice`. A subclass that redefines `attend` inherits
+    A kind defines `attend`, on whole sequences. If it can go on from what earlier tokens have left,
+    it defines `step` instead, and so has a cache and trains in slices. A kind with a growing memory
+    gets a cache from `remember` and `attend_next`. A subclass that redefines `attend` inherits
     neither, since they would compute its parent's attention; `can_cache = True` or
-    `can_slice = True` in its body says that they still apply. `can_split = True` says that `attend`
+    `can_slice = True` in its body says that they still apply. `can_split = True` says that it
     treats all heads alike, so that ranks that share a sequence may each give it some of them.
     """
 
@@ -50,11 +51,11 @@ class SelfAttention(nn.Module):
             return False
 
         cls.can_cache = is_vouched_for(
-            "can_cache", {"remember", "attend_next"}, {"attend", "forward"}
+            "can_cache", {"step", "remember", "attend_next"}, {"attend", "forward"}
         )
         arguments = signature(cls.forward).parameters.values()
         takes_carry = any(a.name == "cache" or a.kind is a.VAR_KEYWORD for a in arguments)
-        cls.can_slice = takes_carry and is_vouched_for("can_slice", {"attend_slice"}, {"attend"})
+        cls.can_slice = takes_carry and is_vouched_for("can_slice", {"step"}, {"attend"})
         cls.can_split = takes_carry and is_vouched_for("can_split", set(), {"attend", "forward"})
 
     def __init__(
@@ -88,10 +89,14 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """`mask` is [batch, length], True at real tokens. The output at padding is zero."""
         check_embeddings(x, self.dim)
-        if isinstance(cache, Carry):
-            return self._slice(x, cache)
         if isinstance(cache, Stretch):
-            return self._stretch(x, mask, cache)
+            return self._stretch(x, mask, cache, None)
+        if isinstance(cache, Carry):
+            return (
+                self._stretch(x, None, cache.stretch, cache)
+                if cache.stretch
+                else self._slice(x, cache)
+            )
         if cache is not None and cache.lengths is not None:
             return self._next_token(x, cache, cache.lengths)
         if (mask := as_mask(mask, x.shape[:2])) is None:
@@ -100,17 +105,25 @@ class SelfAttention(nn.Module):
         return packing.unpack(self._sequence(packing.pack(x), packing.mask, cache))
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
-        raise UnsupportedError(f"{type(self).__name__} needs a method `attend`.")
+        """`heads` are the projections, each [batch, heads, length, head_dim]."""
+        return self.step(heads, Carry(0, {}, {}), mask, dropout)
 
-    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
-        raise UnsupportedError(f"{type(self).__name__} needs all earlier tokens at once.")
+    def step(
+        self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
+    ) -> Tensor:
+        """Attend on from `carry.before`, and leave in `carry.after` what later tokens need."""
+        raise UnsupportedError(f"{type(self).__name__} needs a method `attend` or `step`.")
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
-        """Build the memory of a prompt, for `attend_next`. This one serves softmax attention."""
-        return RecentKeys(heads[1], heads[2], lengths, capacity)
+        """The memory of a prompt whose rows have these `lengths`, for `attend_next`."""
+        mask = torch.arange(heads[0].shape[2], device=lengths.device) < lengths[:, None]
+        self.step(heads, carry := Carry(0, {}, {}), mask, 0.0)
+        return carry.after
 
     def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
-        return cache.memory.attend(*heads, cache.lengths)
+        carry = Carry(0, cache.memory, {})
+        out, cache.memory = self.step(heads, carry, None, 0.0), carry.after
+        return out
 
     def _sequence(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
         heads = self._project(self.conv(x) if self.conv else x, 0)
@@ -122,21 +135,19 @@ class SelfAttention(nn.Module):
                 latest = lengths[:, None] + torch.arange(self.conv.before, device=x.device)
                 padded = F.pad(x, (0, 0, self.conv.before, 0))
                 cache.recent = padded.take_along_dim(latest[..., None], 1)
-        dropout = self.attn_dropout if self.training else 0.0
         # The padding stands at the end by now, where causality hides it.
-        return linear(
-            self.output, join_heads(self.attend(heads, None if self.causal else mask, dropout))
-        )
+        out = self.attend(heads, None if self.causal else mask, self._dropout)
+        return linear(self.output, join_heads(out))
 
     def _slice(self, x: Tensor, carry: Carry) -> Tensor:
         if self.conv:
-            earlier = carry.pass_tail(f"{type(self).__name__}.x", x, self.conv.before, 1)
-            x = self.conv(x, earlier)
-        dropout = self.attn_dropout if self.training else 0.0
-        out = self.attend_slice(self._project(x, carry.start), carry, dropout)
+            x = self.conv(x, carry.pass_tail(f"{type(self).__name__}.x", x, self.conv.before, 1))
+        out = self.step(self._project(x, carry.start), carry, None, self._dropout)
         return linear(self.output, join_heads(out))
 
-    def _stretch(self, x: Tensor, mask: Tensor | None, stretch: Stretch) -> Tensor:
+    def _stretch(
+        self, x: Tensor, mask: Tensor | None, stretch: Stretch, carry: Carry | None
+    ) -> Tensor:
         """`mask` is that of the whole sequences, with their padding at the end."""
         if self.conv and (taps := len(self.conv.weight)) > 1:
             if not self.causal:
@@ -144,16 +155,24 @@ class SelfAttention(nn.Module):
                     x.new_ones(len(x), stretch.length, dtype=torch.bool) if mask is None else mask
                 )
                 x = rebuildable(zero_padding, x, stretch.cut(real))
-            edges = stretch.neighbours(x, self.conv.before, taps - 1 - self.conv.before)
+            reach = self.conv.before, taps - 1 - self.conv.before
+            edges = stretch.neighbours(x, *reach, carry, f"{type(self).__name__}.x")
             x = self.conv(rebuildable(_between, x, *edges)).narrow(1, self.conv.before, x.shape[1])
         elif self.conv:
             x = self.conv(x)
-        heads = self._project(x, stretch.start)
+        heads = self._project(x, stretch.start + (carry.start if carry else 0))
         del x
         for number in range(len(heads)):  # one at a time, to hold fewer
             heads[number] = stretch.to_heads(heads[number])
-        out = self.attend(heads, mask, self.attn_dropout if self.training else 0.0)
+        if carry:
+            out = self.step(heads, carry, None, self._dropout)
+        else:
+            out = self.attend(heads, mask, self._dropout)
         return linear(self.output, join_heads(stretch.from_heads(out)))
+
+    @property
+    def _dropout(self) -> float:
+        return self.attn_dropout if self.training else 0.0
 
     def _next_token(self, x: Tensor, cache: LayerCache, lengths: Tensor) -> Tensor:
         if self.conv and cache.recent is not None:
@@ -170,6 +189,16 @@ class SelfAttention(nn.Module):
             if self.rotary and number < self.projections:
                 heads[-1] = rotate(heads[-1], positions)
         return heads
+
+
+class SoftmaxAttention(SelfAttention):
+    """Its cache holds the keys and the values that a token may still see."""
+
+    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
+        return RecentKeys(heads[1], heads[2], lengths, capacity)
+
+    def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
+        return cache.memory.attend(*heads, cache.lengths)
 
 
 def _between(x: Tensor, earlier: Tensor, later: Tensor) -> Tensor:

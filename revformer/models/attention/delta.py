@@ -1,5 +1,6 @@
 """The kind `delta`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from revformer.attention.delta import delta_attention
 from revformer.errors import ConfigError, require_at_least
 from revformer.models.attention.base import SelfAttention, shared_options
-from revformer.models.caches import Carry, LayerCache
+from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
+from revformer.models.layers import initialise
 from revformer.registry import register
 
 # The gates are lowered by these amounts, and cut off at zero. So a head can learn to neither forget
@@ -48,33 +50,32 @@ class DeltaAttention(SelfAttention):
         self.gates = nn.Linear(dim, 2 * heads, bias=False)
         self.gate_bias = nn.Parameter(torch.empty(2 * heads))
         self.reset_parameters()
+        bound = 0.3 * dim**-0.5
+        initialise(self.inputs[1], weight=partial(nn.init.uniform_, a=-bound, b=bound))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """The heads start with memories from several hundred tokens long down to two."""
         self.gate_bias.zero_()[: self.heads] = torch.linspace(-6, 0, self.heads)
-        bound = 0.3 * self.dim**-0.5
-        nn.init.uniform_(self.inputs[1].get_parameter("weight"), -bound, bound)
 
-    def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
-        return self._follow(heads, None, None, mask, dropout)[0]
-
-    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
-        earlier = carry.before.get("state"), carry.pass_tail("query", heads[0], 1, 2)
-        out, carry.after["state"] = self._follow(heads, *earlier, None, dropout)
-        return out
-
-    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
-        """The state, and each row's latest query."""
-        mask = torch.arange(heads[0].shape[2], device=lengths.device) < lengths[:, None]
-        query = F.pad(heads[0], (0, 0, 1, 0)).take_along_dim(lengths[:, None, None, None], 2)
-        return self._follow(heads, None, None, mask, 0.0)[1], query
-
-    def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
-        state, query = cache.memory
-        out, state = self._follow(heads, state, query, None, 0.0)
-        cache.memory = state, heads[0]
-        return out
+    def step(
+        self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
+    ) -> Tensor:
+        q, k, *others = heads
+        earlier = carry.before.get("query")
+        first = torch.zeros_like(q[:, :, :1]) if earlier is None else earlier
+        # Joined token by token, which is how the kernel reads them.
+        queries = torch.cat([first.transpose(1, 2), q.transpose(1, 2)], 1).transpose(1, 2)
+        if mask is None:
+            carry.after["query"] = q[:, :, -1:].clone()
+        else:  # each row's last real one
+            carry.after["query"] = queries.take_along_dim(mask.sum(1)[:, None, None, None], 2)
+        k, state = k + queries[:, :, :-1], carry.before.get("state")
+        del queries
+        out, carry.after["state"] = delta_attention(
+            q, k, *others, state=state, mask=mask, dropout=dropout
+        )
+        return F.layer_norm(out.transpose(1, 2), (self.head_dim,)).transpose(1, 2)
 
     def _project(self, x: Tensor, positions: Tensor | int) -> list[Tensor]:
         """Queries, the keys' own parts and values, the logarithm of the decay, and the rate."""
@@ -85,22 +86,6 @@ class DeltaAttention(SelfAttention):
         log_decay = -(F.softplus(forget) - _LEAST_FORGETTING).relu()
         rate = (write.sigmoid() - _LEAST_RATE).relu()
         return [*super()._project(x, positions), log_decay, rate]
-
-    def _follow(
-        self,
-        heads: list[Tensor],
-        state: Tensor | None,
-        query: Tensor | None,
-        mask: Tensor | None,
-        dropout: float,
-    ) -> tuple[Tensor, Tensor]:
-        """`state` and `query` are those of the token before these, if there is one."""
-        q, k, *others = heads
-        first = torch.zeros_like(q[:, :, :1]) if query is None else query
-        # Joined token by token, which is how the kernel reads them.
-        k = k + torch.cat([first.transpose(1, 2), q.transpose(1, 2)], 1)[:, :-1].transpose(1, 2)
-        out, state = delta_attention(q, k, *others, state=state, mask=mask, dropout=dropout)
-        return F.layer_norm(out.transpose(1, 2), (self.head_dim,)).transpose(1, 2), state
 
 
 @register("attention", "delta")

@@ -10,7 +10,7 @@ from revformer.attention.favor import draw_features, favor_attention, favor_scan
 from revformer.errors import require_at_least, require_choice
 from revformer.kernels.favor.spec import FEATURE_MAPS, RunningSums
 from revformer.models.attention.base import SelfAttention, shared_options
-from revformer.models.caches import Carry, LayerCache
+from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.registry import register
 
@@ -69,25 +69,17 @@ class FavorAttention(SelfAttention):
             dropout=dropout,
         )
 
-    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+    def step(
+        self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
+    ) -> Tensor:
         q, k, v = heads
         state = (
-            RunningSums(carry.before["sums"], carry.before["log_scale"])
+            RunningSums(*map(carry.before.__getitem__, RunningSums._fields))
             if "sums" in carry.before
             else None
         )
-        out, state = favor_scan(q, k, v, self.features, self.feature_map, None, state, dropout)
+        out, state = favor_scan(q, k, v, self.features, self.feature_map, mask, state, dropout)
         carry.after.update(state._asdict())
-        return out
-
-    def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
-        q, k, v = heads
-        mask = torch.arange(q.shape[2], device=q.device) < lengths[:, None]
-        return favor_scan(q, k, v, self.features, self.feature_map, mask)[1]
-
-    def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
-        q, k, v = heads
-        out, cache.memory = favor_scan(q, k, v, self.features, self.feature_map, None, cache.memory)
         return out
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

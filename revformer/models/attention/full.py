@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from revformer.attention.full import full_attention
-from revformer.models.attention.base import SelfAttention, shared_options
+from revformer.models.attention.base import SoftmaxAttention, shared_options
 from revformer.models.config import ModelConfig
 from revformer.registry import register
 
 
-class FullAttention(SelfAttention):
+class FullAttention(SoftmaxAttention):
     """Softmax attention to every token."""
 
     can_cache = can_split = True

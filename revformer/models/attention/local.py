@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from revformer.attention.local import local_attention
 from revformer.errors import require_at_least
-from revformer.models.attention.base import SelfAttention, shared_options
+from revformer.models.attention.base import SoftmaxAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
 from revformer.models.stretches import Stretch
 from revformer.registry import register
 
 
-class LocalAttention(SelfAttention):
+class LocalAttention(SoftmaxAttention):
     """Softmax attention to the tokens less than `window` away."""
 
     is_linear = can_split = True
@@ -29,7 +29,9 @@ class LocalAttention(SelfAttention):
             *heads, window=self.window, causal=self.causal, mask=mask, dropout=dropout
         )
 
-    def attend_slice(self, heads: list[Tensor], carry: Carry, dropout: float) -> Tensor:
+    def step(
+        self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
+    ) -> Tensor:
         q, k, v = heads
         keys = carry.pass_tail("keys", k, self.window - 1, 2)
         values = carry.pass_tail("values", v, self.window - 1, 2)

@@ -1,26 +1,30 @@
-"""Hold the tensors that a call was given, for its second run."""
+"""Hold the arguments that a call was given, for its second run."""
 
 import weakref
-from collections.abc import MutableMapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from revformer.errors import ReplayError
+from revformer.reversible.replay.saved import Slot, is_nested, save
 from revformer.torch_private import tree_flatten, tree_unflatten, version
 
 _LEAVES = frozenset([Tensor, bool, int, float, str, type(None)])
 
 
-class Detached:
-    """A tensor without its graph, which would tie the tape into a cycle that is never freed."""
+class _Input(NamedTuple):
+    """Stands for an argument that is handed in again for each further run."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.original = weakref.ref(tensor)
-        self._data = tensor.detach()
-        self._requires_grad = tensor.requires_grad
+    number: int
+    requires_grad: bool
 
-    def get(self) -> Tensor:
-        return self._data.detach().requires_grad_(self._requires_grad)
+
+class _Held(NamedTuple):
+    """A tensor without its graph, which would tie the call into a cycle that is never freed."""
+
+    slot: Slot
+    requires_grad: bool
 
 
 class _Backup:
@@ -34,45 +38,73 @@ class _Backup:
         return self._tensor if version(self._tensor) == self._version else self._copy
 
 
-Backups = MutableMapping[tuple[int, int], _Backup]
+# Shared, so that a mask is copied once however many layers take it.
+_backups: "weakref.WeakValueDictionary[tuple[int, int], _Backup]" = weakref.WeakValueDictionary()
 
 
 class Arguments:
-    """A copy of nested arguments. Given `backups`, constant tensors are copied too, once each."""
+    """All arguments of the call `name` but its `inputs`. Call `settle` after the first run."""
 
-    _structure: Any  # a tree's, or the keys of a flat dict
+    __slots__ = ("_changed", "_first", "_leaves", "_name", "_order", "_structure", "_versions")
 
-    def __init__(self, arguments: Any, backups: Backups | None) -> None:
-        # The usual case, which is too common to pay for a walk through a tree.
-        if type(arguments) is dict and _LEAVES.issuperset(map(type, arguments.values())):
-            leaves, self._structure = [*arguments.values()], (*arguments,)
-        else:
-            leaves, self._structure = tree_flatten(arguments)
+    def __init__(self, name: str, args: tuple, kwargs: dict, inputs: Sequence[Tensor]) -> None:
+        leaves = [*args, *kwargs.values()]
+        self._structure: Any = (*kwargs,)
+        # Plain arguments are too common to pay for a walk through a tree.
+        if not _LEAVES.issuperset(map(type, leaves)):
+            leaves, self._structure = tree_flatten((args, kwargs))
         # One entry for each object: `nn.MultiheadAttention` branches on `key is value`.
-        self._order = [*map(id, leaves)]
-        self._leaves = dict(zip(self._order, leaves, strict=True))
-        for key, leaf in self._leaves.items():
-            if isinstance(leaf, Tensor):
-                self._leaves[key] = self._keep(leaf, backups)
+        self._name, self._order = name, [*map(id, leaves)]
+        self._leaves: dict[int, Any] = dict(zip(self._order, leaves, strict=True))
+        self._versions = [(x, version(x)) for x in self._leaves.values() if isinstance(x, Tensor)]
+        self._first = id(self._versions[0][0]) if self._versions else 0
+        numbers = {id(x): number for number, x in enumerate(inputs)}
+        for x, count in self._versions:
+            if (key := id(x)) in numbers:
+                self._leaves[key] = _Input(numbers[key], x.requires_grad)
+            elif x.requires_grad or is_nested():
+                self._leaves[key] = _Held(save(name, x), x.requires_grad)
+            else:
+                self._leaves[key] = _backups.get((key, count)) or _Backup(x)
+                _backups[key, count] = self._leaves[key]
 
-    @staticmethod
-    def _keep(leaf: Tensor, backups: Backups | None) -> Any:
-        if leaf.requires_grad:
-            return Detached(leaf)
-        if backups is None:
-            return leaf
-        key = id(leaf), version(leaf)
-        return backups.get(key) or backups.setdefault(key, _Backup(leaf))
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Until `settle`."""
+        return [x for x, _ in self._versions]
 
-    def get(self) -> Any:
+    def settle(self) -> None:
+        """Note which tensors the call has changed in place: further runs get copies of those."""
+        self._changed = [id(x) for x, count in self._versions if version(x) != count]
+        self._versions = []
+        if any(isinstance(self._leaves[key], _Held) for key in self._changed):
+            raise ReplayError(
+                f"{self._name} changes one of its arguments in place, so its second run could not "
+                "get the earlier value; have it work on a copy, as in `x = x + y` for `x += y`."
+            )
+
+    def get(self, inputs: Sequence[Tensor]) -> tuple[Tensor | None, tuple, dict[str, Any]]:
+        """The first tensor, and all arguments. Call it with gradients on."""
         leaves = dict(self._leaves)
         for key, leaf in leaves.items():
-            if isinstance(leaf, _Backup | Detached):
+            if (kind := type(leaf)) is _Input:
+                leaves[key] = inputs[leaf.number].detach().requires_grad_(leaf.requires_grad)
+            elif kind is _Held:
+                leaves[key] = leaf.slot.unpack().detach().requires_grad_(leaf.requires_grad)
+            elif kind is _Backup:
                 leaves[key] = leaf.get()
-        ordered = map(leaves.__getitem__, self._order)
-        if type(self._structure) is tuple:
-            return dict(zip(self._structure, ordered, strict=True))
-        return tree_unflatten(ordered, self._structure)
+        for key in self._changed:
+            leaves[key] = leaves[key].clone()
+        ordered = [*map(leaves.__getitem__, self._order)]
+        if type(names := self._structure) is not tuple:
+            args, kwargs = tree_unflatten(ordered, self._structure)
+            return leaves.get(self._first), args, kwargs
+        count = len(ordered) - len(names)
+        return (
+            leaves.get(self._first),
+            (*ordered[:count],),
+            dict(zip(names, ordered[count:], strict=True)),
+        )
 
 
 def copy_of(tensor: Tensor) -> Tensor:

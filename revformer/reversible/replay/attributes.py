@@ -1,10 +1,10 @@
 """The Python attributes of some modules as a call found them, with what their containers held."""
 
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass
 from enum import Enum
-from functools import partial
 from itertools import chain
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.replay.arguments import Detached
+from revformer.reversible.replay.undo import defer
 
 _PLAIN = (bool, int, float, str, type(None), Enum, torch.dtype, FunctionType, BuiltinFunctionType)
 _COMMONEST = frozenset([bool, int, float, str, type(None)])  # quicker to look up
@@ -21,8 +21,6 @@ _COMMONEST = frozenset([bool, int, float, str, type(None)])  # quicker to look u
 _CONTAINERS = frozenset([list, set, deque, dict, OrderedDict, defaultdict, Counter])
 _MOST_ITEMS = 256  # a larger container is a table or a log, and too slow to copy at every call
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # hooks, parameters and the like
-
-Undo = list[Callable[[], object]]  # to be called from last to first
 
 
 class Attributes:
@@ -78,14 +76,14 @@ class Attributes:
 
         return self._plain == other._plain and identities(self) == identities(other)
 
-    def swap_in(self, undo: Undo) -> None:
-        undo.append(partial(_reset, self._live, [*map(dict.copy, self._live)]))
+    def swap_in(self) -> None:
+        defer(_reset, self._live, [*map(dict.copy, self._live)])
         for live, plain in zip(self._live, self._plain, strict=True):
             live.update(plain)
         for (number, name), kept in self._others.items():
             self._live[number][name] = _revived(kept)
         for container, items in self._contents:
-            undo.append(partial(_fill, container, _items(container)))
+            defer(_fill, container, _items(container))
             if items is not None:
                 _fill(container, [*map(_revived, items)])
 
@@ -144,6 +142,17 @@ def _may_hold_graph(values: Iterable[Any]) -> bool:
     )
 
 
+class _Detached:
+    """A tensor without its graph, which would tie the recording into a cycle for ever."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._original, self._data = weakref.ref(tensor), tensor.detach()
+
+    def get(self) -> Tensor:
+        original = self._original()
+        return self._data.detach().requires_grad_() if original is None else original
+
+
 class _Detachments(tuple):
     """Stands for a tuple that holds tensors with graphs."""
 
@@ -151,15 +160,13 @@ class _Detachments(tuple):
 def _without_graph(value: Any) -> Any:
     if type(value) is tuple and len(value) <= _MOST_ITEMS and _may_hold_graph(value):
         return _Detachments(map(_without_graph, value))
-    return Detached(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
+    return _Detached(value) if isinstance(value, Tensor) and value.grad_fn is not None else value
 
 
 def _revived(kept: Any) -> Any:
     if isinstance(kept, _Detachments):
         return tuple(map(_revived, kept))
-    if isinstance(kept, Detached):
-        return kept.get() if (original := kept.original()) is None else original
-    return kept
+    return kept.get() if isinstance(kept, _Detached) else kept
 
 
 def _reset(lives: list[dict[str, Any]], befores: list[dict[str, Any]]) -> None:

@@ -1,16 +1,15 @@
 """What a module held when it was called, for a second run to see again."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from revformer.errors import ReplayError
 from revformer.reversible.replay.arguments import copy_of
-from revformer.reversible.replay.attributes import Attributes, Undo
+from revformer.reversible.replay.attributes import Attributes
+from revformer.reversible.replay.undo import defer
 from revformer.torch_private import (
     NormWithStatistics,
     is_sharded,
@@ -41,7 +40,13 @@ class ModuleState:
             for name, parameter in table.items()
             if parameter is not None
         ]
+        if any(type(p) is nn.UninitializedParameter for _, _, p, _ in self._parameters):
+            raise ReplayError(
+                f"{type(module).__name__} has lazy parameters, which its first run would draw "
+                "and its second would not. Call the model once under torch.no_grad() beforehand."
+            )
         self._versions = [(p, version(p)) for _, _, p, _ in self._parameters]
+        self.devices = {p.device for p, _ in self._versions}
         # A quantized weight has attributes too, which its layer may take over at its first call.
         quantized = [p for p, _ in self._versions if p.element_size() == 1]
         self._attributes = Attributes([*modules, *quantized])
@@ -60,21 +65,11 @@ class ModuleState:
         """The parameters that have been changed in place since the first run."""
         return [p for p, before in self._versions if version(p) != before]
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Show the recorded state, and on exit undo whatever the second run did to it."""
-        undo: Undo = []
-        try:
-            self.swap_in(undo)
-            yield
-        finally:
-            for action in reversed(undo):
-                action()
-
-    def swap_in(self, undo: Undo) -> None:
-        self._attributes.swap_in(undo)
+    def swap_in(self) -> None:
+        """Show the recorded state, and later undo whatever the second run does to it."""
+        self._attributes.swap_in()
         for buffers in self._buffers:
-            buffers.swap_in(undo)
+            buffers.swap_in()
         for table, name, parameter, required_grad in self._parameters:
             now: Any = table[name] if name in table else None  # noqa: SIM401 (a script's has no `get`)
             if parameter.requires_grad == required_grad and now is parameter:
@@ -82,10 +77,10 @@ class ModuleState:
             # FSDP swaps its parameters itself, and keeps track of which one is in place.
             if name not in table or is_sharded(parameter) or is_sharded(now):
                 continue
-            undo.append(partial(table.__setitem__, name, now))
+            defer(table.__setitem__, name, now)
             table[name] = parameter
             if parameter.requires_grad != required_grad:
-                undo.append(partial(parameter.requires_grad_, parameter.requires_grad))
+                defer(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(required_grad)
 
 
@@ -109,8 +104,9 @@ class _Buffers:
             if not (is_changed or _is_small(copy)):
                 del self._copies[name]
 
-    def swap_in(self, undo: Undo) -> None:
-        undo += [partial(self._table.__setitem__, *pair) for pair in self._table.items()]
+    def swap_in(self) -> None:
+        for pair in self._table.items():
+            defer(self._table.__setitem__, *pair)
         for name, buffer in self._buffers.items():
             # Swapped, not copied into: other graphs may have saved the live buffer.
             self._table[name] = copy_of(self._copies[name][0]) if name in self._copies else buffer

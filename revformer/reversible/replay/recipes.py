@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from revformer.reversible.replay.undo import defer
 from revformer.torch_private import version
 
 # In elements. Below these the memory is not worth a few percent of time.
@@ -34,10 +35,11 @@ def rebuildable(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> 
     return y
 
 
-def follow(recipes: "Recipes | None") -> "Recipes | None":
-    """Have `rebuildable` add to `recipes` from now on. Returns those that it added to so far."""
-    outer, _thread.recipes = _thread.recipes, recipes
-    return outer
+def follow(recipes: "Recipes | None") -> None:
+    """Have `rebuildable` add to `recipes`, until `undoing` ends."""
+    if recipes is not _thread.recipes:
+        defer(setattr, _thread, "recipes", _thread.recipes)
+        _thread.recipes = recipes
 
 
 class _Recipe:

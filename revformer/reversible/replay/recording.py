@@ -2,8 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from revformer.errors import ReplayError
-from revformer.reversible.replay.attributes import Undo
 from revformer.reversible.replay.module_state import ModuleState
+from revformer.reversible.replay.undo import defer, undoing
 from revformer.torch_private import (
     attention_flags,
     default_device,
     graph_leaves,
     set_attention_flags,
+    set_grad_mode,
 )
 
 # Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
@@ -26,7 +27,7 @@ _turn = threading.RLock()
 
 
 class _ThreadState(threading.local):
-    replaying = False
+    replaying = has_turn = False
     cpu_state: tuple[bytes, Any] = b"", None
 
 
@@ -46,9 +47,7 @@ class RandomState:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         state = torch.default_generator.get_state()
-        contents = ctypes.string_at(
-            state.data_ptr(), state.nbytes
-        )  # no operator, so none is traced
+        contents = ctypes.string_at(state.data_ptr(), state.nbytes)  # no operator, for tracers
         if contents != _thread.cpu_state[0]:  # 5 KB each, shared while nothing is drawn
             _thread.cpu_state = contents, state
         self._cpu = _thread.cpu_state[1]
@@ -100,74 +99,70 @@ class Recording:
     """Everything but its arguments and weights that decides what one call of a module computes."""
 
     def __init__(self, module: nn.Module, devices: Iterable[torch.device]) -> None:
-        self._devices = tuple(devices)
-        self._random, self._module = RandomState(self._devices), ModuleState(module)
+        self.module_state = ModuleState(module)
+        self._devices = (*self.module_state.devices.union(devices),)
+        self._random = RandomState(self._devices)
         self._modes = _Modes.now(_kinds_with_autocast(self._devices))
         self._default_device = default_device()
 
-    @classmethod
-    @contextmanager
-    def first_run(
-        cls,
-        module: nn.Module,
-        devices: Iterable[torch.device],
-        alone: bool = True,
-        like: "Recording | None" = None,
-    ) -> Iterator["Recording"]:
-        """Unless `alone`, other threads may run meanwhile, such as those the module starts.
-
-        What equals its counterpart in `like`, an earlier recording of the module, is shared.
-        """
-        with _turn if alone else nullcontext(), uncached_autocast():
-            recording = cls(module, devices)
-            yield recording
-            recording._module.settle(like._module if like else None)
-
     def require_same_weights(self, name: str, output: Any = None) -> None:
         """Given the `output` of a second run, only the weights that it depends on count."""
-        changed = set(map(id, self._module.changed_weights()))
+        changed = set(map(id, self.module_state.changed_weights()))
         if changed and (output is None or changed.intersection(map(id, graph_leaves(output)))):
             raise ReplayError(
                 f"{name} has a weight that was modified by an inplace operation after the forward "
                 "pass; call backward before the optimizer's step."
             )
 
-    def second_run(self, alone: bool = True) -> AbstractContextManager[None]:
-        return self.restored(_turn if alone else None, is_replay=True)
-
-    @contextmanager
-    def restored(self, lock: Any = None, is_replay: bool = False) -> Iterator[None]:
-        """Return to the recorded conditions, with gradients on. Leaves no trace on exit."""
-        with lock or nullcontext(), uncached_autocast(), torch.set_grad_enabled(True):
-            undo: Undo = [RandomState(self._devices).restore]
-            outer, _thread.replaying = _thread.replaying, _thread.replaying or is_replay
-            try:
-                self._module.swap_in(undo)
-                self._random.restore()
-                if (modes := _Modes.now(_kinds_with_autocast(self._devices))) != self._modes:
-                    undo.append(modes.restore)
-                    self._modes.restore()
-                if default_device() == self._default_device:
-                    yield
-                else:
-                    with self._default_device:
-                        yield
-            finally:
-                _thread.replaying = outer
-                for action in reversed(undo):
-                    action()
+    def restore(self, is_replay: bool = True) -> None:
+        """Return to the recorded conditions, with gradients on, until `undoing` ends."""
+        defer(RandomState(self._devices).restore)
+        defer(setattr, _thread, "replaying", _thread.replaying)
+        _thread.replaying |= is_replay
+        set_gradients(True)
+        self.module_state.swap_in()
+        self._random.restore()
+        if (modes := _Modes.now(_kinds_with_autocast(self._devices))) != self._modes:
+            defer(modes.restore)
+            self._modes.restore()
+        if default_device() != self._default_device:
+            defer((contexts := ExitStack()).close)
+            contexts.enter_context(self._default_device)
+        uncache_autocast()
 
 
-class uncached_autocast:
-    """A context that switches off autocast's cache of cast weights.
+def set_gradients(are_on: bool) -> None:
+    """Until `undoing` ends."""
+    defer(set_grad_mode, torch.is_grad_enabled())
+    set_grad_mode(are_on)
+
+
+def uncache_autocast() -> None:
+    """Switch off autocast's cache of cast weights, until `undoing` ends.
 
     The cache holds a copy of every layer's weights until autocast ends, and an entry made
     without gradients would cut its weight off from the graph.
     """
+    defer(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
 
-    def __enter__(self) -> None:
-        self._enabled = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
 
-    def __exit__(self, *_: object) -> None:
-        torch.set_autocast_cache_enabled(self._enabled)
+@undoing
+def run_plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a call that keeps its activations, and must get the bits of one that is replayed."""
+    uncache_autocast()
+    return function(*args, **kwargs)
+
+
+def take_turn() -> None:
+    """Keep other threads from running recorded modules, until `undoing` ends."""
+    if not _thread.has_turn:
+        defer(_end_turn)
+        _turn.acquire()
+        _thread.has_turn = True
+
+
+def _end_turn() -> None:
+    _thread.has_turn = False
+    with suppress(RuntimeError):  # it was never acquired
+        _turn.release()

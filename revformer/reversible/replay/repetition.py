@@ -6,10 +6,10 @@ too.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch import Tensor
 from revformer.errors import ReplayError
 from revformer.kernels.tables import table_scope
 from revformer.reversible.guards import Watch, check
-from revformer.torch_private import after_backward, backward_id, base_of, is_plain
+from revformer.torch_private import after_backward, backward_id, base_of, is_plain, tensors_in
 
 _SIZE = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -30,14 +30,15 @@ class Samples:
     A second run is given the `choice` of the first: a bit for each saved tensor, set if sampled.
     """
 
-    def __init__(self, x: Tensor, choice: int | None = None) -> None:
+    def __init__(self, x: Tensor | None, choice: int | None = None) -> None:
+        x = torch.empty(0) if x is None else x
         self._shape, self._device, self._scope = x.shape, x.device, table_scope()
         self.choice, self._is_choosing, self._bit = choice or 0, choice is None, 1
         self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
 
     def note(self, saved: Tensor) -> None:
-        """Call it with gradients off, as they are in a saved-tensor hook."""
+        """Call it with gradients off, as they are in a saved-tensor hook, or with a leaf."""
         bit, self._bit = self._bit, self._bit << 1
         if self._is_choosing:
             # Weights are left out, and so are kernels' work spaces, which may be unwritten in part.
@@ -81,13 +82,13 @@ class Checksums(NamedTuple):
     choice: int  # of the sampled tensors
 
 
-def report_on(outputs: Iterable[Tensor], device: torch.device) -> Tensor:
-    """The sum of their bits as integers, for outputs that no stream adds up."""
-    total = torch.zeros(1, dtype=torch.int32, device=device)
-    for y in filter(is_plain, outputs):
+def checksum_of(result: Any) -> Tensor | None:
+    """The sum of the bits of its tensors, as integers."""
+    sums = []
+    for y in filter(is_plain, tensors_in(result)):
         if integers := _INTEGERS.get(y.element_size() * (not y.is_complex())):
-            total += y.detach().view(integers).sum(dtype=integers).to(device, torch.int32)
-    return total
+            sums.append(y.detach().view(integers).sum(dtype=integers).to(torch.int32))
+    return sum((x.to(sums[0].device) for x in sums[1:]), sums[0]).view(1) if sums else None
 
 
 class Repeats:
@@ -141,7 +142,7 @@ def not_repeated(name: str, symptom: str) -> ReplayError:
         f"{name} did not repeat itself: its second run {symptom}, so the gradients of this "
         "backward pass are wrong. Between forward and backward, change no weight, hook, submodule "
         "or object that it uses. Pass any state in, and return the new one. "
-        "Draw random numbers from torch's default generator, use "
-        "deterministic operations (torch.use_deterministic_algorithms, no cudnn.benchmark), and "
-        'run lazy modules once beforehand. Otherwise set memory="store", or do not rewind it.'
+        "Draw random numbers from torch's default generator, and use "
+        "deterministic operations (torch.use_deterministic_algorithms, no cudnn.benchmark). "
+        'Otherwise set memory="store", or do not rewind it.'
     )

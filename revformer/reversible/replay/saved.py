@@ -2,21 +2,22 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 
 from revformer.errors import ReplayError
 from revformer.reversible.replay.recipes import Recipes, follow
 from revformer.reversible.replay.repetition import Samples
+from revformer.reversible.replay.undo import defer
 from revformer.torch_private import (
     after_backward,
     backward_id,
     graph_is_retained,
     is_traced,
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
     storages_in,
     version,
 )
@@ -24,51 +25,57 @@ from revformer.torch_private import (
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.runs: list[_Run | None] = []  # those under way, and None for each `storing`
-        self.retained: dict[int, weakref.ref[SavedTensors]] = {}  # by the runs around their own
+        self.run: _Run | None = None  # the innermost that is under way
+        self.depth = 0  # the number of runs under way
+        self.is_storing = False
+        self.retained: dict[int, weakref.ref[SavedTensors]] = {}  # the last refilled, by depth
 
 
 _thread = _ThreadState()
 
 
-def effective_memory(memory: str) -> str:
-    """Nothing is freed without gradients, in a trace, or where an enclosing module frees it all."""
-    return memory if torch.is_grad_enabled() and not (_thread.runs or is_traced()) else "store"
+class FilledError(Exception):
+    """Ends a second run that has filled its last slot, and whose output is not needed."""
 
 
 def is_storing() -> bool:
-    """Whether even a module that drops tensors inside another's run should save them as usual."""
-    return not torch.is_grad_enabled() or is_traced() or _thread.runs[-1:] == [None]
+    """Whether every module should save its tensors as ordinary modules do."""
+    return not torch.is_grad_enabled() or _thread.is_storing or is_traced()
 
 
-@contextmanager
-def storing() -> Iterator[None]:
-    """Make the reversible modules that are called inside save tensors as any other module does."""
-    _thread.runs.append(None)
-    try:
-        yield
-    finally:
-        _thread.runs.pop()
+def effective_memory(memory: str) -> str:
+    """Inside another module's run, which drops all saved tensors anyway, a module stores its own.
 
-
-def save(name: str, tensor: Tensor) -> Callable[[], Tensor]:
-    """Save a tensor as autograd would, so inside a run it is dropped. Returns how to get it back.
-
-    A second run that is only there to fill slots ends here if this was the last one.
+    The exception is a run that is too deep for that, such as a whole model's on one slice.
     """
-    run = _thread.runs[-1] if _thread.runs else None
-    with torch.no_grad():
-        slot = (run or _Run(name, (), None, None, None)).pack(tensor)
-    if run and len(run.layout) == run.enough:
-        raise _FilledError
-    return slot.unpack
+    run = _thread.run
+    return "store" if is_storing() or (run and not run.is_deep) else memory
 
 
-class _FilledError(Exception):
-    """Ends a second run."""
+def is_nested() -> bool:
+    return _thread.run is not None
 
 
-class _Slot:
+def store_all() -> None:
+    """Make `is_storing` true, until `undoing` ends."""
+    defer(setattr, _thread, "is_storing", _thread.is_storing)
+    _thread.is_storing = True
+
+
+def save(name: str, tensor: Tensor) -> "Slot":
+    """Hold a tensor as autograd would. So inside a run it is dropped, and refilled when needed."""
+    if (run := _thread.run) is None:
+        slot = Slot()
+        slot.name, slot.refill, slot.version = name, None, version(tensor)
+        slot.content = tensor.detach()
+        return slot
+    slot = run.pack(tensor.detach())
+    if len(run.layout) == run.enough:
+        raise FilledError
+    return slot
+
+
+class Slot:
     """Stands in the graph for one saved tensor.
 
     The graph owns its slots, and the slots own whatever can refill them. So all is freed with
@@ -77,10 +84,13 @@ class _Slot:
 
     __slots__ = ("__weakref__", "content", "name", "refill", "version")
 
-    content: Tensor | Callable[[], Tensor] | None  # the tensor, or its recipe
+    content: Tensor | Callable[[], Tensor] | None  # the tensor, or a function that gives it
     name: str
     refill: Callable[[], None] | None
     version: int
+
+    def is_spoilt(self) -> bool:
+        return isinstance(self.content, Tensor) and version(self.content) != self.version
 
     def unpack(self) -> Tensor:
         if self.content is None and self.refill is not None:
@@ -97,47 +107,47 @@ class _Slot:
 
 
 class _Run:
-    """A context in which all that autograd saves goes into `slots`, or new ones past their end."""
+    """While it lasts, all that autograd saves goes into `slots`, or new ones past their end."""
 
     def __init__(
         self,
         name: str,
-        slots: Iterable["weakref.ref[_Slot]"],
+        is_deep: bool,
+        slots: Iterable["weakref.ref[Slot]"],
         refill: Callable[[], None] | None,
         recipes: Recipes | None,
         samples: Samples | None,
-        is_brief: bool = False,
     ) -> None:
-        self._is_brief = is_brief
-        self.enough: int | None = None  # slots, after which `save` ends the run
-        self._name, self._slots, self._refill = name, iter(slots), refill
+        self._name, self.is_deep, self._slots, self._refill = name, is_deep, iter(slots), refill
         self._recipes, self._samples = recipes, samples
-        self.made: list[weakref.ref[_Slot]] = []
+        self.is_brief = False  # whether its slots are emptied as soon as it ends
+        self.enough: int | None = None  # slots, after which `save` ends the run
+        self.made: list[weakref.ref[Slot]] = []
         self.layout: list[tuple[torch.Size, torch.dtype]] = []
+        self._outer, self._depth = _thread.run, _thread.depth
+        follow(recipes)
+        defer(self._end)
+        _thread.run, _thread.depth = self, self._depth + 1
+        push_saved_tensor_hooks(self.pack, Slot.unpack)
 
-    def __enter__(self) -> "_Run":
-        saved_tensors_hooks(self.pack, _Slot.unpack).__enter__()
-        self._outer = follow(self._recipes)
-        _thread.runs.append(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _thread.runs.pop()
-        follow(self._outer)
-        saved_tensors_hooks(self.pack, _Slot.unpack).__exit__()
+    def _end(self) -> None:
+        pop_saved_tensor_hooks(self.pack)
+        if _thread.run is self:
+            _thread.run, _thread.depth = self._outer, self._depth
         self._recipes = self._samples = self._outer = None  # the graph keeps this object
+        self.layout = []
 
-    def pack(self, tensor: Tensor) -> _Slot:
+    def pack(self, tensor: Tensor) -> Slot:
         reference = next(self._slots, None)
         if (slot := reference() if reference else None) is None:
-            slot = _Slot()
+            slot = Slot()
             slot.name, slot.refill = self._name, self._refill
             self.made.append(weakref.ref(slot))
         # Filled in a first run too, which may take gradients itself.
         if self._recipes and (recipe := self._recipes.find(tensor)):
             slot.content = recipe
         else:  # with its graph, a tensor closes a cycle that only emptying the slot breaks
-            slot.content = tensor if self._is_brief or tensor.is_leaf else tensor.detach()
+            slot.content = tensor if self.is_brief or tensor.is_leaf else tensor.detach()
         slot.version = version(tensor)
         self.layout.append((tensor.shape, tensor.dtype))
         if self._samples:
@@ -146,19 +156,55 @@ class _Run:
 
 
 class SavedTensors:
-    """The slots of one run of a module, in the order in which autograd saved them."""
+    """The slots of one call of a module, in the order in which autograd saved them.
 
-    __slots__ = ("__weakref__", "_layout", "_level", "_name", "_slots", "is_filled")
+    A run begins with `first_run` or `second_run`, lasts until `undoing` ends, and calls `finish`
+    before that if it succeeds.
+    """
 
-    def __init__(self, name: str) -> None:
-        self._name, self._level = name, len(_thread.runs)
-        self._slots: list[weakref.ref[_Slot]] = []
-        self._layout = 0  # a hash of all shapes and dtypes
+    __slots__ = ("__weakref__", "_depth", "_is_deep", "_layout", "_name", "_slots", "is_filled")
+
+    def __init__(self, name: str, is_deep: bool = False) -> None:
+        self._name, self._is_deep, self._depth = name, is_deep, _thread.depth
+        self._slots: list[weakref.ref[Slot]] = []
+        self._layout: int | None = None  # a hash of all shapes and dtypes
         self.is_filled = False
 
     @property
     def is_empty(self) -> bool:
         return not self._slots
+
+    def first_run(
+        self,
+        refill: Callable[[], None] | None,
+        recipes: Recipes | None = None,
+        samples: Samples | None = None,
+        is_brief: bool = False,
+    ) -> None:
+        """A backward pass that finds a slot empty calls `refill`."""
+        run = _Run(self._name, self._is_deep, (), refill, recipes, samples)
+        run.is_brief, self._slots = is_brief, run.made
+
+    def second_run(self, recipes: Recipes | None, samples: Samples | None, may_end: bool) -> None:
+        """With `may_end`, `save` raises `FilledError` at the last slot."""
+        self.is_filled = False
+        # A retained graph frees no slots by itself, so each refill empties the one before.
+        if (before := _thread.retained.pop(self._depth, None)) and (previous := before()):
+            previous.clear()
+        if graph_is_retained():
+            _thread.retained[self._depth] = weakref.ref(self)
+            if backward_id() is not None:
+                after_backward(self.clear)
+        defer(self._clear_unless_filled)
+        run = _Run(self._name, self._is_deep, self._slots, None, recipes, samples)
+        run.enough = len(self._slots) if may_end else None
+
+    def finish(self) -> None:
+        """The slots count as filled if this run has saved what the first one did."""
+        assert _thread.run is not None
+        layout = hash((*_thread.run.layout,))
+        self._layout = layout if self._layout is None else self._layout
+        self.is_filled = layout == self._layout
 
     def count_bytes(self, module: nn.Module) -> int:
         """What the slots hold now, beyond the weights and buffers of `module`."""
@@ -167,53 +213,18 @@ class SavedTensors:
         held_anyway = storages_in([*module.parameters(), *module.buffers()])
         return sum(storages[key].nbytes() for key in storages.keys() - held_anyway.keys())
 
-    @contextmanager
-    def first_run(
-        self,
-        refill: Callable[[], None],
-        recipes: Recipes | None = None,
-        samples: Samples | None = None,
-        drop: bool = True,
-    ) -> Iterator[None]:
-        """Empties the slots on exit if `drop`. A backward pass that misses one calls `refill`."""
-        run = _Run(self._name, (), refill, recipes, samples, drop)
-        try:
-            with run:
-                yield
-        finally:
-            self._slots, self._layout, self.is_filled = run.made, hash((*run.layout,)), True
-            run.layout.clear()
-            if drop:
-                self.clear()
-
-    @contextmanager
-    def second_run(
-        self, recipes: Recipes | None = None, samples: Samples | None = None, may_end: bool = False
-    ) -> Iterator[None]:
-        """Afterwards, `is_filled` says whether this run saved what the first did.
-
-        With `may_end`, the body may be left early: see `save`.
-        """
-        self.is_filled = False
-        # A retained graph frees no slots by itself, so each refill empties the one before.
-        if (before := _thread.retained.pop(self._level, None)) and (previous := before()):
-            previous.clear()
-        if graph_is_retained():
-            _thread.retained[self._level] = weakref.ref(self)
-            if backward_id() is not None:
-                after_backward(self.clear)
-        run = _Run(self._name, self._slots, None, recipes, samples)
-        run.enough = len(self._slots) if may_end else None
-        try:
-            with suppress(_FilledError), run:
-                yield
-            self.is_filled = hash((*run.layout,)) == self._layout
-        finally:
-            if not self.is_filled:
-                self.clear()
+    def hand_over(self) -> None:
+        """Leave what the slots hold to the enclosing run, which drops and refills it."""
+        for reference in self._slots:
+            if (slot := reference()) and isinstance(slot.content, Tensor):
+                slot.content = save(self._name, slot.unpack()).unpack
 
     def clear(self) -> None:
         self.is_filled = False
         for reference in self._slots:
             if slot := reference():
                 slot.content = None
+
+    def _clear_unless_filled(self) -> None:
+        if not self.is_filled:
+            self.clear()

@@ -16,10 +16,11 @@ from revformer.data.formats.base import Reading
 from revformer.data.sampling import length_at
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError
-from revformer.models.slice_reader import SliceReader
+from revformer.models.slices import Slices
 from revformer.models.token_model import IGNORED, cross_entropy
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import check_length
+from revformer.torch_private import is_sharded
 from revformer.training.task import Task
 
 
@@ -149,18 +150,11 @@ def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]
 
 def accuracy_at_targets(model: Any, tokens: Tensor, targets: Tensor) -> dict[str, Tensor | float]:
     """Of a language model. If it goes in slices, the other positions never get logits."""
-    if tokens.shape[1] <= (model.config.slice_len or math.inf):
+    size = model.config.slice_len or math.inf
+    if tokens.shape[1] <= size or any(map(is_sharded, model.parameters())):
         return token_accuracy(model(tokens), targets)
-    scored = targets != IGNORED
-    parts = [
-        (hidden[wanted], part[wanted])
-        for hidden, wanted, part in zip(
-            SliceReader(model).read(tokens),
-            scored.split(model.config.slice_len, 1),
-            targets.split(model.config.slice_len, 1),
-            strict=True,
-        )
-    ]
+    pairs = zip(Slices(model).read(tokens), targets.split(size, 1), strict=True)
+    parts = [(hidden[part != IGNORED], part[part != IGNORED]) for hidden, part in pairs]
     hidden, targets = map(torch.cat, zip(*parts, strict=True))
     return token_accuracy(model.head(hidden), targets)
 

@@ -24,7 +24,6 @@ def check_sequence_ranks(model: nn.Module, count: int) -> None:
             not stack._is_position_wise for stack in stacks
         ),
         f"heads that it divides, and layers have {sorted(heads)}": any(n % count for n in heads),
-        "model.slice_len=null": any(stack.config.slice_len for stack in stacks),
         # What yours saves may depend on its tokens, and the ranks would choose differently.
         "another model.memory than auto, with a feed-forward layer of your own": any(
             stack.memory == "auto" and stack.config.feed_forward != "mlp" for stack in stacks

@@ -12,7 +12,7 @@ from revformer.models.causality import check_causal
 from revformer.models.stack import on_each_block
 from revformer.models.token_model import TokenModel
 from revformer.reversible.blocks import ReversibleBlock
-from revformer.reversible.sources.chain import rewound_layers
+from revformer.reversible.layers import rewound_layers
 from revformer.torch_private import is_sharded
 from revformer.training.distributed.world import World
 
