@@ -67,8 +67,8 @@ def _report(path: Path, options: EvaluationOptions, as_json: bool, plot: Path | 
         points = {result["context"]: result["loss"] for result in results}
     else:
         record = _strict(result := evaluate(path, options))
-        if isinstance(stretches := result.pop("by_position", None), list):
-            points = {(part["first"] + part["last"]) / 2: part["loss"] for part in stretches}
+        if isinstance(bins := result.pop("by_position", None), list):
+            points = {(part["first"] + part["last"]) / 2: part["loss"] for part in bins}
         text = "\n".join(f"{key:<11} {cell(value)}" for key, value in result.items())
     if not is_first_rank():
         return

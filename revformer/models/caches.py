@@ -17,7 +17,7 @@ class Carry(NamedTuple):
     start: int  # the position of this slice's first token
     before: dict[str, Tensor]  # what the last slice left, if there was one
     after: dict[str, Tensor]
-    stretch: Any = None  # this rank's part of the slice, if ranks share it
+    shard: Any = None  # this rank's part of the slice, if ranks share it
 
     def pass_tail(self, name: str, x: Tensor, count: int, dim: int) -> Tensor | None:
         """Leave the latest `count` positions for the next slice, and return those left to this."""

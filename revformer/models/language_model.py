@@ -12,9 +12,9 @@ from revformer.kernels.linear import linear
 from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, at_last_token, decode, left_pad
+from revformer.models.sequence_shard import SequenceShard
 from revformer.models.slices import Carries, continuing, in_slices
 from revformer.models.stack import DELTA, PERFORMER, REFORMER
-from revformer.models.stretches import Stretch
 from revformer.models.token_model import IGNORED, TokenModel, checked_targets, reduce
 from revformer.torch_private import is_sharded, is_traced
 
@@ -51,7 +51,7 @@ class LanguageModel(TokenModel):
             return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
         is_shared = getattr(self.stack, "_sequence_group", None) is not None
         if is_shared and targets is not None and reduction != "none" and documents is None:
-            return self._loss_of_stretches(tokens, mask, targets, reduction)
+            return self._loss_of_shards(tokens, mask, targets, reduction)
         hidden = self.hidden_states(tokens, mask, documents=documents)
         if targets is None:
             return linear(self.head, hidden)
@@ -64,19 +64,19 @@ class LanguageModel(TokenModel):
             return in_slices(self, tokens, as_mask(mask, tokens.shape), documents, None)
         return super().hidden_states(tokens, mask, documents=documents)
 
-    def _loss_of_stretches(
+    def _loss_of_shards(
         self, tokens: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
     ) -> Tensor:
         """No rank ever holds the embeddings or the logits of a whole sequence."""
-        stretch = Stretch(self.stack._sequence_group, tokens.shape[1])
+        shard = SequenceShard(self.stack._sequence_group, tokens.shape[1])
         targets = checked_targets(targets, tokens.shape, mask, reduction)
         if mask is not None:
             packing = Packing(mask)
             tokens, mask = packing.pack(tokens), packing.mask
             targets = packing.pack(targets).masked_fill(~mask, IGNORED)
-        hidden = self.stack._on_stretch(self.embed(stretch.cut(tokens)), mask, stretch, None, {})
-        own = self.score(self.head, hidden, None, stretch.cut(targets, IGNORED), "sum")
-        return reduce(stretch.sum(own), targets, reduction)
+        hidden = self.stack._on_shard(self.embed(shard.cut(tokens)), mask, shard, None, {})
+        own = self.score(self.head, hidden, None, shard.cut(targets, IGNORED), "sum")
+        return reduce(shard.sum(own), targets, reduction)
 
     def _on_slice(
         self, group: Any, tokens: Tensor, start: int, before: Carries, targets: Tensor | None = None
@@ -85,13 +85,13 @@ class LanguageModel(TokenModel):
 
         `group` has the ranks that share it, if any do.
         """
-        stretch = None if group is None else Stretch(group, tokens.shape[1])
-        carries = [Carry(start, tensors, {}, stretch) for tensors in before]
-        result = self.stack(self.embed(stretch.cut(tokens) if stretch else tokens), None, carries)
+        shard = None if group is None else SequenceShard(group, tokens.shape[1])
+        carries = [Carry(start, tensors, {}, shard) for tensors in before]
+        result = self.stack(self.embed(shard.cut(tokens) if shard else tokens), None, carries)
         if targets is not None:
-            own = stretch.cut(targets, IGNORED) if stretch else targets
+            own = shard.cut(targets, IGNORED) if shard else targets
             result = self.score(self.head, result, None, own, "none")
-        return stretch.gather(result) if stretch else result, [carry.after for carry in carries]
+        return shard.gather(result) if shard else result, [carry.after for carry in carries]
 
     def _is_sliced(self, tokens: Tensor) -> bool:
         """Under FSDP a short input is too, since another rank's may be longer."""

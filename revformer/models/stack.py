@@ -18,7 +18,7 @@ from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.documents import check_documents, find_documents
 from revformer.models.layers import Sublayer
 from revformer.models.positions import AbsolutePositions, default_axial_shape
-from revformer.models.stretches import Stretch
+from revformer.models.sequence_shard import SequenceShard
 from revformer.reversible.blocks import ReversibleSequence
 from revformer.reversible.replay.undo import defer, undoing
 
@@ -119,21 +119,21 @@ class Stack(Adjustable):
             )
 
     @undoing
-    def _on_stretch(
-        self, x: Tensor, mask: Tensor | None, stretch: Stretch, carries: Any, context: dict
+    def _on_shard(
+        self, x: Tensor, mask: Tensor | None, shard: SequenceShard, carries: Any, context: dict
     ) -> Tensor:
-        """`x` is this rank's stretch. `mask` is of the whole rows, whose padding is at the end."""
+        """`x` is this rank's shard. `mask` is of the whole rows, whose padding is at the end."""
         if self.positions:
             start = carries[0].start if carries else 0
-            self.positions.check_length(start + stretch.length)
-            places = torch.arange(stretch.start, stretch.start + stretch.size, device=x.device)
-            x = x + self.positions(start + places.clamp(max=stretch.length - 1))
+            self.positions.check_length(start + shard.length)
+            places = torch.arange(shard.start, shard.start + shard.size, device=x.device)
+            x = x + self.positions(start + places.clamp(max=shard.length - 1))
         if self.training and self._is_random():
             defer(setattr, self.layers, "_skips", self.layers._skips)
             self.layers._skips = self.layers._draw_skips()  # while the ranks' generators agree
-            stretch.draw_apart(x.device)
+            shard.draw_apart(x.device)
         mask = None if self.config.causal else mask
-        f_kwargs = [{"mask": mask, "cache": c} for c in carries or [stretch] * len(self.layers)]
+        f_kwargs = [{"mask": mask, "cache": c} for c in carries or [shard] * len(self.layers)]
         return self.norm(self.layers(x, f_kwargs, context or None))
 
     def _is_random(self) -> bool:
@@ -171,10 +171,10 @@ class Stack(Adjustable):
         self, x: Tensor, mask: Tensor | None, caches: Sequence | None, context: dict
     ) -> Tensor:
         if self._sequence_group is not None and not caches:
-            stretch = Stretch(self._sequence_group, x.shape[1])
-            return stretch.gather(self._on_stretch(stretch.cut(x), mask, stretch, None, context))
-        if caches and isinstance(caches[0], Carry) and caches[0].stretch:
-            return self._on_stretch(x, None, caches[0].stretch, caches, context)
+            shard = SequenceShard(self._sequence_group, x.shape[1])
+            return shard.gather(self._on_shard(shard.cut(x), mask, shard, None, context))
+        if caches and isinstance(caches[0], Carry) and caches[0].shard:
+            return self._on_shard(x, None, caches[0].shard, caches, context)
         start = None  # of this slice, or each row's next position while decoding
         if caches:
             start = caches[0].start if isinstance(caches[0], Carry) else caches[0].lengths

@@ -90,7 +90,7 @@ def test_with_dropout_reversible_equals_stored(case, results):
     assert_equal(results[case, "reversible"], results[case, "store"])
 
 
-def test_each_stretch_has_its_own_dropout_masks(results):
+def test_each_shard_has_its_own_dropout_masks(results):
     assert len(set(map(str, results["masks"]))) == 3
 
 

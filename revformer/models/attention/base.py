@@ -15,7 +15,7 @@ from revformer.models.caches import Carry, LayerCache, RecentKeys
 from revformer.models.config import ModelConfig, check_heads
 from revformer.models.convolution import ShortConvolution
 from revformer.models.positions import rotate
-from revformer.models.stretches import Stretch
+from revformer.models.sequence_shard import SequenceShard
 from revformer.reversible.replay.recipes import rebuildable
 
 
@@ -85,17 +85,15 @@ class SelfAttention(nn.Module):
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        cache: LayerCache | Carry | Stretch | None = None,
+        cache: LayerCache | Carry | SequenceShard | None = None,
     ) -> Tensor:
         """`mask` is [batch, length], True at real tokens. The output at padding is zero."""
         check_embeddings(x, self.dim)
-        if isinstance(cache, Stretch):
-            return self._stretch(x, mask, cache, None)
+        if isinstance(cache, SequenceShard):
+            return self._shard(x, mask, cache, None)
         if isinstance(cache, Carry):
             return (
-                self._stretch(x, None, cache.stretch, cache)
-                if cache.stretch
-                else self._slice(x, cache)
+                self._shard(x, None, cache.shard, cache) if cache.shard else self._slice(x, cache)
             )
         if cache is not None and cache.lengths is not None:
             return self._next_token(x, cache, cache.lengths)
@@ -145,30 +143,28 @@ class SelfAttention(nn.Module):
         out = self.step(self._project(x, carry.start), carry, None, self._dropout)
         return linear(self.output, join_heads(out))
 
-    def _stretch(
-        self, x: Tensor, mask: Tensor | None, stretch: Stretch, carry: Carry | None
+    def _shard(
+        self, x: Tensor, mask: Tensor | None, shard: SequenceShard, carry: Carry | None
     ) -> Tensor:
         """`mask` is that of the whole sequences, with their padding at the end."""
         if self.conv and (taps := len(self.conv.weight)) > 1:
             if not self.causal:
-                real = (
-                    x.new_ones(len(x), stretch.length, dtype=torch.bool) if mask is None else mask
-                )
-                x = rebuildable(zero_padding, x, stretch.cut(real))
+                real = x.new_ones(len(x), shard.length, dtype=torch.bool) if mask is None else mask
+                x = rebuildable(zero_padding, x, shard.cut(real))
             reach = self.conv.before, taps - 1 - self.conv.before
-            edges = stretch.neighbours(x, *reach, carry, f"{type(self).__name__}.x")
+            edges = shard.neighbours(x, *reach, carry, f"{type(self).__name__}.x")
             x = self.conv(rebuildable(_between, x, *edges)).narrow(1, self.conv.before, x.shape[1])
         elif self.conv:
             x = self.conv(x)
-        heads = self._project(x, stretch.start + (carry.start if carry else 0))
+        heads = self._project(x, shard.start + (carry.start if carry else 0))
         del x
         for number in range(len(heads)):  # one at a time, to hold fewer
-            heads[number] = stretch.to_heads(heads[number])
+            heads[number] = shard.to_heads(heads[number])
         if carry:
             out = self.step(heads, carry, None, self._dropout)
         else:
             out = self.attend(heads, mask, self._dropout)
-        return linear(self.output, join_heads(stretch.from_heads(out)))
+        return linear(self.output, join_heads(shard.from_heads(out)))
 
     @property
     def _dropout(self) -> float:

@@ -10,7 +10,7 @@ from revformer.errors import require_at_least
 from revformer.models.attention.base import SoftmaxAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
-from revformer.models.stretches import Stretch
+from revformer.models.sequence_shard import SequenceShard
 from revformer.registry import register
 
 
@@ -58,11 +58,13 @@ class WithLocalHeads(nn.Module):
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        cache: LayerCache | Carry | Stretch | None = None,
+        cache: LayerCache | Carry | SequenceShard | None = None,
     ) -> Tensor:
         if cache is None:
             return self.far(x, mask=mask) + self.near(x, mask)
-        if isinstance(cache, Carry | Stretch):  # in a carry, the two kinds use different names
+        if isinstance(
+            cache, Carry | SequenceShard
+        ):  # in a carry, the two kinds use different names
             return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache)
         cache.beside = cache.beside or LayerCache(cache.capacity)
         return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache.beside)

@@ -150,7 +150,7 @@ class NextToken(CorpusTask):
             return super().measure(model, batch) | {"bytes": batch["bytes"]}
         losses, scored = _losses(model, batch, "none").double(), batch["targets"] != IGNORED
         totals = {"loss": losses.sum(), "count": scored.sum(), "bytes": batch["bytes"]}
-        for start, end in self._stretches():
+        for start, end in self._position_bins():
             totals[f"loss {end}"] = losses[:, start:end].sum()
             totals[f"count {end}"] = scored[:, start:end].sum()
         return totals
@@ -162,12 +162,12 @@ class NextToken(CorpusTask):
         if self.scoring.by_position:
             metrics["by_position"] = [
                 {"first": start + 1, "last": end, "loss": totals[f"loss {end}"] / count}
-                for start, end in self._stretches()
+                for start, end in self._position_bins()
                 if (count := totals[f"count {end}"])
             ]
         return metrics
 
-    def _stretches(self) -> list[tuple[int, int]]:
+    def _position_bins(self) -> list[tuple[int, int]]:
         """Of a window's positions, two for each doubling."""
         ends = (round(2 ** (n / 2)) for n in range(2 * self.length.bit_length() + 1))
         return [*pairwise(sorted({0, *(min(end, self.length) for end in ends)}))]

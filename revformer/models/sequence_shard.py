@@ -1,6 +1,6 @@
-"""One sequence across ranks, each of which holds a stretch of it (Jacobs et al. 2023).
+"""One sequence across ranks, each of which holds a shard of it (Jacobs et al. 2023).
 
-Attention trades stretches for heads, so that it sees whole sequences, and then trades back. All
+Attention trades shards for heads, so that it sees whole sequences, and then trades back. All
 ranks build the same graph, so their collectives come in the same order in every run and pass.
 Each rank ends with the same loss, and their gradients sum to those of that many copies of it.
 """
@@ -18,7 +18,7 @@ from revformer.reversible.replay.undo import defer
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SequenceShard:
     """This rank's part of sequences of `length` tokens. All parts are filled up to one size."""
 
     group: Any
