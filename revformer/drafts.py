@@ -20,9 +20,10 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         publish(draft, path)
     finally:
-        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(
-            missing_ok=True
-        )
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 def publish(draft: Path, path: Path) -> None:

@@ -1,6 +1,6 @@
 """A canary for each private name of torch that we use, so that a new torch fails here first.
 
-Each test makes torch do something through its public interface, and looks whether our helper sees it.
+Each test acts through torch's public interface, and looks whether our helper sees the effect.
 """
 
 import ast

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from revformer.drafts import publish
+
 logger = logging.getLogger(__name__)
 
 _FLAGS = "-O3 -std=c++17 -shared -fPIC -fno-math-errno -fno-trapping-math"
@@ -72,7 +74,9 @@ def _load(source: Path, with_torch: bool) -> ctypes.CDLL | None:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             built = Path(scratch, name)
             _run([*command, str(source), "-o", str(built), *linking])
-            return ctypes.CDLL(str(built.replace(folder / name) if folder else built))
+            if folder:
+                publish(built, folder / name)
+            return ctypes.CDLL(str(folder / name if folder else built))
     except (OSError, subprocess.SubprocessError) as error:
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()[-2000:]
         logger.warning(

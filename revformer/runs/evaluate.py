@@ -16,6 +16,7 @@ from revformer.runs.options import CheckpointOptions
 from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
 from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process
 from revformer.training.validation import validate
 
@@ -47,7 +48,7 @@ def evaluate(path: Path, options: EvaluationOptions) -> Scores:
     opened, split = _open_task(checkpoint, options)
     if not opened.task.val_size():
         raise DataError(f"The task of {checkpoint.path} has no examples to score; give it some.")
-    metrics = options.on_ranks(partial(_score, checkpoint, opened, options))
+    metrics = on_ranks(partial(_score, checkpoint, opened, options), options.ranks)
     scores = Scores(metrics, split=split, step=checkpoint.step, checkpoint=str(checkpoint.path))
     scores.objective = opened.task.objective
     return scores

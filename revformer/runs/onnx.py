@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from revformer.drafts import publish
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.token_model import TokenModel
@@ -42,7 +43,7 @@ def export_onnx(model: nn.Module, path: Path, with_mask: bool) -> float:
                 "A layer of yours may decide something in Python by the length or by values."
             )
         for file in Path(scratch).iterdir():  # above 2 GB, the weights are a second file
-            file.replace(path.with_name(file.name))
+            publish(file, path.with_name(file.name))
     return error
 
 

@@ -1,17 +1,12 @@
 """The flags that `evaluate` and `predict` share, and what follows from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import check_options
 from revformer.errors import require_at_least
 from revformer.training.config import TrainerConfig
-from revformer.training.distributed.launch import launch
-from revformer.training.distributed.world import is_launched
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +29,9 @@ class CheckpointOptions:
         require_at_least(1, batch_size=self.batch_size, nproc=self.nproc)
         TrainerConfig(nproc=self.nproc)  # checks its limit
 
-    def on_ranks(self, work: Callable[[], T]) -> T:
-        is_launching = self.nproc > 1 and not is_launched()
-        return launch(work, self.nproc, self.device) if is_launching else work()
+    @property
+    def ranks(self) -> TrainerConfig:
+        return TrainerConfig(nproc=self.nproc, device=self.device)
 
     def for_other_data(self, path: str, data: DataConfig) -> DataConfig:
         """With these flags, and without what was only about the files of training."""

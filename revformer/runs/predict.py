@@ -34,6 +34,7 @@ from revformer.runs.predictors import Item, Predictor, Results, batches, predict
 from revformer.runs.registry import import_modules
 from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process
 from revformer.training.overflow import within_range
 
@@ -95,7 +96,7 @@ def predict(path: Path, options: PredictionOptions) -> int:
     if not count:
         raise DataError(f"--data {options.data} holds no records; give some.")
     options.check_other_data(options.data, formats)
-    options.on_ranks(partial(_predict, checkpoint, config, source, count, options))
+    on_ranks(partial(_predict, checkpoint, config, source, count, options), options.ranks)
     return count
 
 

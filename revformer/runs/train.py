@@ -32,13 +32,11 @@ from revformer.training.checkpoints.format import (
     newest_manifest,
 )
 from revformer.training.checkpoints.tensors import load_model, model_tensors
-from revformer.training.distributed.launch import launch
+from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.sharding import sharding_blocks
 from revformer.training.distributed.world import (
     World,
-    check_divides,
     is_first_rank,
-    is_launched,
 )
 from revformer.training.reporting.metrics import printable, read_metrics
 from revformer.training.trainer import Trainer
@@ -51,14 +49,9 @@ def run(config: RunConfig, directory: Path) -> float:
 
 def run_task(opened: OpenTask, directory: Path, isolated: bool = False) -> float:
     """`isolated` takes a fresh process even for one rank."""
-    trainer = opened.config.trainer
     if isinstance(opened.task, CorpusTask) and is_first_rank():
         print(printable(opened.task.describe()), flush=True)
-    if (trainer.nproc > 1 or isolated) and not is_launched():
-        check_divides(trainer.sequence_ranks, trainer.nproc)
-        work = partial(_train, opened, directory)
-        return launch(work, trainer.nproc, trainer.device, trainer.timeout)
-    return _train(opened, directory)
+    return on_ranks(partial(_train, opened, directory), opened.config.trainer, isolated)
 
 
 def objective_of(opened: OpenTask) -> str:

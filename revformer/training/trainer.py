@@ -45,12 +45,11 @@ from revformer.training.checkpoints.shards import own_files
 from revformer.training.checkpoints.tensors import load_weights, model_tensors
 from revformer.training.compiling import compiling, uncompiled
 from revformer.training.config import TrainerConfig
-from revformer.training.distributed.launch import launch
+from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.sequence import check_sequence_ranks
 from revformer.training.distributed.signals import Interrupted, StopSignals
 from revformer.training.distributed.world import (
     World,
-    check_divides,
     explaining_timeouts,
     is_launched,
     tuned_process,
@@ -113,12 +112,10 @@ class Trainer:
         check_sequence_ranks(self.model, self.config.sequence_ranks)
         named = None if resume is None else Path(resume)
         fit = partial(self._fit, named, find_part("optimizer", self.optim.name, "optim.name"))
-        if self.config.nproc == 1 or is_launched():
-            return fit()
-        check_divides(self.config.sequence_ranks, self.config.nproc)
-        metrics = launch(fit, self.config.nproc, self.config.device, self.config.timeout)
-        last = named if named and not list_checkpoints(self.directory) else self.directory
-        load_weights(self.model, find_checkpoint(last))
+        metrics = on_ranks(fit, self.config)
+        if self.config.nproc > 1 and not is_launched():  # other processes have trained copies
+            last = named if named and not list_checkpoints(self.directory) else self.directory
+            load_weights(self.model, find_checkpoint(last))
         return metrics
 
     def _fit(self, resume: Path | None, optimizer_kind: Any) -> dict[str, float]:

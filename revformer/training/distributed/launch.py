@@ -24,8 +24,16 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from revformer.errors import ConfigError, RevformerError
+from revformer.training.config import TrainerConfig
 from revformer.training.distributed.signals import Interrupted, StopSignals
-from revformer.training.distributed.world import TIMEOUT, RankError, pick_device, start_group
+from revformer.training.distributed.world import (
+    TIMEOUT,
+    RankError,
+    check_divides,
+    is_launched,
+    pick_device,
+    start_group,
+)
 
 T = TypeVar("T")
 
@@ -37,6 +45,17 @@ class _Outcome:
     value: Any = None
     error: BaseException | None = None
     time: float = 0.0
+
+
+def on_ranks(function: Callable[[], T], config: TrainerConfig, isolated: bool = False) -> T:
+    """Call `function` on the ranks that `config` asks for, unless this process already is one.
+
+    `isolated` takes a fresh process even for one rank.
+    """
+    if is_launched() or not (config.nproc > 1 or isolated):
+        return function()
+    check_divides(config.sequence_ranks, config.nproc)
+    return launch(function, config.nproc, config.device, config.timeout)
 
 
 def launch(
