@@ -29,7 +29,8 @@ from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
 from revformer.reversible.blocks import ReversibleBlock, ReversibleSequence
 from revformer.reversible.couplings import AdditiveCoupling, AffineCoupling
 from revformer.reversible.diagnostics import unused_parameters, verify
-from revformer.reversible.grad_cache import GradCache, cached_backward, cached_forward, gather_ranks
+from revformer.reversible.gathering import gather_ranks
+from revformer.reversible.grad_cache import GradCache, cached_backward, cached_forward
 from revformer.reversible.invertible import Invertible, check_inverse
 from revformer.reversible.replay.recording import is_replaying
 from revformer.rewinding import rewind, undo_rewind

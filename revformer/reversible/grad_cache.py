@@ -4,40 +4,28 @@ The encoders run on small chunks without a graph. The loss over all representati
 chunk its gradient, and the chunk then runs again, as it ran before, to take that on to the weights.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from revformer.errors import InputError, InputTypeError, UnsupportedError, require_at_least
+from revformer.errors import InputError, require_at_least
 from revformer.reversible.auxiliary import (
     add_auxiliary_loss,
     auxiliary_losses,
     on_share,
-    with_auxiliary_losses,
 )
-from revformer.reversible.engine.call import Call
-from revformer.reversible.engine.tape import Tape
-from revformer.reversible.replay.saved import save
-from revformer.reversible.replay.undo import undoing
+from revformer.reversible.gathering import gather_ranks
+from revformer.reversible.sources.cached import Cached, Represent, backward
 from revformer.torch_private import (
     can_skip_sync,
     graph_leaves,
-    next_node_number,
-    reaches_before,
     tensors_in,
     tree_map,
 )
-
-Represent = Callable[[Any], Tensor]
-
-_counter = itertools.count()
 
 
 class GradCache:
@@ -88,7 +76,7 @@ class GradCache:
 
 def cached_forward(encoder: nn.Module, batch: Any, *, represent: Represent | None = None) -> Tensor:
     """Encode one small batch, and keep no graph. Use the result in a loss for `cached_backward`."""
-    out, *extra = _Cached(encoder, represent).record(
+    out, *extra = Cached(encoder, represent).record(
         dict(batch) if isinstance(batch, Mapping) else batch
     )
     for loss in extra:
@@ -98,7 +86,7 @@ def cached_forward(encoder: nn.Module, batch: Any, *, represent: Represent | Non
 
 def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
     """`loss.backward()`, continued through every `cached_forward` that `loss` depends on."""
-    leaves: dict[_Cached, dict[int, Tensor]] = {}
+    leaves: dict[Cached, dict[int, Tensor]] = {}
     leaf: Any
     for leaf in graph_leaves(loss):
         if hasattr(leaf, "_cached"):
@@ -106,7 +94,7 @@ def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) ->
     chunks = sorted(leaves, key=lambda chunk: chunk.number)
     for chunk in chunks:
         chunk.is_expected = True
-    _backward([scaler.scale(loss) if scaler else loss], None, any(c.upstream for c in chunks))
+    backward([scaler.scale(loss) if scaler else loss], None, any(c.upstream for c in chunks))
 
     last = {ddp: chunk for chunk in chunks for ddp in chunk.ddps}
     upstream: list[tuple[Tensor, Tensor]] = []
@@ -117,134 +105,9 @@ def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) ->
                     stack.enter_context(ddp.no_sync())
             upstream += chunk.deliver(leaves[chunk])
     if upstream:
-        _backward([x for x, _ in upstream], [grad for _, grad in upstream])
+        backward([x for x, _ in upstream], [grad for _, grad in upstream])
     for chunk in chunks:
         chunk.judge()
-
-
-class _Cached(Tape):
-    """One call of an encoder, whose graph is thrown away whole.
-
-    Even a graph with empty slots would grow with the batch, by megabytes for each chunk of a large
-    encoder. So its outputs are leaves, and a second run builds the graph for their gradients.
-    """
-
-    def __init__(self, encoder: nn.Module, represent: Represent | None) -> None:
-        super().__init__(None)
-        module = (
-            nn.ModuleList([encoder, represent]) if isinstance(represent, nn.Module) else encoder
-        )
-        forward = partial(with_auxiliary_losses, _encode, encoder, represent)
-        name = f"The encoder {type(encoder).__name__}"
-        self._call = Call(name, module, forward, is_deep=True, is_alone=False)
-        self.ddps = [m for m in module.modules() if isinstance(m, DistributedDataParallel)]
-        self.number, self.is_expected = next(_counter), False
-
-    def record(self, batch: Any) -> list[Tensor]:
-        """The representation, and any auxiliary losses."""
-        inputs = [*{id(x): x for x in tensors_in(batch)}.values()]
-        self._inputs = [save(self._call.name, x) for x in inputs]
-        self.upstream = [x for x in inputs if x.requires_grad]
-        with ExitStack() as stack:
-            for ddp in self.ddps:
-                stack.enter_context(ddp.no_sync())
-            results = tensors_in(self._record(self._call, (batch,), {}, inputs))
-        # Copies, because a view such as `hidden[:, 0]` would keep all of `hidden` alive.
-        outputs: list[Any] = [y.detach().clone().requires_grad_(y.requires_grad) for y in results]
-        for number, leaf in enumerate(outputs):
-            if leaf.requires_grad:
-                leaf._cached = self, number
-                leaf.register_hook(self._refuse_other_passes)
-        return outputs
-
-    def deliver(self, leaves: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Take the gradients of `leaves` to the weights. Returns those of the upstream tensors."""
-        self.is_expected = False
-        first_node = next_node_number()
-        batch, results = self._run_with_graph()
-        grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves.values()]
-        for leaf in leaves.values():
-            leaf.grad = None
-        # The graph behind a tensor from outside the encoder must serve every chunk.
-        _backward(
-            [results[number] for number in leaves], grads, reaches_before(results, first_node)
-        )
-        copies = {id(x): x for x in tensors_in(batch) if x.requires_grad}.values()
-        return [
-            (x, copy.grad)
-            for x, copy in zip(self.upstream, copies, strict=True)
-            if copy.grad is not None
-        ]
-
-    def judge(self) -> None:
-        self._repeats.judge()
-
-    @undoing
-    def _run_with_graph(self) -> tuple[Any, list[Tensor]]:
-        _, (batch,), _ = self._call.enter([slot.unpack() for slot in self._inputs])
-        self._compare(0, result := self._call.forward(batch))
-        self._call.recording.require_same_weights(self._call.name, result)
-        return batch, tensors_in(result)
-
-    def _refuse_other_passes(self, _: Tensor) -> None:
-        if not self.is_expected:
-            raise UnsupportedError(
-                "What cached_forward returns has no graph, so only cached_backward(loss) reaches "
-                "the weights. For autograd.grad or a second derivative, call the encoder itself."
-            )
-
-
-def gather_ranks(x: Tensor) -> Tensor:
-    """Join every rank's `x` along dimension 0, in the order of the ranks. Sizes may differ.
-
-    After DDP's averaging, the gradients are those of the mean of the ranks' losses. That holds
-    whether each rank scores all pairs or only its own rows.
-    """
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return x
-    return _GatherRanks.apply(x)
-
-
-class _GatherRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        counts = x.new_zeros(dist.get_world_size(), dtype=torch.long)
-        counts[dist.get_rank()] = len(x)
-        dist.all_reduce(counts)
-        ctx.sizes = sizes = counts.tolist()
-        padded = x.new_zeros(max(sizes), *x.shape[1:])
-        padded[: len(x)] = x
-        parts = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(parts, padded)
-        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        total = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total.split(ctx.sizes)[dist.get_rank()]
-
-
-def _encode(encoder: nn.Module, represent: Represent | None, batch: Any) -> Tensor:
-    if isinstance(batch, dict):
-        out = encoder(**batch)
-    else:
-        out = encoder(*batch) if isinstance(batch, tuple | list) else encoder(batch)
-    out = represent(out) if represent else out
-    if not isinstance(out, Tensor):
-        raise InputTypeError(
-            f"The encoder returned a {type(out).__name__}; pass `represent`, a function that "
-            "picks one tensor from it."
-        )
-    return out
-
-
-def _backward(
-    outputs: list[Tensor], grads: list[Tensor] | None, retain_graph: bool = False
-) -> None:
-    with torch.autocast(outputs[0].device.type, enabled=False):
-        torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
 
 
 def _split(batch: Any, size: int) -> list[tuple[float, Any]]:

@@ -1,0 +1,39 @@
+"""Give every rank the representations of all ranks, differentiably."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def gather_ranks(x: Tensor) -> Tensor:
+    """Join every rank's `x` along dimension 0, in the order of the ranks. Sizes may differ.
+
+    After DDP's averaging, the gradients are those of the mean of the ranks' losses. That holds
+    whether each rank scores all pairs or only its own rows.
+    """
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return x
+    return _GatherRanks.apply(x)
+
+
+class _GatherRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        counts = x.new_zeros(dist.get_world_size(), dtype=torch.long)
+        counts[dist.get_rank()] = len(x)
+        dist.all_reduce(counts)
+        ctx.sizes = sizes = counts.tolist()
+        padded = x.new_zeros(max(sizes), *x.shape[1:])
+        padded[: len(x)] = x
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        total = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.split(ctx.sizes)[dist.get_rank()]
