@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import random
 import tracemalloc
 import zipfile
@@ -128,7 +129,9 @@ def test_json_lines_give_the_text_of_each_line(name, encoding, read):
 def test_a_bad_line_is_reported_with_its_file_and_number(line, message, read, tmp_path):
     with pytest.raises(DataError, match=rf"a\.jsonl:3: {message}"):
         read("a.jsonl", f'{{"text": "fine"}}\n\n{line}\n'.encode())
-    assert not list(tmp_path.glob(".work/**/*.bin"))
+    assert not list(tmp_path.rglob("*.bin"))
+    assert read("a.jsonl", b'{"text": "a"}\n{"text": "b"}') == f"a{END}b{END}".encode()
+    assert list(tmp_path.rglob("*.bin"))
 
 
 def test_benchmarks_and_raw_bytes_stay_byte_for_byte(read):
@@ -163,9 +166,9 @@ def test_a_store_is_prepared_once_and_again_when_its_source_changes_or_it_is_dam
 ):
     read("a.txt", b"first")
     (tokens,) = tmp_path.glob(".work/.prepared/*/tokens.bin")
-    prepared = tokens.stat().st_mtime_ns
+    os.utime(tokens, ns=(0, 0))  # a rewrite within one tick of the clock would not show
     assert read("a.txt") == b"first"
-    assert tokens.stat().st_mtime_ns == prepared
+    assert tokens.stat().st_mtime_ns == 0
     tokens.write_bytes(b"\nfi")
     assert read("a.txt") == b"first"
     assert read("a.txt", b"second") == b"second"

@@ -1,19 +1,16 @@
-"""CUDA's graphs, on the CPU: importing this lets `trainer.cuda_graphs` work there.
+"""A stand-in for CUDA's graphs, so that our handling of a graph is also tested without a GPU.
 
 A capture notes every operator with its very tensors. A replay runs those operators again and no
 Python, writes to the same tensors, and draws random numbers at the same offsets from the
 generator's present state. As on a GPU, a capture fails if the host reads or uploads a value.
 """
 
-import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-from revformer.training import graphs
 
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -73,7 +70,6 @@ class _Recorder(TorchDispatchMode):
             for own, new in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
                 if isinstance(own, torch.Tensor) and own.data_ptr() != new.data_ptr():
                     own.copy_(new)
-        print("replayed", file=sys.stderr)
 
 
 def _refuse(name):
@@ -84,6 +80,3 @@ def capture(work):
     with noting_waits(_refuse), _Recorder() as recorder:
         outputs = work()
     return recorder.replay, outputs
-
-
-graphs.CAPTURES["cpu"] = capture

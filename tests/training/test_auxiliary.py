@@ -18,11 +18,20 @@ class Routed(Mlp):
 
     def __init__(self):
         super().__init__(dropout=0)
-        self.router = nn.Linear(8, 1)
+        self.router, self.report = nn.Linear(8, 1), revformer.add_auxiliary_loss
 
     def forward(self, x):
-        revformer.add_auxiliary_loss(3 * self.router(x).square().mean())
+        self.report(3 * self.router(x).square().mean())
         return super().forward(x)
+
+
+def by_hand(model):
+    """A list that gets the losses of `model` directly, without the collector under test."""
+    losses = []
+    for module in model.modules():
+        if isinstance(module, Routed):
+            module.report = losses.append
+    return losses
 
 
 class AllReal(Regression):
@@ -48,9 +57,8 @@ def test_any_cutting_of_the_batch_weighs_them_as_one_whole_batch(chunks, options
     model, task, expected = ReversibleSequence(blocks), AllReal(), []
     optimizer = torch.optim.SGD((oracle := copy.deepcopy(model)).parameters(), 0.01)
     for step in range(4):
-        with revformer.auxiliary_losses() as extra:
-            batch = task.train_batch(range(6 * step, 6 * step + 6))
-            total, count = task.loss(lambda x: plain_forward(oracle, x), batch)
+        extra, batch = by_hand(oracle), task.train_batch(range(6 * step, 6 * step + 6))
+        total, count = task.loss(lambda x: plain_forward(oracle, x), batch)
         (total / count + sum(extra)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -82,19 +90,23 @@ class RoutedLayer(Routed):
 )
 @pytest.mark.parametrize("lengths", [[24], [3, 9, 12]], ids=["whole", "documents"])
 def test_their_sum_is_the_mean_over_all_tokens_however_the_work_is_cut(cut, lengths):
-    def total(model, *inputs, **options):
-        with revformer.auxiliary_losses() as extra:
-            model(*inputs, **options)
-        return sum(extra)
+    def alone(part):
+        losses = by_hand(whole)
+        whole(part)
+        assert len(losses) == 2
+        return sum(losses) * part.shape[1] / 24
 
     sizes, cut = {"dim": 8, "depth": 2, "heads": 2, "feed_forward": "routed"}, dict(cut)
     options = {"position_wise": cut.pop("position_wise", True)}
     model = revformer.PerformerLM(**sizes, **cut, options=options)
-    (whole := revformer.PerformerLM(**sizes, options=options)).load_state_dict(model.state_dict())
+    (whole := revformer.PerformerLM(**sizes, memory="store", options=options)).load_state_dict(
+        model.state_dict()
+    )
     tokens = torch.randint(256, (2, 24))
     documents = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).expand(2, -1)
-    expected = sum(total(whole, part) * part.shape[1] / 24 for part in tokens.split(lengths, 1))
-    torch.testing.assert_close(total(model, tokens, documents=documents), expected)
+    with revformer.auxiliary_losses() as extra:
+        model(tokens, documents=documents)
+    torch.testing.assert_close(sum(extra), sum(map(alone, tokens.split(lengths, 1))))
 
 
 def test_a_loss_of_several_numbers_is_refused(tmp_path):

@@ -1,7 +1,12 @@
-"""One wait for the device in a step, and micro-batches that are captured and replayed."""
+"""One wait for the device in a step, and micro-batches that are captured and replayed.
+
+Each test of replays runs on real CUDA graphs where there is a GPU. Its twin on the CPU's stand-in
+shows only that we move batches, gradients and buffers rightly, not that CUDA captures the pass.
+"""
 
 import copy
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +23,29 @@ from tests.training import recorder
 from tests.training.regression import Regression, fit, make_model
 
 GRAPHS = "trainer.cuda_graphs=true"
+STAND_IN = """
+import sys
+from revformer.training import graphs
+from tests.training import recorder
+graphs.CAPTURES["cpu"] = lambda work: print("captured", file=sys.stderr) or recorder.capture(work)
+"""
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
+def where(request, monkeypatch):
+    """The trainer's options for a device that has graphs."""
+    if request.param == "cuda":
+        return {"device": "cuda", "deterministic": True}
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", recorder.capture)
+    return {}
+
+
+@pytest.fixture
+def replays():
+    with patch.object(
+        graphs._Graph, "replay", autospec=True, side_effect=graphs._Graph.replay
+    ) as spy:
+        yield spy
 
 
 class Dense(Regression):
@@ -53,10 +81,10 @@ def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precisi
         "task=mlm model.tie_layers=true model.depth=4",
     ],
 )
-def test_replays_train_as_ordinary_passes_do_bit_for_bit(options, tmp_path, capsys):
-    eager = train(tmp_path / "eager", *options.split())
-    graphed = train(tmp_path / "graphed", *options.split(), GRAPHS)
-    assert capsys.readouterr().err.count("replayed") >= 8
+def test_replays_train_as_ordinary_passes_do_bit_for_bit(options, where, replays, tmp_path):
+    options = *options.split(), *(f"trainer.{key}={value}" for key, value in where.items())
+    eager, graphed = train(tmp_path / "eager", *options), train(tmp_path / "b", *options, GRAPHS)
+    assert replays.call_count >= 8
     assert column(graphed) == column(eager)
     assert_equal(weights(graphed), weights(eager))
 
@@ -66,22 +94,25 @@ def test_replays_train_as_ordinary_passes_do_bit_for_bit(options, tmp_path, caps
 def test_replays_on_two_ranks_train_as_ddp_does(batch_size, tmp_path):
     ranks = "trainer.nproc=2", f"trainer.batch_size={batch_size}"
     eager, graphed = train(tmp_path / "eager", *ranks), tmp_path / "graphed"
-    own = GRAPHS, "imports=[tests.training.recorder]", f"hydra.run.dir={graphed}"
-    assert "replayed" in command("revformer.train", *tiny(tmp_path, *ranks, *own), cwd=ROOT).stderr
+    (hook := tmp_path / "stand_in.py").write_text(STAND_IN)
+    own = GRAPHS, f"imports=[{hook}]", f"hydra.run.dir={graphed}"
+    said = command("revformer.train", *tiny(tmp_path, *ranks, *own), cwd=ROOT).stderr
+    assert "captured" in said
+    assert "cuda_graphs" not in said
     assert column(graphed) == column(eager)
     assert_equal(weights(graphed), weights(eager))
 
 
-def test_an_overflow_in_a_replay_widens_the_range_as_in_an_ordinary_pass(tmp_path, capsys):
+def test_an_overflow_in_a_replay_widens_the_range_as_in_an_ordinary_pass(where, replays, tmp_path):
     class Growing(Dense):
         def train_batch(self, indices):
             x, real = super().train_batch(indices)
             return x * (1e4 if indices[0] >= 18 else 1), real
 
     eager, graphed = (model := make_model()), copy.deepcopy(model)
-    fit(eager, tmp_path / "eager", Growing(), steps=7)
-    fit(graphed, tmp_path / "graphed", Growing(), steps=7, cuda_graphs=True)
-    assert capsys.readouterr().err.count("replayed") >= 15
+    fit(eager, tmp_path / "eager", Growing(), **where, steps=7)
+    fit(graphed, tmp_path / "graphed", Growing(), **where, steps=7, cuda_graphs=True)
+    assert replays.call_count >= 15
     assert graphed.fraction_bits == eager.fraction_bits < 18
     assert_equal(graphed.state_dict(), eager.state_dict())
 
@@ -109,47 +140,44 @@ class Counting(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("layer", "warning"),
+    ("layer", "is_replayed"),
     [
-        (Averaging(), None),
-        (nn.BatchNorm1d(4), None),
-        (Lambda(lambda x: x / max(1.0, x.abs().max().item())), "not permitted in a capture"),
-        (Lambda(lambda x: x + 0 * random.random()), "random numbers on the host"),
+        (Averaging(), True),
+        (nn.BatchNorm1d(4), True),
+        (Lambda(lambda x: x / max(1.0, x.abs().max().item())), False),
+        (Lambda(lambda x: x + 0 * random.random()), False),
     ],
+    ids=["a new buffer", "a buffer in place", "reads a value", "draws on the host"],
 )
-def test_a_users_layer_is_replayed_rightly_or_not_at_all(layer, warning, tmp_path, capsys, caplog):
-    eager, graphed = (model := nn.Sequential(make_model(), layer)), copy.deepcopy(model)
-    fit(eager, tmp_path / "eager", Dense())
-    fit(graphed, tmp_path / "graphed", Dense(), cuda_graphs=True)
-    assert warning in caplog.text if warning else "replayed" in capsys.readouterr().err
-    assert caplog.text.count("cuda_graphs") == bool(warning)
+def test_a_users_layer_is_replayed_rightly_or_not_at_all(
+    layer, is_replayed, where, replays, tmp_path, caplog
+):
+    eager, graphed = (
+        copy.deepcopy(model := nn.Sequential(make_model(), layer)),
+        copy.deepcopy(model),
+    )
+    fit(eager, tmp_path / "eager", Dense(), **where)
+    fit(graphed, tmp_path / "graphed", Dense(), **where, cuda_graphs=True)
+    assert replays.called == is_replayed
+    assert caplog.text.count("cuda_graphs") == (not is_replayed)
     assert_equal(graphed.state_dict(), eager.state_dict())
 
 
-def test_a_replay_that_differs_is_not_used(tmp_path, capsys, caplog):
-    fit(nn.Sequential(make_model(), Counting()), tmp_path, Dense(), cuda_graphs=True)
+def test_a_replay_that_differs_is_not_used(where, replays, tmp_path, caplog):
+    fit(nn.Sequential(make_model(), Counting()), tmp_path, Dense(), **where, cuda_graphs=True)
     assert "a replay differed" in caplog.text
-    assert capsys.readouterr().err.count("replayed") == 1
+    assert replays.call_count == 1
 
 
 def test_what_cannot_be_captured_trains_with_a_warning(tmp_path, caplog, monkeypatch):
-    train(tmp_path / "skipping", GRAPHS, "model.layer_dropout=0.1", "trainer.steps=1")
-    monkeypatch.delitem(graphs.CAPTURES, "cpu")
     train(tmp_path / "cpu", GRAPHS, "trainer.steps=1")
-    assert "layer_dropout decides on the host" in caplog.text
     assert "the device is no GPU" in caplog.text
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", None)
+    train(tmp_path / "skipping", GRAPHS, "model.layer_dropout=0.1", "trainer.steps=1")
+    assert "layer_dropout decides on the host" in caplog.text
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("model", ["reformer", "performer"])
-def test_on_a_gpu_replays_train_as_ordinary_passes_do(model, tmp_path, caplog):
-    options = f"model={model}", "trainer.device=cuda", "model.max_len=64"
-    eager, graphed = train(tmp_path / "a", *options), train(tmp_path / "b", *options, GRAPHS)
-    assert "cuda_graphs" not in caplog.text
-    assert column(graphed) == pytest.approx(column(eager), abs=1e-4)
-
-
-def test_an_optimizer_that_replaces_the_weights_tensors_ends_the_replays(tmp_path, caplog):
+def test_an_optimizer_that_replaces_the_weights_tensors_ends_the_replays(where, tmp_path, caplog):
     class Rebinding(torch.optim.SGD):
         def step(self):
             for p in self.param_groups[0]["params"]:
@@ -157,18 +185,19 @@ def test_an_optimizer_that_replaces_the_weights_tensors_ends_the_replays(tmp_pat
 
     eager, graphed = (model := make_model()), copy.deepcopy(model)
     options = {"task": Dense(), "optimizers": lambda m: Rebinding(m.parameters()), "batch_size": 8}
+    options |= where
     fit(eager, tmp_path / "eager", **options)
     fit(graphed, tmp_path / "graphed", **options, cuda_graphs=True)
     assert "a parameter has been replaced" in caplog.text
     assert_equal(graphed.state_dict(), eager.state_dict())
 
 
-def test_a_buffer_that_grows_between_steps_ends_the_replays(tmp_path, caplog):
+def test_a_buffer_that_grows_between_steps_ends_the_replays(where, tmp_path, caplog):
     class Growing(Dense):
         def measure(self, model, batch):
-            model.table = torch.zeros(len(model.table) + 1)
+            model.table = model.table.new_zeros(len(model.table) + 1)
             return super().measure(model, batch)
 
     (model := make_model()).register_buffer("table", torch.zeros(1))
-    fit(model, tmp_path, Growing(), cuda_graphs=True, eval_every=2)
+    fit(model, tmp_path, Growing(), **where, cuda_graphs=True, eval_every=2)
     assert "a buffer resized" in caplog.text
