@@ -36,7 +36,9 @@ lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# With AGAINST=COMMIT, the engine's figures are compared with that commit's.
 bench: peers
+	$(BIN)/python benchmarks/engine.py $(AGAINST:%=--against %)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # What the comparisons in benchmarks/ need. MemCNN's own requirements would replace torch.

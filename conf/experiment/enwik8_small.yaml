@@ -16,7 +16,7 @@ data:
 trainer:
   steps: 3000
   batch_size: 4
-  micro_batch_size: 4
+  micro_batch_size: 2
   eval_every: 500
   save_every: 500
 optim:

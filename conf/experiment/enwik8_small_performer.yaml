@@ -4,4 +4,4 @@ defaults:
   - override /model: performer
 
 trainer:
-  steps: 1000 # a step takes longer, and this many end before the first redraw of features
+  steps: 1000 # a step takes longer

@@ -205,6 +205,7 @@ def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_p
         build_model(open_task(configure(*overrides)))
     small = [*TINY, "optim.lr=0.02", "trainer.eval_tokens=200", "model.local_heads=0"]
     small += ["data.start_len=16", "task.pairs=2"] if name == "recall" else []
+    small += ["trainer.steps=60"] if name == "classification" else []  # six targets in a step
     score = revformer.runs.train.run(configure(*overrides, *small), tmp_path / "run")
     result = evaluate(tmp_path / "run", EvaluationOptions(tokens=200))
     assert result.get("bpb", result["loss"]) == score

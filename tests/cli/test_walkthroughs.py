@@ -1,4 +1,4 @@
-"""The commands in docs/predictions.md, as they stand there, with a tiny model."""
+"""The commands in docs/tasks.md, as they stand there, with a tiny model."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from tests.tiny_runs import ROOT, TINY, command
 
 
 def follow(heading, folder, *overrides):
-    section = (ROOT / "docs/predictions.md").read_text().partition(f"## {heading}\n")[2]
+    section = (ROOT / "docs/tasks.md").read_text().partition(f"## {heading}\n")[2]
     for line in re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].splitlines():
         _, _, module, *arguments = shlex.split(line)
         smaller = [*TINY, *overrides] if module == "revformer.train" else []

@@ -9,7 +9,8 @@ from revformer.runs.config import RULES
 from tests.released import interface
 from tests.tiny_runs import ROOT
 
-MANUAL = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+# Removed, and shown by no release's manual.
+NEVER_PROMISED = "attend_slice", "learning_rate"
 
 
 @pytest.fixture
@@ -50,15 +51,10 @@ def test_arguments_may_be_added_but_not_moved_or_required(now, accepts):
     assert accepts_the_same_calls(["a", "b=1", "*c=2"], now.split()) == accepts
 
 
-def is_promised(name):
-    """Whether the manual shows it."""
-    return re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", MANUAL)
-
-
 def test_documented_names_take_their_released_arguments(released):
     now = interface.names()
     for name, before in released["names"].items():
-        if is_promised(name):
+        if not name.endswith(NEVER_PROMISED):
             assert accepts_the_same_calls(before, now[name]), (name, before, now[name])
 
 

@@ -116,9 +116,9 @@ def test_on_a_signal_the_ranks_agree_on_a_step_save_and_exit(number, nproc, tmp_
     assert "Traceback" not in output
     step = column(run, "step")[-1]
     assert f"Saved step {step}; continue with resume=" in output
-    train(run, f"resume={run}", f"trainer.steps={step + 2}", "trainer.nproc=1")
-    same = [f"trainer.steps={step + 2}", "trainer.batch_size=4", "optim.decay_steps=100000"]
-    assert_same_run(run, train(tmp_path / "whole", *same))
+    shorter = f"trainer.steps={step + 2}", "optim.decay_steps=100000"
+    train(run, f"resume={run}", *shorter, "trainer.nproc=1")
+    assert_same_run(run, train(tmp_path / "whole", *shorter, "trainer.batch_size=4"))
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])

@@ -34,13 +34,13 @@ def in_chunks(
     The tensors are saved ahead of all chunks. So if the chunks come last in a rewound layer, its
     second run ends before them, and they too run only twice.
     """
-    run = function if is_storing() else _Chunks(module, function, tensors, count, watch).add
+    run = function if is_storing() else Chunks(module, function, tensors, count, watch).add
     chunks = zip(*(x.chunk(count) for x in tensors), strict=True)
     rows = len(tensors[0])
     return torch.cat([on_share(len(args[0]) / rows, run_plainly, run, *args) for args in chunks])
 
 
-class _Chunks(Tape):
+class Chunks(Tape):
     def __init__(
         self,
         module: nn.Module,
