@@ -149,18 +149,20 @@ def test_no_command_in_the_manual_leaves_a_rank_idle():
     pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
     commands = re.findall(r"^.*-m revformer\.train .*", pages.replace("\\\n", ""), re.MULTILINE)
     checked = 0
-    for line in (line for line in commands if "nproc" in line and "resume=" not in line):
+    for line in (
+        line for line in commands if re.search("nproc|ntasks", line) and "resume=" not in line
+    ):
         keys = shlex.split(line.partition("revformer.train")[2], comments=True)
         trainer = configure(
             *(k for k in keys if k.startswith(("trainer", "+experiment", "model")))
         ).trainer
-        sizes = re.search(r"--nnodes (\d+) --nproc-per-node (\d+)", line)
+        sizes = re.search(r"--n?nodes (\d+) --n\w+-per-node (\d+)", line)
         ranks = int(sizes[1]) * int(sizes[2]) if sizes else trainer.nproc
         assert (
             trainer.batch_size // trainer.micro_batch_size % (ranks // trainer.sequence_ranks) == 0
         ), line
         checked += 1
-    assert checked >= 4
+    assert checked >= 3  # one for each way to start ranks
 
 
 SRUN = {
