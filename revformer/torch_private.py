@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -38,6 +39,14 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 # `torch.set_grad_enabled` without the context manager, which an interrupt can leave half done.
 set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled
+set_multithreading: Callable[[bool], None] = torch._C._set_multithreading_enabled
+# Operations on lists of tensors, which take one launch for a whole list.
+foreach = SimpleNamespace(
+    add_=torch._foreach_add_,
+    mul_=torch._foreach_mul_,
+    lerp=torch._foreach_lerp,
+    lerp_=torch._foreach_lerp_,
+)
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 
 

@@ -54,6 +54,20 @@ def test_the_norms_that_keep_statistics_share_a_class():
     assert [isinstance(n, private.NormWithStatistics) for n in norms] == [True, True, True, False]
 
 
+def test_lists_of_tensors_are_changed_as_each_would_be():
+    xs, ys = [torch.tensor([1.0, 2]), torch.tensor(4.0)], [torch.zeros(2), torch.tensor(8.0)]
+    private.foreach.lerp_(xs, private.foreach.lerp(xs, ys, 0.5), 0.5)
+    private.foreach.mul_(xs, 4)
+    private.foreach.add_(xs, ys, alpha=-1)
+    assert [x.tolist() for x in xs] == [[3, 6], 12]
+
+
+def test_autograds_threads_can_be_switched_off():
+    with torch.autograd.set_multithreading_enabled(True):
+        private.set_multithreading(False)
+        assert not torch.autograd.is_multithreading_enabled()
+
+
 def test_submodules_are_found_once_each():
     model = nn.Sequential(shared := nn.Linear(1, 1), nn.Sequential(shared, nn.ReLU()))
     model.add_module("absent", None)

@@ -6,6 +6,7 @@ from torch import nn
 
 import revformer
 from revformer import ReplayError, ReversibleBlock, ReversibleSequence, StreamOverflowError
+from revformer.reversible.replay.repetition import _cube
 from tests.support import Lambda, Mlp, assert_equal, assert_modes_agree, make_stack, plain_forward
 
 
@@ -238,3 +239,18 @@ def test_verify_reports_the_error_of_float_streams():
     assert not result
     assert 0 < result.max_error < 1e-3
     assert "blocks." in str(result)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3, 5), (7, 9, 30), (2, 8, 100, 64), (5000,)])
+def test_a_sample_is_spread_over_its_tensor_whatever_the_strides(shape):
+    x = torch.arange(torch.Size(shape).numel(), dtype=torch.float32).view(shape)
+    backwards = list(range(x.dim()))[::-1]
+    layouts = (
+        x,
+        x.permute(backwards).contiguous().permute(backwards),
+        torch.stack([-x, x], -1)[..., 1],
+    )
+    first, *others = (_cube(y).contiguous().view(torch.float32).flatten() for y in layouts)
+    assert_equal(others, [first] * 2)
+    assert len(first.unique()) == min(64, x.numel())
+    assert first.max() >= 0.4 * x.max()

@@ -19,6 +19,7 @@ from revformer.torch_private import (
     graph_leaves,
     set_attention_flags,
     set_grad_mode,
+    set_multithreading,
 )
 
 # Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
@@ -160,6 +161,10 @@ def take_turn() -> None:
         defer(_end_turn)
         _turn.acquire()
         _thread.has_turn = True
+        # A backward pass inside the module would wait for a GPU's own thread, which may in turn
+        # be waiting for this lock. So it runs on this thread.
+        defer(set_multithreading, torch.autograd.is_multithreading_enabled())
+        set_multithreading(False)
 
 
 def _end_turn() -> None:

@@ -19,7 +19,7 @@ from revformer.kernels.tables import table_scope
 from revformer.reversible.guards import Watch, check
 from revformer.torch_private import after_backward, backward_id, base_of, is_plain, tensors_in
 
-_SIZE = 64
+_SIDE = 4  # a sample is a cube of numbers
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DTYPES = {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool}
 
@@ -32,13 +32,16 @@ class Samples:
 
     def __init__(self, x: Tensor | None, choice: int | None = None) -> None:
         x = torch.empty(0) if x is None else x
-        self._shape, self._device, self._scope = x.shape, x.device, table_scope()
+        self._shape, self._device = x.shape, x.device
         self.choice, self._is_choosing, self._bit = choice or 0, choice is None, 1
         self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
 
-    def note(self, saved: Tensor) -> None:
-        """Call it with gradients off, as they are in a saved-tensor hook, or with a leaf."""
+    def note(self, saved: Tensor, is_held: bool) -> None:
+        """Call it with gradients off, as they are in a saved-tensor hook, or with a leaf.
+
+        The sample of a tensor that `is_held` until the run ends is a view until then.
+        """
         bit, self._bit = self._bit, self._bit << 1
         if self._is_choosing:
             # Weights are left out, and so are kernels' work spaces, which may be unwritten in part.
@@ -51,27 +54,48 @@ class Samples:
             if whole is None or whole is self._latest() or not self._can_take(saved):
                 return
             self._latest, self.choice = weakref.ref(whole), self.choice | bit
-        if self.choice & bit and (size := saved.numel()):
-            self._taken.append(saved.take(_places(self._scope, size, _SIZE, self._device)))
+        if self.choice & bit and saved.numel():
+            self._taken.append(_cube(saved) if is_held else _cube(saved).clone())
 
     def numbers(self) -> Tensor | None:
-        """Or None, where nothing was sampled."""
-        return torch.cat(self._taken) if self._taken else None
+        """Their bytes, gathered in one launch. None where nothing was sampled."""
+        return torch.cat(self._taken, 3).flatten() if self._taken else None
 
     def _can_take(self, x: Tensor) -> bool:
         return is_plain(x) and x.device == self._device and x.dtype in _DTYPES
 
 
+def _cube(x: Tensor) -> Tensor:
+    """Numbers from all over `x`, the same ones for any strides, as [_SIDE, _SIDE, _SIDE, bytes]."""
+    shape = _SIDE, _SIDE, _SIDE, 1
+    if (strides := _cube_strides(x.shape, x.stride())) and not x.is_neg():
+        return x.as_strided(shape, strides).view(torch.uint8)
+    places = _places(table_scope(), x.numel(), _SIDE**3, x.device)
+    return x.take(places).view(shape).view(torch.uint8)
+
+
+@lru_cache(maxsize=1024)
+def _cube_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Each dimension is cut evenly, and its index is spelt by as many of the cube's three indices
+    as it has room for. None if the dimensions are too small to use all three."""
+    steps, digits = [0, 0, 0], 0
+    for size, stride in zip(shape, strides, strict=True):
+        room = sum(size >= _SIDE**power for power in (1, 2, 3))
+        for digit in range(room):
+            steps[(digits + digit) % 3] += (size - 1) // (_SIDE**room - 1) * _SIDE**digit * stride
+        digits += room
+    return (*steps, 1) if digits >= 3 else None
+
+
 def sample(x: Tensor, count: int) -> Tensor:
     """At most `count` elements from all over `x`, the same ones for every tensor of its size."""
-    return x.detach().take(_places(table_scope(), x.numel(), count, x.device))
+    return x.detach().take(_places(table_scope(), x.numel(), min(count, x.numel()), x.device))
 
 
 @lru_cache(maxsize=256)
 def _places(scope: object, size: int, count: int, device: torch.device) -> Tensor:
-    places = torch.arange(min(size, count), device=device)
     # A prime step, so as not to fall on one channel or column.
-    return places * 2654435761 % size if size > count else places
+    return torch.arange(count, device=device) * (2654435761 if size > count else 1) % (size or 1)
 
 
 class Checksums(NamedTuple):
@@ -123,15 +147,16 @@ def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch |
     sizes = [0 if run.samples is None else run.samples.numel() for run in runs[0]]
 
     def bits(side: Sequence[Checksums]) -> Tensor:
-        sums = torch.stack([run.report for run in side])[:, -1].double()
+        sums = torch.stack([run.report for run in side])[:, -1:].contiguous().view(torch.uint8)
         samples = [run.samples for run in side if run.samples is not None]
-        return torch.cat([sums, torch.cat(samples).double()] if samples else [sums]).view(
-            torch.int64
-        )
+        return torch.cat([sums.flatten(), *samples])
 
     def explain(failed: list[bool]) -> ReplayError:
-        bounds = pairwise(accumulate(sizes, initial=len(names)))
-        flags = [failed[i] or any(failed[a:b]) for i, (a, b) in enumerate(bounds)]
+        size = runs[0][0].report.element_size()
+        bounds = pairwise(accumulate(sizes, initial=size * len(names)))
+        flags = [
+            any(failed[size * i : size * i + size] + failed[a:b]) for i, (a, b) in enumerate(bounds)
+        ]
         return not_repeated(names[flags.index(True)], "computed other values")
 
     check(bits(runs[0]) != bits(runs[1]), explain, watch)

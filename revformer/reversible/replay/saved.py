@@ -151,7 +151,7 @@ class _Run:
         slot.version = version(tensor)
         self.layout.append((tensor.shape, tensor.dtype))
         if self._samples:
-            self._samples.note(tensor)
+            self._samples.note(tensor, is_held=isinstance(slot.content, Tensor))
         return slot
 
 
