@@ -15,7 +15,6 @@ model:
   n_features: 256
   window: 128
   activation: gelu
-  ff_chunks: 10
   attn_dropout: 0.1
   tie_layers: true
 data:

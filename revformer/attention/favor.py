@@ -15,7 +15,7 @@ from revformer.attention.padding import as_mask
 from revformer.errors import InputError
 from revformer.kernels.favor import causal_scan
 from revformer.kernels.favor import plain as favor_plain
-from revformer.kernels.favor.spec import NO_KEY, RunningSums, Scan
+from revformer.kernels.favor.spec import RunningSums, Scan, sums_shape
 from revformer.kernels.layout import zero_padding
 
 
@@ -59,18 +59,18 @@ def favor_scan(
     mask: Tensor | None = None,
     state: RunningSums | None = None,
     dropout: float = 0.0,
+    starts: Tensor | None = None,
 ) -> tuple[Tensor, RunningSums]:
     """Causal attention that continues from `state`. Also returns the state after these tokens."""
-    shape = (*v.shape[:2], features.shape[0], v.shape[3] + 1)
-    if state is None:
-        zero = v.new_zeros((), dtype=torch.promote_types(v.dtype, torch.float32))
-        state = RunningSums(zero.expand(shape), zero.new_full(shape[:2], NO_KEY))
-    state = state._replace(log_scale=state.log_scale.detach())  # it cancels
     # The kernels index by these shapes.
-    mask = as_mask(mask, (v.shape[0], v.shape[2]))
-    if (features.shape[1:], *(x.shape for x in state)) != (q.shape[3:], shape, shape[:2]):
+    shape, mask = sums_shape(v, features), as_mask(mask, (v.shape[0], v.shape[2]))
+    fits = state is None or [x.shape for x in state] == [shape, shape[:2]]
+    if not fits or features.shape[1:] != q.shape[3:]:
         raise InputError(f"features must be [n_features, {q.shape[3]}], and sums {list(shape)}.")
-    out, state = causal_scan(Scan(q, k, _drop_keys(v, dropout), features, feature_map, mask, state))
+    if state is not None:
+        state = state._replace(log_scale=state.log_scale.detach())  # it cancels
+    v = _drop_keys(v, dropout)
+    out, state = causal_scan(Scan(q, k, v, features, feature_map, mask, state, starts))
     return zero_padding(out, mask, 2), state
 
 

@@ -24,7 +24,7 @@ def local_attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """A query sees itself and `window - 1` tokens before it; if not causal, as many after it."""
-    band = _band(q, window, causal, dropout)
+    band = local_band(q, window, causal, dropout)
     if backends.take_heads(q, k, v) or is_traced():
         return band_attention(q, k, v, None if mask is None else one_bucket(q, mask), band)
     band.check()
@@ -45,10 +45,12 @@ def naive_local_attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    return naive_band_attention(q, k, v, one_bucket(q, mask), _band(q, window, causal, dropout))
+    return naive_band_attention(
+        q, k, v, one_bucket(q, mask), local_band(q, window, causal, dropout)
+    )
 
 
-def _band(q: Tensor, window: int, causal: bool, dropout: float) -> Band:
+def local_band(q: Tensor, window: int, causal: bool, dropout: float) -> Band:
     after, scale = 0 if causal else window - 1, q.shape[-1] ** -0.5
     return Band(1, window - 1, after, include_self=True, dropout=dropout, scale=scale)
 

@@ -4,7 +4,6 @@ REVFORMER_KERNELS=0."""
 import importlib.util
 import logging
 import os
-import sys
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -17,8 +16,9 @@ from revformer.torch_private import FakeTensor, constant_when_compiled, is_trace
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _TYPES = Tensor, torch.nn.Parameter, FakeTensor
+_LARGEST_GPU_HEAD = 128  # by the shared memory of a thread block
 
 
 class Backends:
@@ -27,25 +27,33 @@ class Backends:
     def __init__(self, package: str) -> None:
         self._package = package
 
-    def take(self, *tensors: Tensor) -> bool:
-        """Whether a kernel can read these: floats of no subclass, on one device that it runs on."""
-        if is_traced():
-            return False
-        device = tensors[0].device
-        for x in tensors:
-            if type(x) not in _TYPES or x.dtype not in _DTYPES or x.device != device:
-                return False
-        return _runs_on(self._package, device) and tensors[0].numel() > 0
+    def take(self, *tensors: Tensor, starts: Tensor | None = None) -> bool:
+        """Whether a kernel can read these: floats of no subclass, on one device that it runs on.
 
-    def take_heads(self, *heads: Tensor) -> bool:
+        Of the compiled forms, only the GPU's keep documents apart.
+        """
+        device = tensors[0].device
+        if (
+            is_traced()
+            or (starts is not None and _is_cpp(device))
+            or not _runs_on(self._package, device)
+        ):
+            return False
+        dtypes = _DTYPES[:2] if is_before_ampere(device) else _DTYPES
+        for x in tensors:
+            if type(x) not in _TYPES or x.dtype not in dtypes or x.device != device:
+                return False
+        return tensors[0].numel() > 0
+
+    def take_heads(self, *heads: Tensor, starts: Tensor | None = None) -> bool:
         """The same for queries, keys and values, which must also be alike and not too wide."""
-        if not self.take(*heads):
+        if not self.take(*heads, starts=starts):
             return False
         first = heads[0]
         for x in heads:
             if x.shape != first.shape or (x.dtype != first.dtype and not _is_cpp(x.device)):
                 return False
-        return first.shape[-1] <= _largest_head(first.device)
+        return first.shape[-1] <= _LARGEST_GPU_HEAD or _is_cpp(first.device)
 
     def on(self, device: torch.device) -> Any:
         return _backend(self._package, device)
@@ -58,14 +66,31 @@ def _runs_on(package: str, device: torch.device) -> bool:
 
 @cache
 def _backend(package: str, device: torch.device) -> ModuleType | None:
-    is_interpreted = device.type == "cpu" and _triton_is_interpreted()
-    if is_interpreted or device.type == "cuda":
-        has_kernel = importlib.util.find_spec(f"{package}.gpu")
-        if has_kernel and (is_interpreted or _has_triton(device)):
-            return importlib.import_module(f"{package}.gpu")
-    if device.type == "cpu" and (cpu := importlib.import_module(f"{package}.cpu")).is_available():
-        return cpu
-    return None
+    def form(name: str) -> Any:
+        return importlib.util.find_spec(name) and importlib.import_module(name)
+
+    if runs_triton(device) and (gpu := form(f"{package}.gpu")):
+        return gpu
+    cpu = form(f"{package}.cpu") if device.type == "cpu" else None
+    return cpu if cpu and cpu.is_available() else None
+
+
+@constant_when_compiled
+def runs_triton(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return _triton_is_interpreted()
+    return device.type == "cuda" and _has_triton(device)
+
+
+@constant_when_compiled
+def is_before_ampere(device: torch.device) -> bool:
+    """Such a GPU, a T4 for one, has no bf16, and Triton leaves its tensor cores unused."""
+    return device.type == "cuda" and _capability(device) < (8, 0)
+
+
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
 
 
 @constant_when_compiled
@@ -73,18 +98,9 @@ def _is_cpp(device: torch.device) -> bool:
     return device.type == "cpu" and not _triton_is_interpreted()
 
 
-@constant_when_compiled
-def _largest_head(device: torch.device) -> int:
-    """On a GPU, what fits a thread block's shared memory."""
-    if device.type != "cuda":
-        return sys.maxsize if _is_cpp(device) else 128
-    shared = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-    return 128 if shared >= 160 << 10 else 64
-
-
 @cache
 def _has_triton(device: torch.device) -> bool:
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+    if torch.version.hip or _capability(device) < (7, 5):
         return False
     return _triton_launches(device)
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from revformer.torch_private import constant_when_compiled
+
 
 def token_major(like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """An unfilled [batch, heads, length, dim] whose heads can be joined without a copy."""
@@ -38,3 +40,17 @@ def sheets_of(x: Tensor) -> tuple[int, int, int, int]:
 def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which takes ten times as long to find that there is nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """Of a product with `x`, under any autocast."""
+    kind = x.device.type
+    can_cast = x.dtype != torch.float64 and _has_autocast(kind)
+    return (
+        torch.get_autocast_dtype(kind) if can_cast and torch.is_autocast_enabled(kind) else x.dtype
+    )
+
+
+@constant_when_compiled  # torch 2.10 cannot trace this
+def _has_autocast(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind)

@@ -1,35 +1,53 @@
-"""Call a linear layer by the fastest route.
+"""Call linear layers by the fastest route.
 
 PyTorch gives fp32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it,
 and takes the same product as a 1x1 convolution.
 """
 
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.kernels.build import kernels_are_on
-from revformer.torch_private import can_read, has_hooks
+from revformer.torch_private import FakeTensor, can_read, has_hooks
+
+_WEIGHT_TYPES = nn.Parameter, Tensor, FakeTensor
+_MOST_JOINED = 1 << 25  # numbers in an input, above which memory matters more than launches
 
 
-def linear(layer: nn.Module, x: Tensor) -> Tensor:
+def linear(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`. A layer that has been replaced, wrapped or hooked is always really called."""
     if (
         x.is_cpu
         and can_read(x)
         and (rows := x.numel() // x.shape[-1]) >= 256
         and _onednn_is_faster()
-        and type(layer) is nn.Linear
-        and type(layer.weight) in (nn.Parameter, Tensor)
+        and _is_bare(layer)
         and x.dtype == layer.weight.dtype == torch.float32
         and rows * layer.weight.numel() >= 2**23
-        and not (torch.is_autocast_enabled("cpu") or has_hooks(layer))
-        and kernels_are_on()
+        and not torch.is_autocast_enabled("cpu")
     ):
         return _AsConvolution.apply(x, layer.weight, layer.bias)
     return layer(x)
+
+
+def linears(layers: Sequence[Any], x: Tensor) -> Iterator[Tensor]:
+    """`layer(x)` for each. On a GPU, where a launch costs more than a small product does, they are
+    views of one product. Elsewhere they are made one at a time, so that fewer are held."""
+    is_joined = not x.is_cpu and can_read(x) and x.numel() <= _MOST_JOINED
+    if is_joined and all(_is_bare(layer) and layer.bias is None for layer in layers):
+        weights = [layer.weight for layer in layers]
+        return iter(F.linear(x, torch.cat(weights)).split([len(w) for w in weights], -1))
+    return (linear(layer, x) for layer in layers)
+
+
+def _is_bare(layer: nn.Module) -> bool:
+    is_plain = type(layer) is nn.Linear and type(layer.weight) in _WEIGHT_TYPES
+    return is_plain and not has_hooks(layer) and kernels_are_on()
 
 
 class _AsConvolution(torch.autograd.Function):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from revformer.kernels.convolution import backends, short_convolution
-from revformer.kernels.convolution.plain import convolve, pad, result_dtype
+from revformer.kernels.convolution.plain import convolve, pad
+from revformer.kernels.layout import result_dtype
 from revformer.reversible.replay.recipes import rebuildable
 
 
@@ -24,10 +25,13 @@ class ShortConvolution(nn.Module):
         with torch.no_grad():
             self.weight[self.before] += 1
 
-    def forward(self, x: Tensor, earlier: Tensor | None = None) -> Tensor:
-        """[batch, length, dim] -> the same. `earlier` holds the positions just before these."""
-        weight = self.weight
-        if earlier is None and x.shape[2:] == weight.shape[1:] and backends.take(x, weight):
-            return rebuildable(short_convolution, x, weight, self.before, result_dtype(x))
+    def forward(
+        self, x: Tensor, earlier: Tensor | None = None, starts: Tensor | None = None
+    ) -> Tensor:
+        """[batch, length, dim] -> the same. `earlier` holds the positions just before these, and
+        `starts` the place at which each token's document starts."""
+        weight, fits = self.weight, earlier is None and x.shape[2:] == self.weight.shape[1:]
+        if fits and backends.take(x, weight, starts=starts):
+            return rebuildable(short_convolution, x, weight, self.before, result_dtype(x), starts)
         padded = rebuildable(pad, x, earlier, self.before, weight.shape[0] - 1 - self.before)
-        return rebuildable(convolve, padded, weight)
+        return rebuildable(convolve, padded, weight, self.before, starts)

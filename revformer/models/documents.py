@@ -1,8 +1,9 @@
 """Keep the documents that are packed into a row from seeing each other.
 
-A layer that mixes positions gets each document as a row of its own. So any layer serves, a user's
-too, and computes for a document just what it would compute for that document alone. Documents of
-similar lengths share a batch, and less than a third of it is padding.
+There are two ways. With `Documents`, a layer gets each document as a row of its own. So any layer
+serves, a user's too, and computes for a document just what it would compute for it alone. But the
+host must know the lengths, and would wait for a GPU to tell them. So there, layers that can take
+the rows as they are get `Packed`, and their kernels keep the documents apart.
 """
 
 from collections.abc import Callable
@@ -19,8 +20,28 @@ from revformer.torch_private import never_compiled
 _USUAL_LIKENESS = 0.7
 
 
+class Packed(NamedTuple):
+    """Both are [batch, length]."""
+
+    starts: Tensor  # the place in its row at which each token's document starts, in int32
+    positions: Tensor  # within the document
+
+    @classmethod
+    def of(cls, ids: Tensor, mask: Tensor | None = None) -> "Packed":
+        """A document is a run of equal `ids`. Padding must come last, and is a document too."""
+        places = torch.arange(ids.shape[1], dtype=torch.int32, device=ids.device)
+        is_first = ids != ids.roll(1, 1)
+        if mask is not None:
+            is_first |= mask != mask.roll(1, 1)
+        starts = (places * is_first).cummax(1).values.contiguous()
+        return cls(starts, places - starts)
+
+
 class Documents(NamedTuple):
-    """A nest of tensors, and so safe to replay. Indices count through all [batch, length]."""
+    """Documents of similar lengths share a batch, of which less than a third is padding.
+
+    A nest of tensors, and so safe to replay. Indices count through all [batch, length].
+    """
 
     tokens: Tensor  # the index of each token of each batch of documents
     masks: tuple[Tensor, ...]  # for each batch, [documents, longest]

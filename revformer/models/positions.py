@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from revformer.errors import ConfigError
 from revformer.kernels.rotary import turn_pairs
 from revformer.kernels.tables import table_scope
+from revformer.models.documents import Packed
 from revformer.models.layers import initialise
 from revformer.torch_private import is_traced
 
 
-def rotate(x: Tensor, positions: Tensor | int = 0) -> Tensor:
+def rotate(x: Tensor, positions: Tensor | Packed | int = 0) -> Tensor:
     """Apply rotary positions to [batch, heads, length, head_dim].
 
     `positions` is [batch, length], or that of the first token. Only half of each head turns;
@@ -24,12 +25,13 @@ def rotate(x: Tensor, positions: Tensor | int = 0) -> Tensor:
         return torch.cat([rotate(x[..., :-1], positions), x[..., -1:]], -1)
     wide = torch.promote_types(x.dtype, torch.float32)
     if isinstance(positions, Tensor):
-        turns = _turns(positions, head_dim, wide)
-    elif torch.compiler.is_compiling() or is_traced():
-        turns = _turns(positions + torch.arange(length, device=x.device)[None], head_dim, wide)
+        return turn_pairs(x, _turns(positions, head_dim, wide))
+    first = 0 if isinstance(positions, Packed) else positions
+    if torch.compiler.is_compiling() or is_traced():
+        turns = _turns(first + torch.arange(length, device=x.device)[None], head_dim, wide)
     else:
-        turns = _turns_from(table_scope(), positions, length, head_dim, wide, x.device)
-    return turn_pairs(x, turns)
+        turns = _turns_from(table_scope(), first, length, head_dim, wide, x.device)
+    return turn_pairs(x, turns[0, positions.positions] if isinstance(positions, Packed) else turns)
 
 
 def _turns(positions: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import ConfigError, InputError
+from revformer.kernels.dispatch import runs_triton
 from revformer.kernels.layout import zero_padding
 from revformer.models.adjustable import Adjustable
 from revformer.models.attention.base import check_embeddings
 from revformer.models.block import build_block
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
-from revformer.models.documents import check_documents, find_documents
+from revformer.models.documents import Packed, check_documents, find_documents
 from revformer.models.layers import Sublayer
 from revformer.models.positions import AbsolutePositions, default_axial_shape
 from revformer.models.sequence_shard import SequenceShard
@@ -83,10 +84,12 @@ class Stack(Adjustable):
                 )
             return self._with_documents(x, mask, documents)
         if mask is None:
-            return self._packed(x, None, caches, context)
+            return self._padded_at_end(x, None, caches, context)
         packing = Packing(mask)
         needs_mask = caches is not None or not self.config.causal
-        out = self._packed(packing.pack(x), packing.mask if needs_mask else None, caches, context)
+        out = self._padded_at_end(
+            packing.pack(x), packing.mask if needs_mask else None, caches, context
+        )
         return packing.unpack(out)
 
     def new_caches(self, capacity: int) -> list[LayerCache]:
@@ -153,6 +156,8 @@ class Stack(Adjustable):
 
     def _with_documents(self, x: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
         check_documents(ids, x.shape[:2])
+        if self._takes_packed(x):
+            return self._with_packed(x, mask, ids)
         # A user's layer may take a mean over its positions, or look ahead without a mask.
         is_ours = all(layer.is_ours for layer in self.modules() if isinstance(layer, Sublayer))
         documents, x = (
@@ -167,7 +172,22 @@ class Stack(Adjustable):
         g_kwargs = None if self._is_position_wise else {"documents": documents}
         return zero_padding(self.norm(self.layers(x, f_kwargs, g_kwargs)), mask)
 
-    def _packed(
+    def _takes_packed(self, x: Tensor) -> bool:
+        """A table of positions limits each document, whose length only the host could check."""
+        fits = not self.positions or x.shape[1] <= self.positions.max_len
+        is_able = self._is_position_wise and self._all_attention("can_pack")
+        return fits and is_able and runs_triton(x.device)
+
+    def _with_packed(self, x: Tensor, mask: Tensor | None, ids: Tensor) -> Tensor:
+        if packing := None if mask is None else Packing(mask):
+            x, ids, mask = packing.pack(x), packing.pack(ids), packing.mask
+        packed = Packed.of(ids, mask)
+        if self.positions:
+            x = x + self.positions(packed.positions)
+        out = self.norm(self.layers(x, {"cache": packed}))
+        return packing.unpack(out) if packing else out
+
+    def _padded_at_end(
         self, x: Tensor, mask: Tensor | None, caches: Sequence | None, context: dict
     ) -> Tensor:
         if self._sequence_group is not None and not caches:

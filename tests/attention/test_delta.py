@@ -57,6 +57,13 @@ def test_half_precision_stays_near_the_twin(dtype, error, kernels, device):
     assert_matches_the_twin([x.to(dtype) for x in inputs[:3]] + inputs[3:], error)
 
 
+def test_the_plain_form_takes_its_large_products_in_autocasts_dtype(monkeypatch):
+    monkeypatch.setenv("REVFORMER_KERNELS", "0")
+    inputs, mixed = random_inputs(1, 2, 300, 16), torch.autocast("cpu", torch.bfloat16)(fast)
+    assert_matches_the_twin(inputs, 2e-2, function=mixed)
+    assert relative_error(*({0: f(*inputs)[0]} for f in (mixed, fast))) > 1e-3
+
+
 def test_equal_keys_at_full_rate_stay_accurate(kernels):
     q, k, v, log_decay, rate, state = random_inputs(1, 1, 100, 16)
     assert_matches_the_twin(

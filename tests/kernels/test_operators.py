@@ -37,8 +37,12 @@ def assert_operators_pass_opcheck(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_operator_is_as_it_declares(dtype):
-    defined = {name for name in torch._C._dispatch_get_all_op_names() if "revformer::" in name}
-    assert assert_operators_pass_opcheck(dtype) == defined
+    only_on_gpus = {f"revformer::{name}" for name in ("gates", "gates_backward", "add_neighbour")}
+    assert assert_operators_pass_opcheck(dtype) == defined_operators() - only_on_gpus
+
+
+def defined_operators():
+    return {name for name in torch._C._dispatch_get_all_op_names() if "revformer::" in name}
 
 
 def derivatives(function, inputs):

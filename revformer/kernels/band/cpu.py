@@ -50,7 +50,7 @@ def backward(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -
 
 
 def _problem(inputs: BandInputs, out: Tensor, logsumexp: Tensor, *grads: Tensor | None) -> _Problem:
-    q, k, v, buckets, keys, band = inputs
+    q, k, v, buckets, keys, _, band = inputs
     rounds, buckets = (1, None) if buckets is None else (buckets.shape[2], buckets.int())
     window = band.n_buckets, band.before, band.after, band.include_self
     dropout = band.dropout_threshold, 1 / (1 - band.dropout)

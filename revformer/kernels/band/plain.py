@@ -7,18 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.kernels.band.spec import Band, BandInputs, dropout_scale, one_bucket, unit_keys
+from revformer.kernels.band.spec import BandInputs, dropout_scale, one_bucket, unit_keys
 from revformer.kernels.operators import needs_plain, plain_gradients
 from revformer.torch_private import is_traced, never_compiled
 
 
 def attend(inputs: BandInputs) -> Tensor:
-    q, k, v, buckets, keys, band = inputs
-    buckets = one_bucket(q) if buckets is None else buckets
+    q, band = inputs.q, inputs.band
+    if inputs.buckets is None:
+        inputs = inputs._replace(buckets=one_bucket(q))
     if is_traced():
-        return _merged(q, k, v, buckets, keys, band)[0].to(v.dtype)
+        return _merged(inputs)[0].to(inputs.v.dtype)
     band = band._replace(before=min(band.before, q.shape[2]), after=min(band.after, q.shape[2]))
-    return _round_by_round(q, k, v, buckets, keys, band)
+    return _round_by_round(*inputs._replace(band=band))
 
 
 @never_compiled
@@ -30,35 +31,38 @@ class _RoundByRound(torch.autograd.Function):
     """Saves only the merged output and logsumexp, so memory does not grow with the rounds."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, *rest: Any) -> Tensor:
-        buckets, keys, ctx.band = rest
-        with torch.autocast(q.device.type, enabled=False):
-            out, logsumexp = _merged(q, k, v, *rest)
-        ctx.save_for_backward(out := out.to(v.dtype), logsumexp, q, k, v, buckets, keys)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        inputs = BandInputs(*arguments)
+        with torch.autocast(inputs.q.device.type, enabled=False):
+            out, logsumexp = _merged(inputs)
+        ctx.save_for_backward(out := out.to(inputs.v.dtype), logsumexp, *inputs[:-1])
+        ctx.band = inputs.band
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, logsumexp, q, k, v, buckets, keys = ctx.saved_tensors
-        rest = buckets, keys, ctx.band
+        out, logsumexp, *tensors = ctx.saved_tensors
+        inputs = BandInputs._make([*tensors, ctx.band])
+
+        def whole(q: Tensor, k: Tensor | None, v: Tensor) -> Tensor:
+            return _merged(inputs._replace(q=q, k=k, v=v))[0].to(v.dtype)
+
         if needs_plain(grad):
-            grads = plain_gradients(
-                lambda q, k, v: _merged(q, k, v, *rest)[0].to(v.dtype), (q, k, v), grad
-            )
+            grads = plain_gradients(whole, inputs[:3], grad)
         else:
-            with torch.autocast(q.device.type, enabled=False):
-                grads = _gradients(BandInputs(q, k, v, *rest), out, logsumexp, grad)
-        return grads[0], None if k is None else grads[1], grads[-1], None, None, None
+            with torch.autocast(grad.device.type, enabled=False):
+                grads = _gradients(inputs, out, logsumexp, grad)
+        return grads[0], None if inputs.k is None else grads[1], grads[-1], *[None] * 4
 
 
-def _merged(
-    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
-) -> tuple[Tensor, Tensor]:
+def _merged(inputs: BandInputs) -> tuple[Tensor, Tensor]:
     """The output of all rounds and its logsumexp, which is -inf where a query saw no key."""
+    v, buckets = inputs.v, inputs.buckets
+    assert buckets is not None
     rounds = buckets.unbind(2)
-    out, logsumexp = _one_round(q, k, v, rounds[0], keys, band)
+    out, logsumexp = _one_round(inputs, rounds[0])
     for round_buckets in rounds[1:]:
-        more, more_logsumexp = _one_round(q, k, v, round_buckets, keys, band)
+        more, more_logsumexp = _one_round(inputs, round_buckets)
         shift = _finite(torch.maximum(logsumexp, more_logsumexp).detach())
         old, new = (logsumexp - shift).exp(), (more_logsumexp - shift).exp()
         total, logsumexp = _log_total(old + new, shift)
@@ -68,16 +72,16 @@ def _merged(
 
 def _gradients(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor) -> list[Tensor]:
     """Differentiate one round at a time, given its share of the merged softmax."""
-    q, k, v, buckets, keys, band = inputs
+    q, k, v, buckets = inputs[:4]
     assert buckets is not None
     grad = grad.to(logsumexp.dtype)
     leaves = [x.detach().requires_grad_() for x in (q, k, v) if x is not None]
-    q, k, v = leaves[0], None if k is None else leaves[1], leaves[-1]
+    inputs = inputs._replace(q=leaves[0], k=None if k is None else leaves[1], v=leaves[-1])
     totals = [torch.zeros_like(x, dtype=grad.dtype) for x in leaves[:-1]]
     totals.append(grad * _alone(logsumexp, buckets))
     for round_buckets in buckets.unbind(2):
         with torch.enable_grad():
-            part, part_logsumexp = _one_round(q, k, v, round_buckets, keys, band)
+            part, part_logsumexp = _one_round(inputs, round_buckets)
         grad_part = grad * (part_logsumexp - _finite(logsumexp)).exp()
         grad_logsumexp = (grad_part * (part - out)).sum(-1, keepdim=True)
         grads = torch.autograd.grad((part, part_logsumexp), leaves, (grad_part, grad_logsumexp))
@@ -86,9 +90,8 @@ def _gradients(inputs: BandInputs, out: Tensor, logsumexp: Tensor, grad: Tensor)
     return totals
 
 
-def _one_round(
-    q: Tensor, k: Tensor | None, v: Tensor, buckets: Tensor, keys: Tensor | None, band: Band
-) -> tuple[Tensor, Tensor]:
+def _one_round(inputs: BandInputs, buckets: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v, _, keys, starts, band = inputs
     tile = min(max(8, (band.before + band.after + 2) // 3), 128)
     back, ahead = math.ceil(band.before / tile) * tile, math.ceil(band.after / tile) * tile
     span = back + tile + ahead
@@ -111,6 +114,9 @@ def _one_round(
         in_band &= distance != 0
     visible = in_band & (tiles(group[:, None]) == windows(group[:, None], fill=-1))
     visible &= ~tiles(empty[:, None])
+    if starts is not None:
+        documents = rows(starts[:, None, :, None].expand(*q.shape[:3], 1))
+        visible &= tiles(documents) == windows(documents)
 
     wide = torch.promote_types(q.dtype, torch.float32)
     products = tiles(rows(q * band.scale)) @ windows(rows(unit_keys(q) if k is None else k))

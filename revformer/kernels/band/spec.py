@@ -33,6 +33,7 @@ class BandInputs(NamedTuple):
     v: Tensor
     buckets: Tensor | None  # None for one round with all tokens in one bucket
     keys: Tensor | None  # of dropout
+    starts: Tensor | None  # of the documents
     band: Band
 
 

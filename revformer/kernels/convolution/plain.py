@@ -4,20 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.torch_private import constant_when_compiled
-
-
-def result_dtype(x: Tensor) -> torch.dtype:
-    kind = x.device.type
-    can_cast = x.dtype != torch.float64 and _has_autocast(kind)
-    return (
-        torch.get_autocast_dtype(kind) if can_cast and torch.is_autocast_enabled(kind) else x.dtype
-    )
-
-
-@constant_when_compiled  # torch 2.10 cannot trace this
-def _has_autocast(kind: str) -> bool:
-    return torch.amp.is_autocast_available(kind)
+from revformer.kernels.layout import result_dtype
 
 
 def pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:
@@ -28,7 +15,12 @@ def pad(x: Tensor, earlier: Tensor | None, before: int, after: int) -> Tensor:
     return torch.cat([zeros[:, : before - known.shape[1]], known, x, zeros[:, :after]], 1)
 
 
-def convolve(padded: Tensor, weight: Tensor) -> Tensor:
+def convolve(padded: Tensor, weight: Tensor, before: int, starts: Tensor | None) -> Tensor:
+    if starts is not None:
+        taps = len(weight)
+        theirs = F.pad(starts, (before, taps - 1 - before)).unfold(1, taps, 1)
+        windows = padded.unfold(1, taps, 1).where((theirs == starts[..., None])[:, :, None], 0)
+        return (windows * weight.T).sum(-1).to(padded.dtype)
     image = padded[:, :, None].permute(0, 3, 1, 2)
     out = F.conv2d(image, weight.T[:, None, :, None], groups=padded.shape[-1])
     return out.permute(0, 2, 3, 1)[:, :, 0]

@@ -18,10 +18,7 @@ def delta_rule(inputs: Rule) -> tuple[Tensor, Tensor]:
     """The outputs, and the state after these tokens."""
     if backends.take_heads(*inputs[:3]) and backends.take(*(x for x in inputs if x is not None)):
         return _delta_rule(*inputs)
-    if library.takes(inputs):
-        return library.delta_rule(inputs)
-    with torch.autocast(inputs.q.device.type, enabled=False):
-        return plain.delta_rule(inputs)
+    return (library if library.takes(inputs) else plain).delta_rule(inputs)
 
 
 def _flops(q: Tensor, *_: Any) -> int:

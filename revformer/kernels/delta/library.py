@@ -3,13 +3,18 @@
 import importlib.util
 import logging
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
+from revformer.errors import UnsupportedError
 from revformer.kernels.build import kernels_are_on
 from revformer.kernels.delta.spec import Rule
-from revformer.torch_private import has_values, is_traced, never_compiled
+from revformer.kernels.dispatch import is_before_ampere, runs_triton
+from revformer.kernels.operators import needs_plain
+from revformer.torch_private import constant_when_compiled, has_values, is_traced, never_compiled
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +23,7 @@ def takes(inputs: Rule) -> bool:
     q, k, v = inputs[:3]
     is_half = q.dtype == k.dtype == v.dtype and v.dtype in (torch.bfloat16, torch.float16)
     fits = v.is_cuda and is_half and q.shape[3] <= 256 and not is_traced()
-    return fits and has_values(v) and kernels_are_on() and _is_installed()
+    return fits and has_values(v) and _is_chosen(v.device)
 
 
 @never_compiled
@@ -32,11 +37,38 @@ def delta_rule(inputs: Rule) -> tuple[Tensor, Tensor]:
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
     )
+    if out.grad_fn:
+        out.grad_fn.register_prehook(_refuse_second_order)
     return out.transpose(1, 2), state
 
 
+def _refuse_second_order(grads: Any) -> None:
+    """The library would leave its own part out of a second derivative, and say nothing."""
+    if any(needs_plain(grad) for grad in grads if grad is not None):
+        raise UnsupportedError(
+            "In 16 bits on a GPU, the delta rule has no second or batched derivatives; run it in "
+            "fp32, or set REVFORMER_KERNELS=0."
+        )
+
+
+@constant_when_compiled
+def _is_chosen(device: torch.device) -> bool:
+    is_fast = kernels_are_on() and runs_triton(device) and not is_before_ampere(device)
+    return is_fast and _is_right_on(device)
+
+
 @cache
-def _is_installed() -> bool:
-    if not (found := importlib.util.find_spec("fla")):
-        logger.warning("The delta rule is slow on a GPU without: pip install 'revformer[delta]'")
-    return found is not None
+def _is_right_on(device: torch.device) -> bool:
+    import triton
+
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    if not importlib.util.find_spec("fla"):
+        fix = "pip install fla-core"
+    elif is_hopper and TorchVersion(triton.__version__) < "3.7.1":
+        fix = "a torch that comes with Triton 3.7.1 or later. Older ones give wrong gradients here"
+    else:
+        return True
+    logger.warning(
+        "The delta rule runs in plain PyTorch, which is slower. Its kernels need: %s.", fix
+    )
+    return False

@@ -7,8 +7,11 @@ decay from token j to token i. Each token adds k u' to the state, where
     O = diag(g) Q S + (Q K' * D) U
     S <- g[last] S + (diag(D[last]) K)' U
 
-Only the last line runs one chunk after another.
+The last line is a map S -> factor S + addend. Such maps compose, so no loop runs over the chunks.
+Under autocast, only that composition and the inverse stay in fp32.
 """
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -44,19 +47,33 @@ def delta_rule(inputs: Rule) -> tuple[Tensor, Tensor]:
     # Summed from each j on: a difference of running sums would lose small decays.
     decay = torch.where(is_earlier, log_decay, 0).cumsum(-2).exp() * (places <= places[:, None])
     g = log_decay.cumsum(-2).exp()
-    solve = _inverse(rate * (k @ k.mT) * decay, places) * rate.mT
+    overlaps, in_full = (
+        rate * (k @ k.mT) * decay,
+        partial(torch.autocast, v.device.type, enabled=False),
+    )
+    with in_full():
+        solve = _inverse(overlaps, places) * rate.mT
     fresh, reading = solve @ v, solve @ (g * k)
-    writing = (k * decay[..., -1:, :].mT).mT
+    writing, kept = (k * decay[..., -1:, :].mT).mT, g[..., -1:, :]
 
-    walk = _by_doubling if is_traced() else _in_turn
-    before, state = walk(state.to(v.dtype), g[..., -1:, :], writing, fresh, reading)
-    out = (g * q) @ before + (q @ k.mT * decay) @ (fresh - reading @ before)
+    before = state.to(v.dtype)[:, :, None]
+    if is_traced() or length > chunk:
+        factor = kept * torch.eye(k.shape[4], dtype=k.dtype, device=k.device) - writing @ reading
+        addend = (writing @ fresh).to(v.dtype)
+        with in_full():
+            before = (_by_doubling if is_traced() else _by_pairs)(before, factor, addend)
+    written = fresh - reading @ before
+    out = (g * q) @ before + (q @ k.mT * decay) @ written
+    state = kept[:, :, -1] * before[:, :, -1] + writing[:, :, -1] @ written[:, :, -1]
     return out.flatten(2, 3)[:, :, :length].to(dtype), state
 
 
 def _inverse(a: Tensor, places: Tensor) -> Tensor:
-    """(I + the strictly lower part of a)^-1, by joining diagonal blocks of doubling size."""
+    """(I + the strictly lower part of a)^-1."""
     inverse = (places == places[:, None]).to(a.dtype).expand_as(a)
+    if not is_traced():
+        return torch.linalg.solve_triangular(a, inverse, upper=False, unitriangular=True)
+    # ONNX has no solver, so diagonal blocks of doubling size are joined.
     for level in range((int(places.shape[0]) - 1).bit_length()):
         block = places // 2**level
         corner = torch.where((block[:, None] == block + 1) & (block % 2 == 0), a, 0)
@@ -64,26 +81,21 @@ def _inverse(a: Tensor, places: Tensor) -> Tensor:
     return inverse
 
 
-def _in_turn(state: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
-    """The state before each chunk, and after the last."""
-    before = []
-    for decay, writing, fresh, reading in zip(*(x.unbind(2) for x in parts), strict=True):
-        before.append(state)
-        state = decay * state + writing @ (fresh - reading @ state)
-    return torch.stack(before, 2), state
+def _by_pairs(state: Tensor, factor: Tensor, addend: Tensor) -> Tensor:
+    """The state before each chunk. Pairs of chunks are joined, and their states found first."""
+    if (count := factor.shape[2]) % 2:
+        factor, addend = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (factor, addend))
+    (f, next_f), (a, next_a) = (x.unflatten(2, (-1, 2)).unbind(3) for x in (factor, addend))
+    even = _by_pairs(state, next_f @ f, next_f @ a + next_a) if count > 2 else state
+    return torch.stack([even, f @ even + a], 3).flatten(2, 3)[:, :, :count]
 
 
-def _by_doubling(
-    state: Tensor, decay: Tensor, writing: Tensor, fresh: Tensor, reading: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The same in a fixed number of steps, by composing the chunks' maps S -> factor S + addend."""
-    identity = torch.eye(state.shape[2], dtype=state.dtype, device=state.device)
-    factor, addend = decay * identity - writing @ reading, writing @ fresh
-    numbers = torch.arange(fresh.shape[2], device=state.device)
+def _by_doubling(state: Tensor, factor: Tensor, addend: Tensor) -> Tensor:
+    """The same with more work, but in steps that do not depend on the length."""
+    numbers = torch.arange(factor.shape[2], device=state.device)
     for level in range(_TRACED_DOUBLINGS):
         earlier, exists = (numbers - 2**level).clamp(min=0), (numbers >= 2**level)[:, None, None]
         addend = torch.where(exists, factor @ addend.index_select(2, earlier) + addend, addend)
         factor = torch.where(exists, factor @ factor.index_select(2, earlier), factor)
-    after = factor @ state[:, :, None] + addend
-    before = after.index_select(2, (numbers - 1).clamp(min=0))
-    return torch.where((numbers == 0)[:, None, None], state[:, :, None], before), after[:, :, -1]
+    before = (factor @ state + addend).index_select(2, (numbers - 1).clamp(min=0))
+    return torch.where((numbers == 0)[:, None, None], state, before)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from revformer.kernels.dispatch import Backends
 from revformer.kernels.favor import plain
-from revformer.kernels.favor.spec import RunningSums, Scan
+from revformer.kernels.favor.spec import RunningSums, Scan, sums_shape
 from revformer.kernels.layout import as_dtype, token_major, zero_padding
 from revformer.kernels.operators import needs_plain, operator, plain_gradients
 
@@ -17,99 +17,113 @@ backends = Backends(__name__)
 
 def causal_scan(inputs: Scan) -> tuple[Tensor, RunningSums]:
     """The outputs, and the state after these tokens."""
-    q, k, v, features, feature_map, mask, state = inputs
-    if features.requires_grad or not (backends.take_heads(q, k, v) and backends.take(q, features)):
+    q, k, v, features, feature_map, mask, state, starts = inputs
+    fits = backends.take_heads(q, k, v, starts=starts) and backends.take(q, features)
+    if features.requires_grad or not fits:
         with torch.autocast(q.device.type, enabled=False):
             return plain.scan(inputs)
     if mask is not None:
         q, k, v = (zero_padding(x, mask, 2) for x in (q, k, v))
-    out, _, sums, log_scale = _favor_scan(q, k, v, *state, features, mask, feature_map)
+    before = state or (None, None)
+    out, _, sums, log_scale = _favor_scan(q, k, v, *before, features, mask, starts, feature_map)
     return out, RunningSums(sums, log_scale)
 
 
-def _flops(q: Tensor, k: Tensor, v: Tensor, sums: Tensor, *_: Any) -> int:
+def _as_scan(
+    q: Tensor, k: Tensor, v: Tensor, sums: Tensor | None, log_scale: Any, *rest: Any
+) -> Scan:
+    """From the operator's arguments."""
+    features, mask, starts, feature_map = rest
+    state = None if sums is None else RunningSums(sums, log_scale)
+    return Scan(q, k, v, features, feature_map, mask, state, starts)
+
+
+def _flops(*arguments: Any) -> int:
     """The features of queries and keys, adding to the sums, reading them, and the weights among
     the tokens of a chunk, which has 32 on most hardware."""
-    features, dim, chunk = sums.shape[2], q.shape[3], min(32, q.shape[2])
-    return q.shape[:3].numel() * (8 * features * dim + 2 * chunk * (features + dim))
+    q, (features, dim) = arguments[0], _as_scan(*arguments).features.shape
+    return q.shape[:3].numel() * (8 * features * dim + 2 * min(32, q.shape[2]) * (features + dim))
 
 
-def _unfilled(q: Tensor, k: Tensor, v: Tensor, sums: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    shapes = v.shape[:3], sums.shape, sums.shape[:2]
+def _unfilled(*arguments: Any) -> tuple[Tensor, ...]:
+    v, features = _as_scan(*arguments)[2:4]
+    shapes = v.shape[:3], sums_shape(v, features), v.shape[:2]
     return token_major(v, v.dtype), *(v.new_empty(s, dtype=torch.float32) for s in shapes)
 
 
 @operator(_unfilled, _flops)
 def _favor_scan(
-    q: Tensor, k: Tensor, v: Tensor, sums: Tensor, log_scale: Tensor,
-    features: Tensor, mask: Tensor | None, feature_map: str,
+    q: Tensor, k: Tensor, v: Tensor, sums: Tensor | None, log_scale: Tensor | None,
+    features: Tensor, mask: Tensor | None, starts: Tensor | None, feature_map: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The outputs, their denominators and the new state. Features are made again, not saved."""
-    scan = Scan(q, k, v, features, feature_map, mask, RunningSums(sums, log_scale))
+    scan = _as_scan(q, k, v, sums, log_scale, features, mask, starts, feature_map)
     out, denominators, after = backends.on(q.device).forward(scan)
     return as_dtype(out, v.dtype), denominators, after.sums, after.log_scale
 
 
 @operator(
-    lambda *given: [
-        *(token_major(x, x.dtype) for x in given[4:7]),
-        given[7].new_empty(given[7].shape, dtype=torch.float32),
-    ],
+    lambda *given: [*(token_major(x, x.dtype) for x in given[4:7]), _unfilled(*given[4:])[2]],
     lambda *given: _flops(*given[4:]) * 2,
 )
 def _favor_scan_backward(
-    out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor,
-    q: Tensor, k: Tensor, v: Tensor, sums: Tensor, log_scale: Tensor,
-    features: Tensor, mask: Tensor | None, feature_map: str,
+    out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, sums: Tensor | None, log_scale: Tensor | None,
+    features: Tensor, mask: Tensor | None, starts: Tensor | None, feature_map: str,
 ) -> list[Tensor]:  # fmt: skip
-    scan = Scan(q, k, v, features, feature_map, mask, RunningSums(sums, log_scale))
+    scan = _as_scan(q, k, v, sums, log_scale, features, mask, starts, feature_map)
     backend = backends.on(q.device)
     if v.dtype == torch.float32:
-        grads = backend.backward(scan, out, denominators, grad, grad_sums)
+        grads = backend.backward(scan, (out, denominators), grad, grad_sums)
     else:
         grads = _centred_gradients(backend, scan, grad, grad_sums)
     return [*map(as_dtype, grads, (q.dtype, k.dtype, v.dtype, torch.float32))]
 
 
-def _centred_gradients(backend: Any, scan: Scan, grad: Tensor, grad_sums: Tensor) -> list[Tensor]:
+def _centred_gradients(
+    backend: Any, scan: Scan, grad: Tensor, grad_sums: Tensor | None
+) -> list[Tensor]:
     """The gradients of queries and keys are made of differences between values and outputs. In 16
     bits, a mean that all values share would drown those. Taking it out changes no gradient."""
-    v, mask, (sums, log_scale) = scan.v, scan.mask, scan.state
-    count = v.shape[2] if mask is None else mask.sum(1).clamp(min=1)[:, None, None, None]
-    mean = (v.sum(2, keepdim=True, dtype=torch.float32) / count).to(v.dtype)
-    shift = F.pad(mean.float(), (0, 1))  # the last column of the sums is their denominator
+    v, mask, state = scan.v, scan.mask, scan.state
+    mean = v.mean(2, keepdim=True)
+    if mask is not None:
+        mean = (mean * (v.shape[2] / mask.sum(1).clamp(min=1))[:, None, None, None]).to(v.dtype)
+    scan = scan._replace(v=zero_padding(v - mean, mask, 2))
 
-    def to_denominator(grad_sums: Tensor) -> Tensor:
-        return F.pad((grad_sums * shift).sum(3, keepdim=True), (v.shape[3], 0))
+    def to_denominator(grad_sums: Tensor) -> Tensor:  # which is the last column of the sums
+        return F.pad((grad_sums[..., :-1] * mean).sum(3, keepdim=True), (v.shape[3], 0))
 
-    state = RunningSums(sums - sums[..., -1:] * shift, log_scale)
-    scan = scan._replace(v=zero_padding(v - mean, mask, 2), state=state)
-    out, denominators, _ = backend.forward(scan)
-    grad_sums = grad_sums + to_denominator(grad_sums)
-    *grads, grad_sums = backend.backward(scan, out, denominators, grad, grad_sums)
-    return [*grads, grad_sums - to_denominator(grad_sums)]
+    if state is not None:
+        sums = state.sums - state.sums[..., -1:] * F.pad(mean, (0, 1))
+        scan = scan._replace(state=state._replace(sums=sums))
+    if grad_sums is not None:
+        grad_sums = grad_sums + to_denominator(grad_sums)
+    *grads, to_state = backend.backward(scan, None, grad, grad_sums)
+    return [*grads, to_state if state is None else to_state - to_denominator(to_state)]
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
     ctx.feature_map = inputs[-1]
     ctx.save_for_backward(*output[:2], *inputs[:-1])
     ctx.mark_non_differentiable(output[1], output[3])
+    ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor, grad_sums: Tensor, __: Tensor) -> tuple:
+def _backward(ctx: Any, grad: Tensor | None, _: None, grad_sums: Tensor | None, __: None) -> tuple:
     out, denominators, *inputs = ctx.saved_tensors
+    grad = torch.zeros_like(out) if grad is None else grad
+    given = (grad,) if grad_sums is None else (grad, grad_sums)
 
-    def scan(q: Tensor, k: Tensor, v: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-        log_scale, features, mask = inputs[4:]
-        state = RunningSums(sums, log_scale)
-        out, after = plain.scan(Scan(q, k, v, features, ctx.feature_map, mask, state))
-        return out, after.sums
+    def scan(*differentiated: Any) -> tuple[Tensor, ...]:
+        out, after = plain.scan(_as_scan(*differentiated, *inputs[4:], ctx.feature_map))
+        return (out, after.sums)[: len(given)]
 
-    if needs_plain(grad):
-        grads = plain_gradients(scan, inputs[:4], (grad, grad_sums))
+    if any(map(needs_plain, given)):
+        grads = plain_gradients(scan, inputs[:4], given)
     else:
         grads = _favor_scan_backward(out, denominators, grad, grad_sums, *inputs, ctx.feature_map)
-    return *grads, None, None, None, None
+    return *grads[:3], None if inputs[3] is None else grads[3], *[None] * 5
 
 
 _favor_scan.register_autograd(_save, _backward)

@@ -38,16 +38,23 @@ is_available = _kernel.is_available
 def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
     out = output_like(inputs.v)
     denominators = out.new_empty(out.shape[:3], dtype=torch.float32)
-    state = RunningSums(*map(own_floats, inputs.state))
+    state = RunningSums(*map(own_floats, inputs.state_or_zeros()))
     _kernel(_problem(inputs._replace(state=state), out, denominators))
     return out, denominators, state
 
 
 def backward(
-    inputs: Scan, out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor
+    inputs: Scan, forward_results: tuple[Tensor, ...] | None, grad: Tensor, grad_sums: Tensor | None
 ) -> list[Tensor]:
-    q, k, v, sums = *map(output_like, inputs[:3]), own_floats(grad_sums)
-    problem = _problem(inputs, out, denominators)
+    """`forward_results` begin with the outputs and their denominators, if those are known."""
+    inputs = inputs._replace(state=(state := inputs.state_or_zeros()))
+    q, k, v = map(output_like, inputs[:3])
+    sums = (
+        grad.new_zeros(state.sums.shape, dtype=torch.float32)
+        if grad_sums is None
+        else own_floats(grad_sums)
+    )
+    problem = _problem(inputs, *(forward_results or forward(inputs))[:2])
     _kernel(
         problem._replace(grad=grad, grad_q=q, grad_k=k, grad_v=v, grad_sums=sums), backward=True
     )
@@ -55,6 +62,7 @@ def backward(
 
 
 def _problem(inputs: Scan, out: Tensor, denominators: Tensor) -> _Problem:
+    assert inputs.state is not None
     return _Problem(
         n_features=len(inputs.features),
         is_relu=inputs.feature_map == "relu",

@@ -9,23 +9,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan
+from revformer.kernels.favor.spec import NO_KEY, RELU_FLOOR, RunningSums, Scan, sums_shape
 from revformer.kernels.gpu_attention import (
+    COMPILING,
     block_for,
     dense,
+    document_of,
     head_and_block,
     kernel,
     locate,
     product,
-    row_dots,
     shape_of,
 )
-from revformer.kernels.layout import token_major
+from revformer.kernels.layout import as_dtype, token_major
 
 _FLOOR, _NO_KEY = tl.constexpr(RELU_FLOOR), tl.constexpr(NO_KEY)
 _MOST_SUMS = 1 << 26  # floats of work space, beyond which the heads take turns
@@ -34,115 +34,114 @@ _MOST_SUMS = 1 << 26  # floats of work space, beyond which the heads take turns
 def forward(inputs: Scan) -> tuple[Tensor, Tensor, RunningSums]:
     with torch.cuda.device_of(inputs.q):
         scan = _Chunks(inputs)
-        out, sums = token_major(scan.v, scan.v.dtype), scan.by_columns(inputs.state.sums)
-        denominators = torch.empty_like(scan.peak)
+        out, denominators = token_major(scan.v, inputs.v.dtype), scan.floats(*scan.v.shape[:3])
+        sums = scan.floats(*scan.sums_shape)
         for heads, before in scan.sums_before(sums):
-            scan.read(_outputs, heads, before, out, denominators)
-    log_scale = scan.borders[:, -1].view(out.shape[:2]).clone(memory_format=torch.contiguous_format)
-    denominators = denominators[:, : out.shape[2]].contiguous().view(out.shape[:3])
-    return out, denominators, RunningSums(sums.mT.contiguous(), log_scale)
+            scan.read(_outputs, heads, before, None, out, denominators)
+    return out, denominators, RunningSums(sums, scan.final_level)
 
 
-def backward(
-    inputs: Scan, out: Tensor, denominators: Tensor, grad: Tensor, grad_sums: Tensor
-) -> list[Tensor]:
+def backward(inputs: Scan, _: Any, grad: Tensor, grad_sums: Tensor | None) -> list[Tensor]:
+    """The outputs are read anew from the sums that the gradients of the queries need anyway."""
     with torch.cuda.device_of(inputs.q):
         scan = _Chunks(inputs)
-        grad = dense(grad).to(scan.v.dtype)
-        inverse = scan.padded(denominators.flatten(0, 1), 1).reciprocal()
-        grad_denominators = -scan.padded(row_dots(grad, dense(out)), 0) * inverse
-        given = grad, inverse, grad_denominators
-        grad_q, grad_k, grad_v = (token_major(scan.v, grad.dtype) for _ in range(3))
-        for heads, before in scan.sums_before(scan.by_columns(inputs.state.sums)):
+        grad, to_state = as_dtype(dense(grad), scan.v.dtype), scan.floats(*scan.sums_shape)
+        given = grad, *scan.floats(2, *scan.reading.shape)  # see `_outputs`
+        grad_q, grad_k, grad_v = (token_major(scan.v, inputs.v.dtype) for _ in range(3))
+        for heads, before in scan.sums_before(None):
+            scan.read(_outputs, heads, before, *given)
             scan.read(_query_gradients, heads, before, *given, grad_q)
         del before
-        grad_sums, weights = scan.by_columns(grad_sums), scan.query_weights()
-        addends = scan.q, scan.shift_q, grad, weights * inverse, weights * grad_denominators
-        for heads, after in scan.accumulate(grad_sums, *addends, backwards=True):
-            scan.read(_key_gradients, heads, after, *given, grad_k, grad_v)
-    return [grad_q, grad_k, grad_v, grad_sums.mT.contiguous()]
+        addends = scan.q, scan.shift_q, scan.reading, *given
+        for heads, after in scan.accumulate(grad_sums, to_state, addends, backwards=True):
+            scan.read(_key_gradients, heads, after, *given, scan.writing, grad_k)
+            scan.read(_value_gradients, heads, after, *given, scan.writing, grad_v)
+    return [grad_q, grad_k, grad_v, to_state]
 
 
 class _Chunks:
     """One call's tokens, with the numbers for each of them as [batch * heads, whole chunks]."""
 
     def __init__(self, inputs: Scan) -> None:
-        q, k, v, features, feature_map, mask, state = inputs
+        q, k, v, features, feature_map, mask, self._state, self._starts = inputs
         batch, heads, length, dim = q.shape
         dtype = torch.float32 if v.dtype == torch.float16 else v.dtype  # fp16 lacks the range
-        self.q, self.k, self.v = (dense(x).to(dtype) for x in (q, k, v))
-        self.directions = (features * dim**-0.25).to(dtype).contiguous()
-        self.size = 64 if block_for(dim) * dtype.itemsize <= 128 else 32  # by shared memory
-        self.count = triton.cdiv(length, self.size)
-        self.settings = shape_of(q) | {
+        self.q, self.k, self.v = (as_dtype(dense(x), dtype) for x in (q, k, v))
+        self.sums_shape = sums_shape(v, features)
+        self._directions = torch.mul(features, dim**-0.25, out=self.q.new_empty(features.shape))
+        size = min(64, 8192 // (block_for(dim) * dtype.itemsize))  # by shared memory
+        self._count = triton.cdiv(length, size)
+        self._settings = shape_of(q) | {
             "FEATURES": len(features),
-            "BLOCK": min(block_for(len(features)), 128 // dtype.itemsize),
-            "CHUNK": self.size,
+            "BLOCK": min(block_for(len(features)), 64 // dtype.itemsize),
+            "CHUNK": size,
             "RELU": feature_map == "relu",
-            "num_stages": 1,
+            **COMPILING,
         }
-        shape = (3, batch * heads, self.count * self.size)
-        self.shift_q, self.shift_k, self.log_scale = q.new_empty(shape, dtype=torch.float32)
-        _scales[(batch * heads * self.count,)](
-            self.q, self.k, self.directions, self.shift_q, self.shift_k, self.log_scale,
-            **self.settings,
-        )  # fmt: skip
-        if mask is not None:
-            hidden = ~self.padded(mask, False)[:, None]
-            self.log_scale.view(batch, heads, -1).masked_fill_(hidden, NO_KEY)
-        peak = self.log_scale.unflatten(1, (-1, self.size)).cummax(2).values
-        first = state.log_scale.float().reshape(-1, 1)
-        self.borders = torch.cat([first, peak[..., -1]], 1).cummax(1).values
-        self.peak = peak.maximum(self.borders[:, :-1, None]).flatten(1)
-
-    def padded(self, x: Tensor, value: float) -> Tensor:
-        return F.pad(x, (0, self.count * self.size - x.shape[1]), value=value)
-
-    def by_columns(self, sums: Tensor) -> Tensor:
-        """A copy as [batch, heads, dim + 1, features], whose rows are aligned."""
-        return sums.mT.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-
-    def query_weights(self) -> Tensor:
-        return (
-            (self.borders[:, :-1, None] - self.peak.unflatten(1, (-1, self.size))).exp_().flatten(1)
+        # A token's features are divided by exp(shift), and the sums that it reads by exp(peak).
+        # `reading` and `writing` convert between that and the sums at its chunk's two borders.
+        numbers = self.floats(6, batch * heads, self._count * size)
+        self.shift_q, self.shift_k, self._log_scale, self._peak, self.reading, self.writing = (
+            numbers
         )
+        self._levels = self.floats(batch * heads, self._count + 1)  # of the sums at the borders
+        self.final_level = self.floats(batch, heads)
+        _scales[(batch * heads * self._count,)](
+            self.q, self.k, self._directions, mask if mask is None else mask.contiguous(),
+            self._starts, self.shift_q, self.shift_k, self._log_scale, self._peak, **self._settings,
+        )  # fmt: skip
+        _levels[(batch * heads,)](
+            _contiguous(self._state and self._state.log_scale), self._starts, self._log_scale,
+            self._peak, self.reading, self.writing, self._levels, self.final_level,
+            length, heads, size, GROUP=32,
+        )  # fmt: skip
 
-    def sums_before(self, sums: Tensor) -> Iterator[tuple[range, Tensor]]:
-        by_chunk = self.log_scale.unflatten(1, (-1, self.size))
-        weights = (by_chunk - self.borders[:, 1:, None]).exp_() * (by_chunk > NO_KEY)
-        return self.accumulate(sums, self.k, self.shift_k, self.v, weights, weights)
+    def floats(self, *shape: int) -> Tensor:
+        return self.q.new_empty(shape, dtype=torch.float32)
+
+    def sums_before(self, final: Tensor | None) -> Iterator[tuple[range, Tensor]]:
+        addends = self.k, self.shift_k, self.writing, self.v, None, None
+        return self.accumulate(self._state and self._state.sums, final, addends, backwards=False)
 
     def accumulate(
-        self, sums: Tensor, *addends: Tensor, backwards: bool = False
+        self, initial: Tensor | None, final: Tensor | None, addends: tuple, backwards: bool
     ) -> Iterator[tuple[range, Tensor]]:
-        """Yield some heads at a time, with their sums before each chunk. Advances `sums`."""
-        size, n_heads = sums[0, 0].numel(), len(self.peak)
-        step = min(n_heads, max(1, _MOST_SUMS // (size * self.count)))
-        chunks = sums.new_empty(step, self.count, size)
-        for first in range(0, n_heads, step):
-            heads = range(first, min(first + step, n_heads))
-            _chunk_sums[(len(heads) * self.count,)](
-                self.directions, *addends, chunks, first, **self.settings
+        """Yield some heads at a time, with their sums before each chunk."""
+        (batch, heads, features, columns), length = self.sums_shape, self.q.shape[2]
+        size, ends = features * columns, (_contiguous(initial), final)
+        step = min(batch * heads, max(1, _MOST_SUMS // (size * self._count)))
+        chunks = self.floats(step, self._count, size)
+        for first in range(0, batch * heads, step):
+            some = range(first, min(first + step, batch * heads))
+            _chunk_sums[(len(some) * self._count,)](
+                self._directions, *addends, chunks, first, **self._settings
             )
-            _prefix_sums[(len(heads) * triton.cdiv(size, 64),)](
-                chunks, sums, self.borders, first, self.count, size, backwards, 32, 64, num_warps=2
-            )
-            yield heads, chunks
+            _prefix_sums[(len(some) * triton.cdiv(size, 64),)](
+                chunks, *ends, self._levels, self._starts, first, length, heads, features, columns,
+                self._settings["CHUNK"], backwards, GROUP=32, BLOCK=64,
+            )  # fmt: skip
+            yield some, chunks
 
-    def read(self, launch: Any, heads: range, chunks: Tensor, *tensors: Tensor) -> None:
-        launch[(len(heads) * self.count,)](
-            self.q, self.k, self.v, self.directions, self.shift_q, self.shift_k, self.log_scale,
-            self.peak, self.borders, chunks, *tensors, heads.start, **self.settings,
+    def read(self, launch: Any, heads: range, chunks: Tensor, *tensors: Tensor | None) -> None:
+        launch[(len(heads) * self._count,)](
+            self.q, self.k, self.v, self._directions, self._starts, self.shift_q, self.shift_k,
+            self._log_scale, self._peak, self.reading, chunks, *tensors, heads.start,
+            **self._settings,
         )  # fmt: skip
+
+
+def _contiguous(x: Any) -> Tensor | None:
+    return x if x is None else as_dtype(x, torch.float32).contiguous()
 
 
 @kernel
 def _scales(
-    Q, K, W, ShiftQ, ShiftK, LogScale, length,
+    Q, K, W, Mask, Starts, ShiftQ, ShiftK, LogScale, Peak, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr,
     BLOCK: tl.constexpr, CHUNK: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
-    at, inside, slots, _ = _chunk(0, length, n_heads, DIM, WIDTH, CHUNK)
+    """The peaks are those within each chunk, until `_levels` has run."""
+    batch, tokens, at, inside, slots = _chunk(0, length, n_heads, DIM, WIDTH, CHUNK)
     shift_q, shift_k = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
     log_scale = tl.zeros((CHUNK,), tl.float32)
     if not RELU:
@@ -155,21 +154,71 @@ def _scales(
             shift_k = tl.maximum(shift_k, tl.max(product(k, tl.trans(w)) + hidden, 1))
         wide = k.to(tl.float32)
         log_scale = shift_k - tl.sum(wide * wide, 1) * (0.5 * DIM**-0.5)
+    is_key = tokens < length
+    if Mask is not None:
+        is_key &= tl.load(Mask + batch * length + tokens, is_key, 0) != 0
+    log_scale = tl.where(is_key, log_scale, _NO_KEY)
+    seen = _is_seen(Starts, batch, tokens, length)
     tl.store(ShiftQ + slots, shift_q)
     tl.store(ShiftK + slots, shift_k)
-    tl.store(LogScale + slots, tl.where(tl.max(inside.to(tl.int32), 1) > 0, log_scale, _NO_KEY))
+    tl.store(LogScale + slots, log_scale)
+    tl.store(Peak + slots, tl.max(tl.where(seen, log_scale[None, :], _NO_KEY), 1))
+
+
+@kernel
+def _levels(
+    Initial, Starts, LogScale, Peak, Reading, Writing, Levels, Final,
+    length, n_heads, CHUNK: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """Carry the largest log-scale of each document from chunk to chunk, GROUP chunks at a time."""
+    head, count, steps = tl.program_id(0).to(tl.int64), tl.cdiv(length, CHUNK), tl.arange(0, GROUP)
+    batch, level = head // n_heads, tl.full((), _NO_KEY, tl.float32)
+    if Initial is not None:
+        level = tl.load(Initial + head)
+    tl.store(Levels + head * (count + 1), level)
+    for first in range(0, count, GROUP):
+        chunks = first + steps
+        tokens = chunks[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+        slots, inside = head * count * CHUNK + tokens, (chunks < count)[:, None]
+        peak, log_scale = (
+            tl.load(Peak + slots, inside, _NO_KEY),
+            tl.load(LogScale + slots, inside, 0),
+        )
+        last = tl.max(tl.where(tokens % CHUNK == CHUNK - 1, peak, _NO_KEY), 1)
+        # The documents of the sums at the first border here, and before and after each chunk.
+        carried = document_of(Starts, batch, first * CHUNK - 1 + 0 * steps, length)
+        opening = document_of(Starts, batch, chunks * CHUNK - 1, length)
+        closing = document_of(Starts, batch, chunks * CHUNK + CHUNK - 1, length)
+        reaches = (steps[None, :] < steps[:, None]) & (closing[None, :] == opening[:, None])
+        before = tl.max(tl.where(reaches, last[None, :], _NO_KEY), 1)
+        before = tl.maximum(before, tl.where(opening == carried, level, _NO_KEY))
+        after = tl.maximum(last, tl.where(closing == opening, before, _NO_KEY))
+        level = tl.max(tl.where(steps == GROUP - 1, after, _NO_KEY))
+
+        documents = document_of(Starts, batch, tokens, length)
+        reads = documents == opening[:, None]
+        writes = (documents == closing[:, None]) & (log_scale > _NO_KEY)
+        peak = tl.maximum(peak, tl.where(reads, before[:, None], _NO_KEY))
+        tl.store(Peak + slots, peak, inside)
+        tl.store(Reading + slots, _exp_if(reads, before[:, None] - peak), inside)
+        tl.store(Writing + slots, _exp_if(writes, log_scale - after[:, None]), inside)
+        tl.store(Levels + head * (count + 1) + chunks + 1, after, chunks < count)
+    tl.store(Final + head, level)
 
 
 @kernel
 def _chunk_sums(
-    W, X, Shift, Y, Weight, Last, Chunks, first_head, length,
+    W, X, Shift, Weight, Y, Factor, Last, Chunks, first_head, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr,
     BLOCK: tl.constexpr, CHUNK: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
-    """The sum over a chunk of `phi(x) [weight * y, last]`."""
-    at, inside, slots, _ = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
-    x, shift, last = tl.load(X + at, inside, 0), tl.load(Shift + slots), tl.load(Last + slots)
-    y = (tl.load(Y + at, inside, 0) * tl.load(Weight + slots)[:, None]).to(x.dtype)
+    """The sum over a chunk of `weight phi(x) [factor * y, last]`, by default with ones for both."""
+    _, _, at, inside, slots = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
+    x, shift = tl.load(X + at, inside, 0), tl.load(Shift + slots)
+    factor, last = tl.load(Weight + slots), tl.load(Weight + slots)
+    if Factor is not None:
+        factor, last = factor * tl.load(Factor + slots), last * tl.load(Last + slots)
+    y = (tl.load(Y + at, inside, 0) * factor[:, None]).to(x.dtype)
     for first in range(0, FEATURES, BLOCK):
         w, real = _directions(W, first, DIM, WIDTH, FEATURES, BLOCK)
         phi = _features(x, w, real, shift, RELU).to(x.dtype)
@@ -180,54 +229,63 @@ def _chunk_sums(
 
 @kernel
 def _prefix_sums(
-    Chunks, State, Borders, first_head, count, size,
-    BACKWARDS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    Chunks, Initial, Final, Levels, Starts, first_head, length, n_heads,
+    FEATURES: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr, BACKWARDS: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """In place, and as a product with a triangle of decays, GROUP chunks at a time."""
-    head, block = head_and_block(tl.cdiv(size, BLOCK))
-    at = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    State += (first_head + head) * size
-    Borders += (first_head + head) * (count + 1)
-    state, steps = tl.load(State + at, at < size, 0), tl.arange(0, GROUP)
+    count, size, steps = tl.cdiv(length, CHUNK), FEATURES * COLUMNS, tl.arange(0, GROUP)
+    own, block = head_and_block(tl.cdiv(size, BLOCK))
+    head, at = first_head + own, block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    Levels, batch = Levels + head * (count + 1), head // n_heads
+    in_state = head * size + at % FEATURES * COLUMNS + at // FEATURES  # a chunk's are transposed
+    state = tl.zeros((1, BLOCK), tl.float32)
+    if Initial is not None:
+        state = tl.load(Initial + in_state, at < size, 0)
     for first in range(0, count, GROUP):
-        numbers = first + steps
-        Chunk = (
-            Chunks
-            + (head * count + (count - 1 - numbers if BACKWARDS else numbers))[:, None] * size
-        )
+        numbers, here = first + steps, first + tl.zeros((1, 1), tl.int32)
+        chunks = count - 1 - numbers if BACKWARDS else numbers
+        Chunk = Chunks + (own * count + chunks)[:, None] * size + at
         inside = (numbers < count)[:, None] & (at < size)
-        addends = tl.load(Chunk + at, inside, 0)
-        begin, end = (
-            _level(Borders, first, count, BACKWARDS),
-            _level(Borders, first + GROUP, count, BACKWARDS),
-        )
-        before = _level(Borders, numbers, count, BACKWARDS)[:, None]
-        after = _level(Borders, numbers + 1, count, BACKWARDS)
-        decay = tl.exp(
-            tl.where(steps[None, :] < steps[:, None], after[None, :] - before, -float("inf"))
-        )
-        tl.store(Chunk + at, product(decay, addends) + state * tl.exp(begin - before), inside)
-        state = (
-            state * tl.exp(begin - end) + tl.sum(addends * tl.exp(after - end)[:, None], 0)[None, :]
-        )
-    tl.store(State + at, state, at < size)
+        addends = tl.load(Chunk, inside, 0)
+        begin = _border(Levels, Starts, batch, here, length, CHUNK, BACKWARDS)
+        end = _border(Levels, Starts, batch, here + GROUP, length, CHUNK, BACKWARDS)
+        before = _border(Levels, Starts, batch, numbers[:, None], length, CHUNK, BACKWARDS)
+        after = _border(Levels, Starts, batch, numbers[None, :] + 1, length, CHUNK, BACKWARDS)
+        decay = _between(after, before, steps[None, :] < steps[:, None])
+        tl.store(Chunk, product(decay, addends) + state * _between(begin, before, True), inside)
+        added = tl.sum(addends * tl.trans(_between(after, end, True)), 0)[None, :]
+        state = state * _between(begin, end, True) + added
+    if Final is not None:
+        tl.store(Final + in_state, state, at < size)
 
 
 @triton.jit
-def _level(Borders, steps, count, BACKWARDS: tl.constexpr):
-    """The log-scale of the sums after so many steps of the scan. It rises in both directions."""
-    steps = tl.minimum(steps, count)
-    return -tl.load(Borders + count - steps) if BACKWARDS else tl.load(Borders + steps)
+def _border(Levels, Starts, batch, steps, length, CHUNK: tl.constexpr, BACKWARDS: tl.constexpr):
+    """The log-scale and the document of the sums after so many steps of the scan. Within a
+    document, that scale rises in both directions."""
+    count = tl.cdiv(length, CHUNK)
+    border = tl.maximum(count - steps, 0) if BACKWARDS else tl.minimum(steps, count)
+    level = tl.load(Levels + border)
+    return -level if BACKWARDS else level, document_of(Starts, batch, border * CHUNK - 1, length)
+
+
+@triton.jit
+def _between(source, target, is_earlier):
+    """The factor that takes sums from one border to another."""
+    return _exp_if((source[1] == target[1]) & is_earlier, source[0] - target[0])
 
 
 @kernel
 def _outputs(
-    Q, K, V, W, ShiftQ, ShiftK, LogScale, Peak, Borders, Chunks, Out, Denominators,
+    Q, K, V, W, Starts, ShiftQ, ShiftK, LogScale, Peak, Reading, Chunks, Grad, Out, Total,
     first_head, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr,
     BLOCK: tl.constexpr, CHUNK: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
-    at, inside, slots, border = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
+    """The outputs and their denominators. Given the outputs' gradient, two numbers for each token
+    instead: the inverse of the denominator, and the denominator's gradient."""
+    batch, tokens, at, inside, slots = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
     q, k = tl.load(Q + at, inside, 0), tl.load(K + at, inside, 0)
     shift_q, shift_k = tl.load(ShiftQ + slots), tl.load(ShiftK + slots)
     pairs = tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -239,41 +297,42 @@ def _outputs(
         Sums, present, Totals = _sums(Chunks, first, real, DIM, WIDTH, FEATURES, BLOCK)
         out += product(phi_q, tl.trans(tl.load(Sums, present, 0).to(q.dtype)))
         total += tl.sum(phi_q * tl.load(Totals, real, 0), 1)
-    peak = tl.load(Peak + slots)
-    pairs = (pairs * _decay(tl.load(LogScale + slots), peak, CHUNK)).to(q.dtype)
-    weight = tl.exp(tl.load(Borders + border) - peak)
-    total = total * weight + tl.sum(pairs.to(tl.float32), 1)
+    pairs = (pairs * _decay(LogScale + slots, Peak + slots, Starts, batch, tokens, length)).to(
+        q.dtype
+    )
+    reading = tl.load(Reading + slots)
+    total = total * reading + tl.sum(pairs.to(tl.float32), 1)
     total += tl.where(total < 1e-30, 1.0, 0.0)
-    out = out * weight[:, None] + product(pairs, tl.load(V + at, inside, 0))
-    tl.store(Out + at, out / total[:, None], inside)
-    tl.store(Denominators + slots, total)
+    out = (out * reading[:, None] + product(pairs, tl.load(V + at, inside, 0))) / total[:, None]
+    if Grad is None:
+        tl.store(Out + at, out, inside)
+        head = first_head + head_and_block(tl.cdiv(length, CHUNK))[0]
+        tl.store(Total + head * length + tokens, total, tokens < length)
+    else:
+        tl.store(Out + slots, 1 / total)
+        tl.store(Total + slots, -tl.sum(out * tl.load(Grad + at, inside, 0), 1) / total)
 
 
 @kernel
 def _query_gradients(
-    Q, K, V, W, ShiftQ, ShiftK, LogScale, Peak, Borders, Chunks, Grad, Inverse, GradTotal, GradQ,
-    first_head, length,
+    Q, K, V, W, Starts, ShiftQ, ShiftK, LogScale, Peak, Reading, Chunks, Grad, Inverse, GradTotal,
+    GradQ, first_head, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr,
     BLOCK: tl.constexpr, CHUNK: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
-    at, inside, slots, border = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
-    q, k, grad = (
-        tl.load(Q + at, inside, 0),
-        tl.load(K + at, inside, 0),
-        tl.load(Grad + at, inside, 0),
-    )
+    batch, tokens, at, inside, slots = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
+    q, k = tl.load(Q + at, inside, 0), tl.load(K + at, inside, 0)
+    grad, reading = tl.load(Grad + at, inside, 0), tl.load(Reading + slots)[:, None]
     shift_q, shift_k = tl.load(ShiftQ + slots), tl.load(ShiftK + slots)
     inverse, grad_total = tl.load(Inverse + slots)[:, None], tl.load(GradTotal + slots)[:, None]
-    peak = tl.load(Peak + slots)
-    weight = tl.exp(tl.load(Borders + border) - peak)[:, None]
     grad_pairs = product(grad, tl.trans(tl.load(V + at, inside, 0))) * inverse + grad_total
-    grad_pairs = (grad_pairs * _decay(tl.load(LogScale + slots), peak, CHUNK)).to(q.dtype)
-    grad_q = tl.zeros((CHUNK, WIDTH), tl.float32)
+    decay = _decay(LogScale + slots, Peak + slots, Starts, batch, tokens, length)
+    grad_pairs, grad_q = (grad_pairs * decay).to(q.dtype), tl.zeros((CHUNK, WIDTH), tl.float32)
     for first in range(0, FEATURES, BLOCK):
         w, real = _directions(W, first, DIM, WIDTH, FEATURES, BLOCK)
         Sums, present, Totals = _sums(Chunks, first, real, DIM, WIDTH, FEATURES, BLOCK)
         grad_phi = product(grad, tl.load(Sums, present, 0).to(q.dtype)) * inverse
-        grad_phi = (grad_phi + grad_total * tl.load(Totals, real, 0)) * weight
+        grad_phi = (grad_phi + grad_total * tl.load(Totals, real, 0)) * reading
         grad_phi += product(grad_pairs, _features(k, w, real, shift_k, RELU).to(q.dtype))
         grad_q += product(_pull_back(grad_phi, _features(q, w, real, shift_q, RELU), RELU), w)
     tl.store(GradQ + at, grad_q, inside)
@@ -281,40 +340,56 @@ def _query_gradients(
 
 @kernel
 def _key_gradients(
-    Q, K, V, W, ShiftQ, ShiftK, LogScale, Peak, Borders, Chunks, Grad, Inverse, GradTotal, GradK,
-    GradV, first_head, length,
+    Q, K, V, W, Starts, ShiftQ, ShiftK, LogScale, Peak, Reading, Chunks, Grad, Inverse, GradTotal,
+    Writing, GradK, first_head, length,
     n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr,
     BLOCK: tl.constexpr, CHUNK: tl.constexpr, RELU: tl.constexpr,
 ):  # fmt: skip
     """`Chunks` holds the gradients of the sums after each chunk. Pairs are [key, query] here."""
-    at, inside, slots, border = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
-    q, k = tl.load(Q + at, inside, 0), tl.load(K + at, inside, 0)
-    v, grad = tl.load(V + at, inside, 0), tl.load(Grad + at, inside, 0)
+    batch, tokens, at, inside, slots = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
+    q, k, v = tl.load(Q + at, inside, 0), tl.load(K + at, inside, 0), tl.load(V + at, inside, 0)
     shift_q, shift_k = tl.load(ShiftQ + slots), tl.load(ShiftK + slots)
-    inverse, log_scale = tl.load(Inverse + slots)[None, :], tl.load(LogScale + slots)
-    decay = tl.trans(_decay(log_scale, tl.load(Peak + slots), CHUNK))
-    weight = tl.exp(log_scale - tl.load(Borders + border + 1))
-    weight = tl.where(log_scale > _NO_KEY, weight, 0.0)[:, None]
-    grad_pairs = product(v, tl.trans(grad)) * inverse + tl.load(GradTotal + slots)[None, :]
-    grad_pairs = (grad_pairs * decay).to(q.dtype)
-    pairs, through_norm = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK,), tl.float32)
-    grad_k, grad_v = tl.zeros((CHUNK, WIDTH), tl.float32), tl.zeros((CHUNK, WIDTH), tl.float32)
+    inverse, writing = tl.load(Inverse + slots)[None, :], tl.load(Writing + slots)[:, None]
+    decay = tl.trans(_decay(LogScale + slots, Peak + slots, Starts, batch, tokens, length))
+    grad_pairs = product(v, tl.trans(tl.load(Grad + at, inside, 0))) * inverse
+    grad_pairs = ((grad_pairs + tl.load(GradTotal + slots)[None, :]) * decay).to(q.dtype)
+    grad_k, through_norm = tl.zeros((CHUNK, WIDTH), tl.float32), tl.zeros((CHUNK,), tl.float32)
     for first in range(0, FEATURES, BLOCK):
         w, real = _directions(W, first, DIM, WIDTH, FEATURES, BLOCK)
-        phi_q = _features(q, w, real, shift_q, RELU).to(q.dtype)
-        phi_k = _features(k, w, real, shift_k, RELU)
         Sums, present, Totals = _sums(Chunks, first, real, DIM, WIDTH, FEATURES, BLOCK)
-        grad_sums = tl.load(Sums, present, 0).to(q.dtype)
-        pairs += product(phi_k, tl.trans(phi_q))
-        grad_v += product(phi_k, tl.trans(grad_sums))
-        grad_phi = (product(v, grad_sums) + tl.load(Totals, real, 0)) * weight
-        pulled = _pull_back(grad_phi + product(grad_pairs, phi_q), phi_k, RELU)
+        grad_phi = product(v, tl.load(Sums, present, 0).to(q.dtype)) + tl.load(Totals, real, 0)
+        grad_phi = grad_phi * writing + product(
+            grad_pairs, _features(q, w, real, shift_q, RELU).to(q.dtype)
+        )
+        pulled = _pull_back(grad_phi, _features(k, w, real, shift_k, RELU), RELU)
         grad_k += product(pulled, w)
         through_norm += tl.sum(pulled, 1)
     if not RELU:
         grad_k -= k * (through_norm * DIM**-0.5)[:, None]
     tl.store(GradK + at, grad_k, inside)
-    tl.store(GradV + at, grad_v * weight + product(pairs * decay * inverse, grad), inside)
+
+
+@kernel
+def _value_gradients(
+    Q, K, V, W, Starts, ShiftQ, ShiftK, LogScale, Peak, Reading, Chunks, Grad, Inverse, GradTotal,
+    Writing, GradV, first_head, length,
+    n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr,
+    BLOCK: tl.constexpr, CHUNK: tl.constexpr, RELU: tl.constexpr,
+):  # fmt: skip
+    """Apart from `_key_gradients`, since together they would not fit the registers."""
+    batch, tokens, at, inside, slots = _chunk(first_head, length, n_heads, DIM, WIDTH, CHUNK)
+    q, k = tl.load(Q + at, inside, 0), tl.load(K + at, inside, 0)
+    shift_q, shift_k = tl.load(ShiftQ + slots), tl.load(ShiftK + slots)
+    pairs, grad_v = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, WIDTH), tl.float32)
+    for first in range(0, FEATURES, BLOCK):
+        w, real = _directions(W, first, DIM, WIDTH, FEATURES, BLOCK)
+        phi_k = _features(k, w, real, shift_k, RELU).to(q.dtype)
+        pairs += product(phi_k, tl.trans(_features(q, w, real, shift_q, RELU).to(q.dtype)))
+        Sums, present, _ = _sums(Chunks, first, real, DIM, WIDTH, FEATURES, BLOCK)
+        grad_v += product(phi_k, tl.trans(tl.load(Sums, present, 0).to(q.dtype)))
+    decay = tl.trans(_decay(LogScale + slots, Peak + slots, Starts, batch, tokens, length))
+    own = product(pairs * decay * tl.load(Inverse + slots)[None, :], tl.load(Grad + at, inside, 0))
+    tl.store(GradV + at, grad_v * tl.load(Writing + slots)[:, None] + own, inside)
 
 
 @triton.jit
@@ -322,13 +397,13 @@ def _chunk(
     first_head, length, n_heads, DIM: tl.constexpr, WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """Where this program's chunk is: among the rows, the tokens' numbers and the borders."""
+    """This program's sequence and tokens, their rows' offsets and mask, and their own offsets."""
     count = tl.cdiv(length, CHUNK)
     head, chunk = head_and_block(count)
     head += first_head
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
     at, inside = locate(head, tokens, tokens < length, length, n_heads, DIM, WIDTH)
-    return at, inside, head * count * CHUNK + tokens, head * (count + 1) + chunk
+    return head // n_heads, tokens, at, inside, head * count * CHUNK + tokens
 
 
 @triton.jit
@@ -369,8 +444,19 @@ def _pull_back(grad_phi, phi, RELU: tl.constexpr):
 
 
 @triton.jit
-def _decay(log_scale, peak, CHUNK: tl.constexpr):
-    """[query, key], and zero for later keys and for padding."""
-    places = tl.arange(0, CHUNK)
-    seen = (places[None, :] <= places[:, None]) & (log_scale[None, :] > _NO_KEY)
-    return tl.exp(tl.where(seen, log_scale[None, :] - peak[:, None], -float("inf")))
+def _decay(LogScale, Peak, Starts, batch, tokens, length):
+    """[query, key], and zero for the keys that a query does not see."""
+    log_scale = tl.load(LogScale)[None, :]
+    seen = _is_seen(Starts, batch, tokens, length) & (log_scale > _NO_KEY)
+    return _exp_if(seen, log_scale - tl.load(Peak)[:, None])
+
+
+@triton.jit
+def _is_seen(Starts, batch, tokens, length):
+    documents = document_of(Starts, batch, tokens, length)
+    return (tokens[None, :] <= tokens[:, None]) & (documents[None, :] == documents[:, None])
+
+
+@triton.jit
+def _exp_if(condition, x):
+    return tl.exp(tl.where(condition, x, -float("inf")))

@@ -28,19 +28,26 @@ def scan(inputs: Scan) -> tuple[Tensor, RunningSums]:
     if is_traced():  # which must not depend on the length
         out, state = _scan_segment(inputs)
         return out.to(inputs.v.dtype), state
-    outputs, state = [], inputs.state
+    outputs, state = [], inputs.state_or_zeros()
     for number, (q, k, v) in enumerate(
         zip(*(x.split(_SEGMENT, 2) for x in inputs[:3]), strict=True)
     ):
-        tokens = slice(number * _SEGMENT, (number + 1) * _SEGMENT)
-        mask = None if inputs.mask is None else inputs.mask[:, tokens]
-        out, state = _scan_segment(inputs._replace(q=q, k=k, v=v, mask=mask, state=state))
+        first = number * _SEGMENT
+        mask, starts = (
+            x if x is None else x[:, first : first + _SEGMENT] for x in (inputs.mask, inputs.starts)
+        )
+        starts = starts if starts is None else (starts - first).clamp(min=-1)
+        out, state = _scan_segment(
+            inputs._replace(q=q, k=k, v=v, mask=mask, state=state, starts=starts)
+        )
         outputs.append(out.to(v.dtype).transpose(1, 2))
     return torch.cat(outputs, 1).transpose(1, 2), state
 
 
 def _scan_segment(inputs: Scan) -> tuple[Tensor, RunningSums]:
-    q, k, v, features, feature_map, mask, state = inputs
+    """The document that goes on from the state has a start of -1."""
+    q, k, v, features, feature_map, mask, _, starts = inputs
+    state = inputs.state_or_zeros()
     length = q.shape[2]
     # A chunk's own weights cost time in proportion to its size, the sums between chunks inversely.
     chunk = 128 if features.numel() >= 128 * 128 else 64
@@ -59,18 +66,34 @@ def _scan_segment(inputs: Scan) -> tuple[Tensor, RunningSums]:
     phi_q, phi_k, v, log_scale = (  # [batch, heads, chunks, chunk, ...]
         x.unflatten(2, ((length + tail) // chunk, chunk)) for x in (phi_q, phi_k, v, log_scale)
     )
-    borders = _running_maximum(torch.cat([state.log_scale[..., None], log_scale.amax(3)], 2))
-    peak = _running_maximum(log_scale).maximum(borders[..., :-1, None])
+    # The documents of the tokens, and those of the sums at the borders between chunks.
+    own_ids = border_ids = None
+    if starts is not None:
+        starts = torch.cat([starts, starts[:, -1:].expand(-1, tail)], 1)
+        own_ids = starts[:, None].unflatten(2, (-1, chunk))
+        border_ids = F.pad(own_ids[..., -1], (1, 0), value=-1)
 
-    own = (phi_q @ phi_k.mT * _decay(log_scale, peak)) @ v
+    def if_joined(x: Tensor, borders: slice, otherwise: float) -> Tensor:
+        """`x`, for the tokens that are in the document of their chunk's border."""
+        if own_ids is None or border_ids is None:
+            return x
+        return x.where(own_ids == border_ids[..., borders, None], otherwise)
 
-    chunk_sums = phi_k.mT @ (v * (log_scale - peak[..., -1:]).exp()[..., None])
-    addends = torch.cat([state.sums[:, :, None], chunk_sums], 2)
-    decay = _decay(borders, borders)
+    opening, closing = slice(None, -1), slice(1, None)
+    peak = _running_maximum(log_scale, own_ids)
+    borders = _running_maximum(
+        torch.cat([state.log_scale[..., None], peak[..., -1]], 2), border_ids
+    )
+    peak = peak.maximum(if_joined(borders[..., :-1, None], opening, NO_KEY))
+
+    own = (phi_q @ phi_k.mT * _decay(log_scale, peak, own_ids)) @ v
+    writing = if_joined((log_scale - peak[..., -1:]).exp(), closing, 0)
+    addends = torch.cat([state.sums[:, :, None], phi_k.mT @ (v * writing[..., None])], 2)
+    decay = _decay(borders, borders, border_ids)
     before = (decay[:, :, :-1] @ addends.flatten(3)).unflatten(3, addends.shape[3:])
     after = (decay[:, :, -1:] @ addends.flatten(3)).view_as(state.sums)
-    earlier = phi_q @ before.to(v.dtype) * (borders[..., :-1, None] - peak).exp()[..., None]
-
+    reading = if_joined((borders[..., :-1, None] - peak).exp(), opening, 0)
+    earlier = phi_q @ before.to(v.dtype) * reading[..., None]
     return _ratio(own + earlier).flatten(2, 3)[:, :, :length], RunningSums(after, borders[..., -1])
 
 
@@ -111,16 +134,22 @@ def key_features(
     return phi, log_scale if mask is None else log_scale.masked_fill(~mask[:, None], NO_KEY)
 
 
-def _running_maximum(x: Tensor) -> Tensor:
-    if not is_traced():
+def _running_maximum(x: Tensor, documents: Tensor | None) -> Tensor:
+    if documents is None and not is_traced():  # ONNX has no `cummax`
         return x.cummax(-1).values
-    places = torch.arange(x.shape[-1], device=x.device)  # ONNX has no `cummax`
-    return torch.where(places <= places[:, None], x[..., None, :], NO_KEY).amax(-1)
+    places = torch.arange(x.shape[-1], device=x.device)
+    seen = _within(places <= places[:, None], documents)
+    return torch.where(seen, x[..., None, :], NO_KEY).amax(-1)
 
 
-def _decay(source: Tensor, target: Tensor) -> Tensor:
-    """[..., i, j] = exp(source_j - target_i) for j <= i, and 0 for later j."""
-    return (source[..., None, :] - target[..., :, None]).clamp(-80, 0).exp_().tril()
+def _decay(source: Tensor, target: Tensor, documents: Tensor | None) -> Tensor:
+    """[..., i, j] = exp(source_j - target_i) for j <= i in one document, and 0 for any other j."""
+    decay = (source[..., None, :] - target[..., :, None]).clamp(-80, 0).exp_().tril()
+    return _within(decay, documents)
+
+
+def _within(pairs: Tensor, documents: Tensor | None) -> Tensor:
+    return pairs if documents is None else pairs * (documents[..., None] == documents[..., None, :])
 
 
 def _ratio(sums: Tensor) -> Tensor:

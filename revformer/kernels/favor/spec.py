@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from revformer.kernels.layout import zero_padding
@@ -27,7 +28,19 @@ class Scan(NamedTuple):
     features: Tensor
     feature_map: str
     mask: Tensor | None
-    state: RunningSums
+    state: RunningSums | None  # None before the first token
+    starts: Tensor | None = None  # of the documents, at each of which the sums begin afresh
+
+    def state_or_zeros(self) -> RunningSums:
+        if self.state is not None:
+            return self.state
+        zero = self.v.new_zeros((), dtype=torch.promote_types(self.v.dtype, torch.float32))
+        shape = sums_shape(self.v, self.features)
+        return RunningSums(zero.expand(shape), zero.new_full(shape[:2], NO_KEY))
+
+
+def sums_shape(v: Tensor, features: Tensor) -> tuple[int, ...]:
+    return *v.shape[:2], features.shape[0], v.shape[3] + 1
 
 
 def naive_favor_attention(

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from revformer.kernels.gpu_attention import (
-    block_for,
+    COMPILING,
     dense,
     head_and_block,
     kernel,
@@ -23,7 +23,7 @@ def hash_into(buckets: Tensor, qk: Tensor, rotations: Tensor, factors: list[int]
         for number, part in enumerate(parts):
             _hash[(batch * heads * triton.cdiv(length, 64),)](
                 qk, part.contiguous(), buckets, rounds, part.shape[1], **shape_of(qk),
-                BLOCK=block_for(part.shape[1]), FIRST=number == 0, num_stages=1,
+                BLOCK=16, FIRST=number == 0, **COMPILING,
             )  # fmt: skip
 
 
@@ -37,15 +37,19 @@ def _hash(
     tokens = block * 64 + tl.arange(0, 64)
     at, inside = locate(head, tokens, tokens < length, length, n_heads, DIM, WIDTH)
     x = tl.load(X + at, inside, 0)
-    numbers, columns = tl.arange(0, BLOCK)[None, :], tl.arange(0, WIDTH)[:, None]
+    columns = tl.arange(0, WIDTH)[:, None]
     for round in range(rounds):
-        offsets = (round * count + numbers) * DIM + columns
-        directions = tl.load(Directions + offsets, (numbers < count) & (columns < DIM), 0)
-        projected = product(x, directions)
-        sizes = tl.abs(projected)
-        is_largest = sizes == tl.max(sizes, 1)[:, None]
-        codes = 2 * numbers + (projected < 0).to(tl.int32)
-        digit = tl.min(tl.where(is_largest, codes, 2 * count - 1), 1)
+        largest, digit = tl.full((64,), -1, tl.float32), tl.zeros((64,), tl.int32)
+        for first in range(0, count, BLOCK):
+            numbers = first + tl.arange(0, BLOCK)[None, :]
+            offsets = (round * count + numbers) * DIM + columns
+            projected = product(
+                x, tl.load(Directions + offsets, (numbers < count) & (columns < DIM), 0)
+            )
+            sizes, codes = tl.abs(projected), 2 * numbers + (projected < 0).to(tl.int32)
+            size = tl.max(sizes, 1)
+            code = tl.min(tl.where(sizes == size[:, None], codes, 2 * count - 1), 1)
+            largest, digit = tl.maximum(largest, size), tl.where(size > largest, code, digit)
         Out = Buckets + (head * rounds + round) * length + tokens
         if not FIRST:
             digit += tl.load(Out, tokens < length) * (2 * count)

@@ -1,5 +1,6 @@
 """What all kinds of self-attention share."""
 
+from collections.abc import Iterable
 from inspect import signature
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError, UnsupportedError, require_at_least, require_probability
 from revformer.kernels.layout import zero_padding
-from revformer.kernels.linear import linear
+from revformer.kernels.linear import linear, linears
 from revformer.models.caches import Carry, LayerCache, RecentKeys
 from revformer.models.config import ModelConfig, check_heads
 from revformer.models.convolution import ShortConvolution
+from revformer.models.documents import Packed
 from revformer.models.positions import rotate
 from revformer.models.sequence_shard import SequenceShard
 from revformer.reversible.replay.recipes import rebuildable
@@ -32,11 +34,12 @@ class SelfAttention(nn.Module):
     gets a cache from `remember` and `attend_next`. A subclass that redefines `attend` inherits
     neither, since they would compute its parent's attention; `can_cache = True` or
     `can_slice = True` in its body says that they still apply. `can_split = True` says that it
-    treats all heads alike, so that ranks that share a sequence may each give it some of them.
+    treats all heads alike, so that ranks that share a sequence may each give it some of them. A
+    kind with `attend_packed` keeps documents apart on a GPU without the host's help.
     """
 
     projections = 3  # queries, keys and values
-    can_cache = can_slice = can_split = False
+    can_cache = can_slice = can_split = can_pack = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,6 +60,7 @@ class SelfAttention(nn.Module):
         takes_carry = any(a.name == "cache" or a.kind is a.VAR_KEYWORD for a in arguments)
         cls.can_slice = takes_carry and is_vouched_for("can_slice", {"step"}, {"attend"})
         cls.can_split = takes_carry and is_vouched_for("can_split", set(), {"attend", "forward"})
+        cls.can_pack = is_vouched_for("can_pack", {"attend_packed"}, {"attend", "step", "forward"})
 
     def __init__(
         self,
@@ -85,10 +89,13 @@ class SelfAttention(nn.Module):
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        cache: LayerCache | Carry | SequenceShard | None = None,
+        cache: LayerCache | Carry | SequenceShard | Packed | None = None,
     ) -> Tensor:
         """`mask` is [batch, length], True at real tokens. The output at padding is zero."""
         check_embeddings(x, self.dim)
+        if isinstance(cache, Packed):
+            heads = self._project(self.conv(x, None, cache.starts) if self.conv else x, cache)
+            return linear(self.output, join_heads(self.attend_packed(heads, cache, self._dropout)))
         if isinstance(cache, SequenceShard):
             return self._shard(x, mask, cache, None)
         if isinstance(cache, Carry):
@@ -105,6 +112,10 @@ class SelfAttention(nn.Module):
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         """`heads` are the projections, each [batch, heads, length, head_dim]."""
         return self.step(heads, Carry(0, {}, {}), mask, dropout)
+
+    def attend_packed(self, heads: list[Tensor], packed: Packed, dropout: float) -> Tensor:
+        """`attend`, within each of the documents that the rows hold."""
+        raise UnsupportedError(f"{type(self).__name__} sets can_pack, so it needs `attend_packed`.")
 
     def step(
         self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
@@ -178,12 +189,21 @@ class SelfAttention(nn.Module):
         cache.lengths = lengths + 1
         return linear(self.output, join_heads(out))
 
-    def _project(self, x: Tensor, positions: Tensor | int) -> list[Tensor]:
-        heads = []
-        for number, layer in enumerate(self.inputs, 1):  # one at a time, to hold fewer
-            heads.append(split_heads(linear(layer, x), self.heads))
-            if self.rotary and number < self.projections:
-                heads[-1] = rotate(heads[-1], positions)
+    def _project(self, x: Tensor, positions: Tensor | Packed | int) -> list[Tensor]:
+        heads = self._as_heads(linears([*self.inputs], x), positions)
+        if x.is_cpu:
+            return heads
+        # Copied where they are views, which would keep a joint projection alive.
+        return [head.transpose(1, 2).contiguous().transpose(1, 2) for head in heads]
+
+    def _as_heads(
+        self, projections: Iterable[Tensor], positions: Tensor | Packed | int
+    ) -> list[Tensor]:
+        heads: list[Tensor] = []
+        for head in map(split_heads, projections, [self.heads] * self.projections):
+            is_value = len(heads) == self.projections - 1
+            heads.append(rotate(head, positions) if self.rotary and not is_value else head)
+            del head  # before the next one is made
         return heads
 
 

@@ -9,15 +9,18 @@ from torch import Tensor, nn
 
 from revformer.attention.delta import delta_attention
 from revformer.errors import ConfigError, require_at_least
+from revformer.kernels.gates import gates
+from revformer.kernels.linear import linears
+from revformer.kernels.previous import add_previous_query
 from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
+from revformer.models.documents import Packed
 from revformer.models.layers import initialise
 from revformer.registry import register
 
-# The gates are lowered by these amounts, and cut off at zero. So a head can learn to neither forget
-# nor write at all, and then keeps what it holds over any number of tokens.
-_LEAST_FORGETTING, _LEAST_RATE = 1e-3, 0.03
+# A log-decay at which nothing is left in fp32, yet whose sums over a chunk stay accurate.
+_FORGET_ALL = -104.0
 
 
 class DeltaAttention(SelfAttention):
@@ -61,31 +64,45 @@ class DeltaAttention(SelfAttention):
     def step(
         self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
     ) -> Tensor:
-        q, k, *others = heads
+        q, k, v, *both_gates = heads
         earlier = carry.before.get("query")
-        first = torch.zeros_like(q[:, :, :1]) if earlier is None else earlier
-        # Joined token by token, which is how the kernel reads them.
-        queries = torch.cat([first.transpose(1, 2), q.transpose(1, 2)], 1).transpose(1, 2)
         if mask is None:
             carry.after["query"] = q[:, :, -1:].clone()
         else:  # each row's last real one
-            carry.after["query"] = queries.take_along_dim(mask.sum(1)[:, None, None, None], 2)
-        k, state = k + queries[:, :, :-1], carry.before.get("state")
-        del queries
+            first = torch.zeros_like(q[:, :, :1]) if earlier is None else earlier
+            last = mask.sum(1)[:, None, None, None]
+            carry.after["query"] = torch.cat([first, q], 2).take_along_dim(last, 2)
         out, carry.after["state"] = delta_attention(
-            q, k, *others, state=state, mask=mask, dropout=dropout
+            *add_previous_query(q, k, v, earlier, None),
+            *both_gates,
+            state=carry.before.get("state"),
+            mask=mask,
+            dropout=dropout,
         )
-        return F.layer_norm(out.transpose(1, 2), (self.head_dim,)).transpose(1, 2)
+        return _normalised(out)
 
-    def _project(self, x: Tensor, positions: Tensor | int) -> list[Tensor]:
+    def attend_packed(self, heads: list[Tensor], packed: Packed, dropout: float) -> Tensor:
+        q, k, v, log_decay, rate = heads
+        log_decay = log_decay.mT.masked_fill(packed.positions[..., None] == 0, _FORGET_ALL).mT
+        q, k, v = add_previous_query(q, k, v, None, packed.starts)
+        return _normalised(delta_attention(q, k, v, log_decay, rate, dropout=dropout)[0])
+
+    def _project(self, x: Tensor, positions: Tensor | Packed | int) -> list[Tensor]:
         """Queries, the keys' own parts and values, the logarithm of the decay, and the rate."""
-        logits = self.gates(x).to(torch.promote_types(x.dtype, torch.float32)) + self.gate_bias
+        *projections, logits = linears([*self.inputs, self.gates], x)
+        noise, wide = None, torch.promote_types(x.dtype, torch.float32)
         if self.training and self.gate_noise:
-            logits = logits + self.gate_noise * torch.randn_like(logits)
-        forget, write = logits.mT.chunk(2, 1)
-        log_decay = -(F.softplus(forget) - _LEAST_FORGETTING).relu()
-        rate = (write.sigmoid() - _LEAST_RATE).relu()
-        return [*super()._project(x, positions), log_decay, rate]
+            noise = torch.randn(logits.shape, dtype=wide, device=x.device)
+        return [
+            *self._as_heads(projections, positions),
+            *gates(logits, self.gate_bias, noise, self.gate_noise),
+        ]
+
+
+def _normalised(heads: Tensor) -> Tensor:
+    """The kernel works in fp32 by itself. A GPU's autocast would add two copies."""
+    with torch.autocast(heads.device.type, enabled=False):
+        return F.layer_norm(heads.transpose(1, 2), heads.shape[3:]).transpose(1, 2)
 
 
 @register("attention", "delta")

@@ -12,6 +12,7 @@ from revformer.kernels.favor.spec import FEATURE_MAPS, RunningSums
 from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
+from revformer.models.documents import Packed
 from revformer.registry import register
 
 
@@ -38,6 +39,7 @@ class FavorAttention(SelfAttention):
         require_choice(FEATURE_MAPS, feature_map=feature_map)
         self.n_features, self.feature_map = n_features, feature_map
         self.redraw_every, self.seed = redraw_every, seed
+        self.can_pack &= self.causal
         self._draw: int | None = None
         self.register_buffer("features", torch.empty(0))
         self.reset_parameters()
@@ -68,6 +70,12 @@ class FavorAttention(SelfAttention):
             mask=mask,
             dropout=dropout,
         )
+
+    def attend_packed(self, heads: list[Tensor], packed: Packed, dropout: float) -> Tensor:
+        q, k, v = heads
+        return favor_scan(
+            q, k, v, self.features, self.feature_map, dropout=dropout, starts=packed.starts
+        )[0]
 
     def step(
         self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.attention.local import local_attention
+from revformer.attention.local import local_attention, local_band
 from revformer.errors import require_at_least
+from revformer.kernels.band import band_attention
 from revformer.models.attention.base import SoftmaxAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
+from revformer.models.documents import Packed
 from revformer.models.sequence_shard import SequenceShard
 from revformer.registry import register
 
@@ -27,6 +29,12 @@ class LocalAttention(SoftmaxAttention):
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         return local_attention(
             *heads, window=self.window, causal=self.causal, mask=mask, dropout=dropout
+        )
+
+    def attend_packed(self, heads: list[Tensor], packed: Packed, dropout: float) -> Tensor:
+        q, k, v = heads
+        return band_attention(
+            q, k, v, None, local_band(q, self.window, self.causal, dropout), packed.starts
         )
 
     def step(
@@ -51,20 +59,18 @@ class WithLocalHeads(nn.Module):
     def __init__(self, far: nn.Module, near: nn.Module) -> None:
         super().__init__()
         self.far, self.near = far, near
-        for ability in "can_cache", "can_slice", "can_split", "is_linear":
+        for ability in "can_cache", "can_slice", "can_split", "can_pack", "is_linear":
             setattr(self, ability, getattr(far, ability, False))
 
     def forward(
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        cache: LayerCache | Carry | SequenceShard | None = None,
+        cache: LayerCache | Carry | SequenceShard | Packed | None = None,
     ) -> Tensor:
         if cache is None:
             return self.far(x, mask=mask) + self.near(x, mask)
-        if isinstance(
-            cache, Carry | SequenceShard
-        ):  # in a carry, the two kinds use different names
+        if not isinstance(cache, LayerCache):  # in a carry, the two kinds use different names
             return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache)
         cache.beside = cache.beside or LayerCache(cache.capacity)
         return self.far(x, mask=mask, cache=cache) + self.near(x, mask, cache.beside)

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from revformer.attention.lsh import attend_in_buckets, default_n_buckets, draw_rotations, lsh_band
 from revformer.errors import require_at_least
-from revformer.kernels.band.spec import unit_keys
+from revformer.kernels.band import band_attention
+from revformer.kernels.band.spec import Band, unit_keys
 from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import bucket_factors
 from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
+from revformer.models.documents import Packed
 from revformer.registry import register
 from revformer.torch_private import constant_when_compiled
 
@@ -50,10 +52,12 @@ class LSHAttention(SelfAttention):
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
         qk, v = heads
-        n_buckets = self._n_buckets_at(qk.shape[2])
-        buckets = hash_buckets(qk, self._rotations(n_buckets, qk.device), n_buckets)
-        band = lsh_band(n_buckets, self.bucket_size, self.causal, dropout)
+        buckets, band = self._hashed(qk, dropout)
         return attend_in_buckets(qk, v, buckets, mask, band)
+
+    def attend_packed(self, heads: list[Tensor], packed: Packed, dropout: float) -> Tensor:
+        qk, v = heads
+        return band_attention(qk, None, v, *self._hashed(qk, dropout), packed.starts)
 
     def remember(self, heads: list[Tensor], lengths: Tensor, capacity: int) -> Any:
         qk, v = heads
@@ -65,6 +69,11 @@ class LSHAttention(SelfAttention):
     def attend_next(self, heads: list[Tensor], cache: LayerCache) -> Tensor:
         (qk, v), (rotations, keys) = heads, cache.memory
         return keys.attend(qk, v, hash_buckets(qk, rotations, self.n_buckets), cache.lengths)
+
+    def _hashed(self, qk: Tensor, dropout: float) -> tuple[Tensor, Band]:
+        n_buckets = self._n_buckets_at(qk.shape[2])
+        buckets = hash_buckets(qk, self._rotations(n_buckets, qk.device), n_buckets)
+        return buckets, lsh_band(n_buckets, self.bucket_size, self.causal, dropout)
 
     def _n_buckets_at(self, length: int) -> int:
         if not (self.training and self._grows_until and length < self._grows_until):
