@@ -14,7 +14,7 @@ from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
 from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.guards import Watch, watching
-from revformer.torch_private import is_sharded
+from revformer.torch_private import foreach, is_sharded
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.sequence import agree_on_budget, sharing_sequences
@@ -108,7 +108,7 @@ class Stepper:
             if refit(self._model, world, watch):
                 continue
             if (fraction_bits := answer_alarm(self._model, world, watch)) is None:
-                raise diverged(step + 1, "a stream holds inf or nan")
+                raise diverged(step + 1, "a stream holds inf or nan", self.precision)
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
         totals = _Totals(*sums)
         row = self._update(step, totals, norm / scale, scale / world.size) | row
@@ -181,12 +181,13 @@ class Stepper:
         is_finite = math.isfinite(loss) and math.isfinite(norm)
         if is_finite:
             factor *= min(1.0, clip / (norm + 1e-6)) if clip else 1.0
-            for grad in self._gradients() if factor != 1 else ():
-                grad.mul_(factor)
+            if factor != 1 and (grads := self._gradients()):
+                foreach.mul_(grads, factor)
             for optimizer in self.optimizers:
                 optimizer.step()
         elif not (math.isfinite(loss) and scale > 1):
-            raise diverged(step + 1, f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}")
+            symptom = f"the loss is {loss:.4g} and the gradient's norm {norm:.4g}"
+            raise diverged(step + 1, symptom, self.precision)
         self._model.zero_grad()
 
         row = {"step": step + 1, "train/loss": loss, "train/lr": lr, "train/grad_norm": norm}
@@ -198,8 +199,10 @@ class Stepper:
         return row
 
 
-def diverged(step: int, symptom: str) -> DivergedError:
+def diverged(step: int, symptom: str, precision: str | None = None) -> DivergedError:
     return DivergedError(
         f"Training diverged at step {step}: {symptom}. Earlier checkpoints are intact; "
         "lower optim.lr or raise optim.warmup_steps."
+        + " If the model needs more range than fp16 has, set trainer.precision=fp32."
+        * (precision == "fp16")
     )

@@ -253,7 +253,9 @@ class Trainer:
         if score is not None and not math.isfinite(score):
             if self._saved:  # so that `resume` takes the last good one
                 world.on_first_rank(partial(self._run.clear_after, self._step - 1))
-            raise diverged(self._step, f"validation {self.task.objective} is {score}")
+            raise diverged(
+                self._step, f"validation {self.task.objective} is {score}", stepper.precision
+            )
         if self._reporter and metrics:
             self._reporter.log({"step": self._step} | {f"val/{k}": v for k, v in metrics.items()})
             self._reporter.sync()

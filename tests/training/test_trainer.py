@@ -141,7 +141,7 @@ def test_compiled_sublayers_follow_the_eager_run_in_pieces_of_any_size(tmp_path)
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 0.02), (torch.bfloat16, 1e-6)])
 def test_muon_takes_the_steps_of_torchs_own_to_bf16_rounding(dtype, error):
-    start = [torch.randn(8, 24), torch.randn(24, 8)]
+    start = [*torch.randn(3, 8, 24), *torch.randn(2, 24, 8)]  # those of a shape are stacked
     ours, theirs = ([nn.Parameter(w.clone()) for w in start] for _ in range(2))
     optimizers = (
         Muon(ours, 0.1, 0.1, dtype),
@@ -149,7 +149,7 @@ def test_muon_takes_the_steps_of_torchs_own_to_bf16_rounding(dtype, error):
     )
     for _ in range(3):
         for a, b in zip(ours, theirs, strict=True):
-            a.grad = b.grad = torch.randn_like(a)
+            a.grad = b.grad = torch.randn_like(a) * 10 ** torch.randn(())
         for optimizer in optimizers:
             optimizer.step()
     for a, b, before in zip(ours, theirs, start, strict=True):

@@ -122,10 +122,11 @@ class World:
         return tree_map(move, batch)
 
     def resolve_precision(self, precision: str) -> str:
-        """ "auto" is bf16 where the hardware of every rank has it, and fp32 elsewhere."""
+        """For "auto", a 16-bit format that is fast on the hardware of every rank, or else fp32."""
         if precision != "auto":
             return precision
-        return "bf16" if all(self.gather(has_bf16(self.device))) else "fp32"
+        shared = set.intersection(*self.gather(_fast_precisions(self.device)))
+        return next((name for name in ("bf16", "fp16") if name in shared), "fp32")
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         dtype = torch.float16 if precision == "fp16" else torch.bfloat16
@@ -215,6 +216,11 @@ def _warn_of_unusable_gpu() -> None:
             "trainer.device=cpu.",
             *(torch.__version__, build),
         )
+
+
+def _fast_precisions(device: torch.device) -> set[str]:
+    has_fp16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return {name for name, is_fast in (("bf16", has_bf16(device)), ("fp16", has_fp16)) if is_fast}
 
 
 def has_bf16(device: torch.device) -> bool:

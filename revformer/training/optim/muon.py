@@ -1,16 +1,21 @@
 """The optimizer `muon`: Muon for the weights of hidden linear layers, and AdamW for the rest."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from revformer.kernels.layout import result_dtype
 from revformer.registry import register
 from revformer.reversible.blocks import ReversibleBlock
-from revformer.torch_private import is_sharded
+from revformer.torch_private import foreach, is_sharded
 from revformer.training.checkpoints.shards import shard_like
 from revformer.training.optim.adamw import adamw
 from revformer.training.optim.config import OptimConfig
+
+# The numbers in one stack of matrices. On the CPU, larger stacks would fall out of the cache.
+_MOST_STACKED = {"cpu": 1 << 18, "other": 1 << 24}
 
 
 @register("optimizer", "muon")
@@ -20,8 +25,7 @@ def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]
     rest = [parameter for parameter in trainable if id(parameter) not in hidden]
     optimizers: list[torch.optim.Optimizer] = [adamw(rest, config)] if rest else []
     if matrices:
-        is_mixed = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        dtype = torch.bfloat16 if is_mixed else torch.float32
+        dtype = result_dtype(matrices[0].new_empty(0, dtype=torch.float32))
         optimizers.append(Muon(matrices, config.lr, config.weight_decay, dtype))
     return optimizers
 
@@ -51,27 +55,37 @@ class Muon(torch.optim.Muon):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(weight.grad)
-                state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
-                direction = weight.grad.lerp(state["momentum_buffer"], group["momentum"])
-                direction = direction.to(self._dtype)
-                whole = direction.full_tensor() if is_sharded(direction) else direction
-                update = shard_like(weight, _orthogonalise(whole, group))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update, alpha=-group["lr"] * 0.2 * max(weight.shape) ** 0.5)
+            for weights in _stacks([p for p in group["params"] if p.grad is not None]):
+                for weight in (weight for weight in weights if not self.state[weight]):
+                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+                grads: Any = [weight.grad for weight in weights]
+                momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
+                foreach.lerp_(momenta, grads, 1 - group["momentum"])
+                directions = foreach.lerp(grads, momenta, group["momentum"])
+                whole = [x.full_tensor() if is_sharded(x) else x for x in directions]
+                updates = _orthogonalise(torch.stack(whole), group, self._dtype)
+                size = group["lr"] * 0.2 * max(weights[0].shape) ** 0.5
+                foreach.mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                foreach.add_(weights, [*map(shard_like, weights, updates)], alpha=-size)
 
 
-def _orthogonalise(matrix: Tensor, group: dict[str, Any]) -> Tensor:
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix
-    x = x / x.norm().clamp(min=group["eps"])
-    a, b, c = group["ns_coefficients"]
+def _stacks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Matrices that are alike share their launches."""
+    alike: dict[Any, list[Tensor]] = {}
+    for weight in weights:
+        alike.setdefault((weight.shape, weight.dtype, weight.device), []).append(weight)
+    for same in alike.values():
+        count = max(1, _MOST_STACKED["cpu" if same[0].is_cpu else "other"] // same[0].numel())
+        yield from (same[first : first + count] for first in range(0, len(same), count))
+
+
+def _orthogonalise(matrices: Tensor, group: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    # Small gradients would vanish in fp16, so there the cast comes after the scaling.
+    x = matrices if dtype == torch.float16 else matrices.to(dtype)
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=group["eps"])).to(dtype)
+    x, (a, b, c) = x.mT if is_tall else x, group["ns_coefficients"]
     for _ in range(group["ns_steps"]):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if is_tall else x).contiguous()
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return matrices.copy_(x.mT if is_tall else x)
