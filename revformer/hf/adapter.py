@@ -13,6 +13,7 @@ from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from revformer.errors import ConfigError
+from revformer.hf.attention import keep_attention_fused
 from revformer.hf.logits import Logits, defer_logits
 from revformer.hf.rows import DROPOUT, has_dropout, may_split, on_rows
 from revformer.reversible.chunking import count_chunks
@@ -36,6 +37,7 @@ _ROUTED = re.compile("moe(?!.*mlp)|expert|router", re.IGNORECASE)
 def adapt(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:
     """Returns what it has done, and what it has left whole."""
     keep_trainable(model)
+    keep_attention_fused(model)
     split, whole = [], []
     for module in dict.fromkeys(mlp for layer in layers for mlp in _mlps(layer)):
         name = type(module).__name__

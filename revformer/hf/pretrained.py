@@ -11,12 +11,13 @@ from transformers import AutoModelForCausalLM
 
 from revformer.errors import ConfigError
 from revformer.hf.adapter import keep_trainable
+from revformer.hf.attention import keep_attention_fused
 from revformer.hf.hub import Source
 from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens, with_lora
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
-from revformer.models.documents import check_documents, find_documents
+from revformer.models.documents import Packed, check_documents, find_documents
 from revformer.models.token_model import IGNORED, checked_targets, cross_entropy, reduce
 from revformer.reversible.auxiliary import add_auxiliary_loss
 from revformer.reversible.guards import Guarded
@@ -55,6 +56,7 @@ class PretrainedLM(Guarded):
                 "whole causal language model; give one that is."
             )
         keep_trainable(self.base)
+        keep_attention_fused(self.base)
         self._packs = _isolates_by_positions(self.base)
         self._unsaved: set[str] = set()
         if config.lora_rank:
@@ -79,10 +81,14 @@ class PretrainedLM(Guarded):
         check_documents(documents, tokens.shape)
         if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
-        if documents is None or (documents == documents[:, :1]).all():
+        is_packed = self._packs and mask is None
+        # To look for rows of one document waits for a GPU, so only where it changes the call.
+        if documents is not None and (not is_packed or _router_weight(self.base.config)):
+            documents = None if (documents == documents[:, :1]).all() else documents
+        if documents is None:
             result = self._run(mask, tokens, targets)
-        elif self._packs and mask is None:
-            result = self._run(None, tokens, targets, find_documents(documents, None).positions)
+        elif is_packed:
+            result = self._run(None, tokens, targets, Packed.of(documents).positions.long())
         else:
             # Under FSDP all ranks must call the model equally often, so one batch holds all.
             likeness = 0 if any(map(is_sharded, self.parameters())) else None

@@ -36,19 +36,12 @@ _MOST_MISFITS = 20  # more than the micro-batches that fit the graph
 
 
 def _capture_on_cuda(work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
-    stream, graph, mode = (
-        torch.cuda.Stream(),
-        torch.cuda.CUDAGraph(),
-        torch.cuda.get_sync_debug_mode(),
-    )
-    # A rehearsal warms the stream up. And a wait is a plain error here, but would spoil a capture.
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
-    torch.cuda.set_sync_debug_mode("error")
     try:
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _rehearsing():
             work()
     finally:
-        torch.cuda.set_sync_debug_mode(mode)
         torch.cuda.current_stream().wait_stream(stream)
     # The threads of NCCL and of data loaders go on calling CUDA meanwhile.
     # The outer context leaves the stream even if the end of the capture fails.
@@ -56,6 +49,22 @@ def _capture_on_cuda(work: Callable[[], Outputs]) -> tuple[Callable[[], None], O
     with torch.cuda.stream(stream), capture:
         outputs = work()
     return graph.replay, outputs
+
+
+@contextmanager
+def _rehearsing() -> Iterator[None]:
+    """A rehearsal warms the stream up. And a wait is a plain error here, but would spoil a capture.
+
+    Libraries such as transformers leave out their waits during a capture, so they are told of one.
+    """
+    mode, is_capturing = torch.cuda.get_sync_debug_mode(), torch.cuda.is_current_stream_capturing
+    try:
+        torch.cuda.set_sync_debug_mode("error")
+        torch.cuda.is_current_stream_capturing = lambda: True
+        yield
+    finally:
+        torch.cuda.is_current_stream_capturing = is_capturing
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 # For each kind of device: from some work to its replay, and to the outputs that a replay fills.
@@ -93,6 +102,10 @@ class GraphedPass:
         self._model, self._device, self._run = model, device, run
         self._parameters, self._is_given_up = list(model.parameters()), False
         self.discard()
+
+    @property
+    def is_replayed(self) -> bool:
+        return self._is_checked
 
     def discard(self) -> None:
         """Start afresh, as is needed after any change to what a pass does."""

@@ -6,6 +6,7 @@ shows only that we move batches, gradients and buffers rightly, not that CUDA ca
 
 import copy
 import random
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -13,10 +14,13 @@ import torch
 from torch import nn
 
 from revformer import OptimConfig, TrainerConfig
+from revformer.hf.pretrained import PretrainedLM
+from revformer.models.config import ModelConfig
 from revformer.training import graphs
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.step import Stepper
+from tests.hf.tiny import save_base
 from tests.support import Lambda, assert_equal
 from tests.tiny_runs import ROOT, column, command, tiny, train, weights
 from tests.training import recorder
@@ -201,3 +205,17 @@ def test_a_buffer_that_grows_between_steps_ends_the_replays(where, tmp_path, cap
     (model := make_model()).register_buffer("table", torch.zeros(1))
     fit(model, tmp_path, Growing(), **where, cuda_graphs=True, eval_every=2)
     assert "a buffer resized" in caplog.text
+
+
+def test_in_a_rehearsal_a_llama_reads_no_value(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+    model = PretrainedLM(ModelConfig(pretrained=str(save_base(tmp_path)))).train()
+    x, documents = torch.randint(9, (2, 12)), (torch.arange(12) // 5).expand(2, 12)
+    outside, inside = [], []
+    for waits, context in (outside, nullcontext()), (inside, graphs._rehearsing()):
+        with context, recorder.noting_waits(waits.append):
+            for options in {}, {"documents": documents}:
+                model(x, targets=x, **options).backward()
+    assert outside
+    assert inside == []

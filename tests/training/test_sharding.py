@@ -8,16 +8,19 @@ from safetensors.torch import load_file
 from torch.distributed.tensor.debug import CommDebugMode
 
 import revformer
+from revformer import TrainerConfig
 from revformer.models import stack
 from revformer.runs.train import build_model, open_task
 from revformer.torch_private import is_sharded
 from revformer.training.checkpoints import format
 from revformer.training.distributed.launch import launch
+from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.world import World
 from revformer.training.optim.muon import Muon
 from tests.data.files import as_jsonl, save
 from tests.support import assert_equal, sample_text, slow
 from tests.tiny_runs import assert_same_run, column, configure, tiny, train, weights
+from tests.training.regression import make_model
 
 FSDP = "trainer.strategy=fsdp", "optim.decay_steps=6"
 
@@ -118,3 +121,22 @@ def test_slices_on_two_ranks_follow_one_process_without_slices(how, tmp_path):
     )
     for key in "train/loss", "train/grad_norm", "val/bpb":
         assert column(sliced, key) == pytest.approx(column(whole, key), rel=1e-4)
+
+
+def _whole_weights_at_each_move():
+    model, moved = make_model(), []
+    for module in model.modules():
+
+        def to(device, module=module):
+            moved.append(sum(p.numel() for p in module.parameters() if not is_sharded(p)))
+            return module
+
+        module.to = to
+    config = TrainerConfig(strategy="fsdp", nproc=2)
+    ParallelModel(model, World.join("cpu"), config, "fp32", False, lambda: None)
+    return moved, sum(p.numel() for p in model[0].parameters())
+
+
+def test_a_model_that_was_built_whole_reaches_the_device_a_block_at_a_time():
+    moved, block = launch(_whole_weights_at_each_move, 2)
+    assert moved == [block, block, 0]

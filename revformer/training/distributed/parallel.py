@@ -32,14 +32,16 @@ class ParallelModel:
         is_graphed: bool,
         load: Callable[[], None],
     ) -> None:
-        self._model, self._size = model.to(world.device), world.size
+        self._model, self._size = model, world.size
         self._is_unwrapped = is_graphed and world.size > 1
         self.module = model
         self.is_sharded = world.size > 1 and config.strategy == "fsdp"
         if config.compile:
             compile_sublayers(model)
-        if self.is_sharded:
+        if self.is_sharded:  # which moves a block at a time, so the whole need not fit the device
             shard_model(model, world, precision)
+        else:
+            model.to(world.device)
         load()
         if self._is_unwrapped:
             broadcast(model.state_dict().values())
