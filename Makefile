@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.1
 BIN := $(VENV)/bin
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+WORKERS := --numprocesses auto --maxprocesses 4
+PARALLEL := $(WORKERS) --dist loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow test-torch test-triton lint bench peers
+.PHONY: train test test-slow test-torch test-gpu-offline gpu-check lint bench peers
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -26,10 +28,15 @@ test-torch: $(VENV)/.with-uv
 	$(BIN)/uv pip install --quiet --python $(VENV)/other "$(TORCH)" --editable ".[test]"
 	$(VENV)/other/bin/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
-# The GPU kernels in Triton's interpreter. Triton stays out of the venv, where others would find it.
-test-triton: $(VENV)/.with-test
-	test -d $(VENV)/triton || $(BIN)/pip install --quiet --no-deps --target $(VENV)/triton "triton>=3.7"
-	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(BIN)/pytest tests/kernels/test_gpu.py -m "not cuda" $(ARGS)
+# All that can be known of the GPU path without a GPU. The kernels' results are checked in Triton's
+# interpreter, and then they are compiled, and counted on a fake device.
+test-gpu-offline: $(VENV)/.with-test $(VENV)/.with-peers $(VENV)/triton
+	PYTHONPATH=$(VENV)/triton TRITON_INTERPRET=1 $(BIN)/pytest $(WORKERS) tests/gpu/test_kernels.py -m "not cuda" $(ARGS)
+	PYTHONPATH=$(VENV)/triton $(BIN)/pytest $(WORKERS) tests/gpu/offline $(ARGS)
+
+# The GPU tests, and times beside the peers, in under 8 minutes. Without a GPU, at toy sizes.
+gpu-check: $(VENV)/.with-test $(VENV)/.with-peers
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -49,6 +56,10 @@ $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)" --editable .
 	touch $@
+
+# Outside the venv, where other libraries would find it.
+$(VENV)/triton: | $(VENV)/.base
+	$(BIN)/pip install --quiet --no-deps --target $@ $(TRITON)
 
 $(VENV)/.with-uv:
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

@@ -42,6 +42,7 @@ MODELS = {
     "performer-pytorch, stored": Model(
         partial(peers.performer_pytorch, reversible=False), "favor", 1
     ),
+    "flash-linear-attention": Model(peers.flash_linear_attention, "delta", 1),
     "fused attention": Model(partial(peers.fused_attention, checkpointed=False), "full", 1),
     "fused attention, checkpointed": Model(
         partial(peers.fused_attention, checkpointed=True), "full"

@@ -118,6 +118,26 @@ def fused_attention(dim: int, depth: int, heads: int, length: int, checkpointed:
     return _language_model(dim, *blocks)
 
 
+class _GatedDeltaNet(nn.Module):
+    def __init__(self, dim: int, heads: int) -> None:
+        from fla.layers import GatedDeltaNet
+
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.layer = GatedDeltaNet(dim, expand_v=1, head_dim=dim // heads, num_heads=heads)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(self.norm(x))[0]
+
+
+def flash_linear_attention(dim: int, depth: int, heads: int, length: int) -> Peer:
+    """Its own gated delta layer in an ordinary Transformer. It needs a GPU."""
+    blocks = [_Block(dim, heads) for _ in range(depth)]
+    for block in blocks:
+        block.attention = _GatedDeltaNet(dim, heads)
+    return _language_model(dim, *blocks)
+
+
 def reversible_fused_attention(dim: int, depth: int, heads: int) -> Peer:
     """The same sublayers on our engine."""
     blocks = (_Block(dim, heads) for _ in range(depth))

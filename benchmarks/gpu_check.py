@@ -1,0 +1,170 @@
+"""Run the GPU tests, time our models beside their peers, and write one report. It needs no network.
+
+Each part has a process and a time limit of its own, so one that fails or hangs spoils no other. The
+work is that of speed.py, in the trainer's default precision. Without a GPU the sizes are toys,
+which only shows that this check runs.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from cases import MODELS
+from measuring import seconds
+
+from revformer.cli.console import table
+from revformer.reversible.guards import watching
+from revformer.training import graphs
+from revformer.training.distributed.world import World
+
+ROOT = Path(__file__).parents[1]
+# In seconds: the limits of the tests, of the whole check, and of each model.
+TESTS, DEADLINE = 200, 460
+CONTESTANTS = {
+    "LSH": 40,
+    "reformer-pytorch, stored": 30,
+    "fused attention": 30,
+    "FAVOR+": 40,
+    "delta": 90,
+    "flash-linear-attention": 90,
+    "reformer-pytorch": 30,
+    "performer-pytorch, stored": 60,
+}
+MODES = "eager", "graph"
+
+
+class Outcome(NamedTuple):
+    output: str
+    failure: str | None
+
+
+def time_model(name: str, world: World) -> Iterator[tuple[int, str, float | str]]:
+    """For each length and mode, the milliseconds of a pass, or why there are none."""
+    is_gpu = world.device.type == "cuda"
+    dim, lengths = (512, [4096, 32_768]) if is_gpu else (32, [256])
+    if not is_gpu:
+        sys.path.append(str(ROOT))
+        from tests.training.recorder import capture
+
+        graphs.CAPTURES["cpu"] = capture
+    # performer-pytorch is slower in 16 bits.
+    precision = "fp32" if name.startswith("performer") else world.resolve_precision("auto")
+    for length in lengths:
+        torch.manual_seed(0)
+        with redirect_stdout(sys.stderr):
+            model = MODELS[name].build(dim, 2, 8, length).to(world.device)
+        tokens = torch.randint(256, (1, length), device=world.device)
+        for mode in MODES:
+            try:
+                yield length, mode, _time_pass(model, tokens, world, precision, mode == "graph")
+            except torch.OutOfMemoryError:
+                yield length, mode, "out of memory"
+
+
+def _time_pass(
+    model: Any, tokens: Any, world: World, precision: str, is_graphed: bool
+) -> float | str:
+    def run(tokens: Any) -> tuple:
+        with world.autocast(precision):
+            loss = model(tokens, targets=tokens)
+        loss.backward()
+        return (loss.detach(),)
+
+    graph = graphs.GraphedPass(model, world.device, run)
+
+    def step() -> None:  # as the trainer takes one
+        model.zero_grad()
+        with watching(model) as watch:
+            graph(tokens, watch) if is_graphed else run(tokens)
+        assert not watch.alarm(world.device), "A guard has raised an alarm."
+
+    for _ in range(3 if is_graphed else 1):
+        step()
+    if is_graphed and not graph.is_replayed:
+        return "no graph"
+    times: list[float] = []
+    while sum(times) < 1 and len(times) < 20:
+        times.append(seconds(step, world.device.type))
+    return 1000 * median(times)
+
+
+def run_part(arguments: list[str], limit: float) -> Outcome:
+    if limit < 1:
+        return Outcome("", "no time was left for it")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        how: Any = {"stdout": log, "stderr": log, "env": offline, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, **how)
+        try:
+            failure = f"exit status {status}" if (status := process.wait(limit)) else None
+        except subprocess.TimeoutExpired:
+            failure = f"not finished after {limit:.0f} seconds"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        return Outcome(log.read(), failure)
+
+
+def report(machine: str, outcomes: dict[str, Outcome]) -> str:
+    figures = {
+        (name, length, mode): value if isinstance(value, str) else f"{value:.1f}"
+        for name, outcome in outcomes.items()
+        for line in outcome.output.splitlines()
+        if line.startswith("figure ")
+        for length, mode, value in [json.loads(line.removeprefix("figure "))]
+    }
+    columns = sorted({key[1:] for key in figures})
+    header = ["", *(f"{length} {mode}" for length, mode in columns), ""]
+    rows = [
+        [name, *(figures.get((name, *column), "") for column in columns), outcome.failure or "ok"]
+        for name, outcome in outcomes.items()
+    ]
+    parts = [f"{machine}, torch {torch.__version__}. Milliseconds for a pass:", table(header, rows)]
+    for name, outcome in outcomes.items():
+        if outcome.failure or name == "tests" or '"no graph"' in outcome.output:
+            parts += [f"--- {name} ---", "\n".join(outcome.output.splitlines()[-60:])]
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("outputs/gpu-check.txt"))
+    parser.add_argument("--model", choices=CONTESTANTS, help="time only this one, in this process")
+    flags, is_gpu = parser.parse_args(), torch.cuda.is_available()
+    if flags.model:
+        for figure in time_model(flags.model, World.join()):
+            print("figure", json.dumps(figure))
+        return
+    end = time.monotonic() + DEADLINE
+    tests = (
+        ["-m", "cuda and not slow", "-nauto", "--maxprocesses=8"]
+        if is_gpu
+        else ["tests/kernels/test_stream.py"]
+    )
+    outcomes = {"tests": run_part(["-m", "pytest", "-q", "--tb=line", *tests], TESTS)}
+    for name, limit in CONTESTANTS.items():
+        if is_gpu or name != "flash-linear-attention":
+            outcomes[name] = run_part(
+                [__file__, "--model", name], min(limit, end - time.monotonic())
+            )
+    text = report(torch.cuda.get_device_name() if is_gpu else "No GPU: toy sizes", outcomes)
+    flags.output.parent.mkdir(parents=True, exist_ok=True)
+    flags.output.write_text(text)
+    print(f"{text}\nThe report is in {flags.output}.")
+    sys.exit(any(outcome.failure for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()
