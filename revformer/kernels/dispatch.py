@@ -16,7 +16,6 @@ from revformer.torch_private import FakeTensor, constant_when_compiled, is_trace
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _TYPES = Tensor, torch.nn.Parameter, FakeTensor
 _LARGEST_GPU_HEAD = 128  # by the shared memory of a thread block
 
@@ -33,13 +32,9 @@ class Backends:
         Of the compiled forms, only the GPU's keep documents apart.
         """
         device = tensors[0].device
-        if (
-            is_traced()
-            or (starts is not None and _is_cpp(device))
-            or not _runs_on(self._package, device)
-        ):
+        if is_traced() or (starts is not None and _is_cpp(device)):
             return False
-        dtypes = _DTYPES[:2] if is_before_ampere(device) else _DTYPES
+        dtypes = _dtypes_taken(self._package, device)
         for x in tensors:
             if type(x) not in _TYPES or x.dtype not in dtypes or x.device != device:
                 return False
@@ -60,8 +55,15 @@ class Backends:
 
 
 @constant_when_compiled
-def _runs_on(package: str, device: torch.device) -> bool:
-    return kernels_are_on() and _backend(package, device) is not None
+def _dtypes_taken(package: str, device: torch.device) -> tuple[torch.dtype, ...]:
+    return _dtypes_compiled(package, device) if kernels_are_on() else ()
+
+
+@cache
+def _dtypes_compiled(package: str, device: torch.device) -> tuple[torch.dtype, ...]:
+    if _backend(package, device) is None:
+        return ()
+    return torch.float32, torch.float16, *[torch.bfloat16] * (not is_before_ampere(device))
 
 
 @cache

@@ -32,7 +32,7 @@ class Samples:
 
     def __init__(self, x: Tensor | None, choice: int | None = None) -> None:
         x = torch.empty(0) if x is None else x
-        self._shape, self._device = x.shape, x.device
+        self._shape, self._device, self._scope = x.shape, x.device, table_scope()
         self.choice, self._is_choosing, self._bit = choice or 0, choice is None, 1
         self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
@@ -40,7 +40,8 @@ class Samples:
     def note(self, saved: Tensor, is_held: bool) -> None:
         """Call it with gradients off, as they are in a saved-tensor hook, or with a leaf.
 
-        The sample of a tensor that `is_held` until the run ends is a view until then.
+        On a GPU, the sample of a tensor that `is_held` until the run ends is a view until then, so
+        that one launch gathers them all.
         """
         bit, self._bit = self._bit, self._bit << 1
         if self._is_choosing:
@@ -54,12 +55,16 @@ class Samples:
             if whole is None or whole is self._latest() or not self._can_take(saved):
                 return
             self._latest, self.choice = weakref.ref(whole), self.choice | bit
-        if self.choice & bit and saved.numel():
+        if not (self.choice & bit and (size := saved.numel())):
+            return
+        if saved.is_cpu:
+            self._taken.append(saved.take(_places(self._scope, size, _SIDE**3, self._device)))
+        else:
             self._taken.append(_cube(saved) if is_held else _cube(saved).clone())
 
     def numbers(self) -> Tensor | None:
-        """Their bytes, gathered in one launch. None where nothing was sampled."""
-        return torch.cat(self._taken, 3).flatten() if self._taken else None
+        """Their bytes, or None where nothing was sampled."""
+        return torch.cat(self._taken, -1).flatten().view(torch.uint8) if self._taken else None
 
     def _can_take(self, x: Tensor) -> bool:
         return is_plain(x) and x.device == self._device and x.dtype in _DTYPES
@@ -144,20 +149,18 @@ class Repeats:
 
 def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch | None) -> None:
     names, *runs = zip(*repeats, strict=True)
-    sizes = [0 if run.samples is None else run.samples.numel() for run in runs[0]]
+    # In bytes: each run's checksum, and then each run's samples.
+    sizes = [run.report.itemsize for run in runs[0]]
+    sizes += [0 if run.samples is None else len(run.samples) for run in runs[0]]
 
     def bits(side: Sequence[Checksums]) -> Tensor:
         sums = torch.stack([run.report for run in side])[:, -1:].contiguous().view(torch.uint8)
-        samples = [run.samples for run in side if run.samples is not None]
-        return torch.cat([sums.flatten(), *samples])
+        return torch.cat([sums.view(-1), *(run.samples for run in side if run.samples is not None)])
 
     def explain(failed: list[bool]) -> ReplayError:
-        size = runs[0][0].report.element_size()
-        bounds = pairwise(accumulate(sizes, initial=size * len(names)))
-        flags = [
-            any(failed[size * i : size * i + size] + failed[a:b]) for i, (a, b) in enumerate(bounds)
-        ]
-        return not_repeated(names[flags.index(True)], "computed other values")
+        flags = [any(failed[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]
+        name = next(name for i, name in enumerate(names) if flags[i] or flags[len(names) + i])
+        return not_repeated(name, "computed other values")
 
     check(bits(runs[0]) != bits(runs[1]), explain, watch)
 
