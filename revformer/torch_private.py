@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils.module_tracker import ModuleTracker
 
 __all__ = [
     "FakeTensor",
@@ -83,11 +84,17 @@ def end_workers(batches: Any) -> None:
 
 
 def has_forward_hooks(module: nn.Module, with_forward: bool = True) -> bool:
-    """`with_forward` counts a `forward` that has been set on the instance."""
+    """`with_forward` counts a `forward` that has been set on the instance.
+
+    A FLOP counter's hooks do not count. They change nothing, and may see only one of two runs.
+    """
     shared = nn.modules.module
     own: Any = module._forward_hooks or module._forward_pre_hooks
     own = own or (with_forward and "forward" in vars(module))
-    return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
+    if own or not (shared._global_forward_hooks or shared._global_forward_pre_hooks):
+        return bool(own)
+    hooks = *shared._global_forward_hooks.values(), *shared._global_forward_pre_hooks.values()
+    return not all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in hooks)
 
 
 def has_hooks(module: nn.Module, with_forward: bool = True) -> bool:

@@ -1,8 +1,4 @@
-"""Keep grouped-query attention out of memory that grows with the square of the length.
-
-transformers leaves it to PyTorch to share keys among heads. On a GPU only the flash kernels do
-that, and they need 16 bits and Ampere or later. Otherwise PyTorch would write out all the weights.
-"""
+"""Keep a transformers model's attention on fused kernels, whose memory is linear in the length."""
 
 from typing import Any
 
@@ -10,13 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import masking_utils
 
 from revformer.kernels.dispatch import is_before_ampere
 from revformer.kernels.layout import result_dtype
 from revformer.reversible.forwards import Forward
+from revformer.reversible.replay.undo import defer
+
+_find_packed = masking_utils.find_packed_sequence_indices
+
+
+def declare_unpacked() -> None:
+    """Until `undoing` ends, transformers does not look for documents among the positions.
+
+    To look makes the host wait. In the capture of a graph it cannot, and would build a full mask.
+    """
+    defer(setattr, masking_utils, "find_packed_sequence_indices", _find_packed)
+    vars(masking_utils)["find_packed_sequence_indices"] = lambda positions: None
 
 
 def keep_attention_fused(model: nn.Module) -> None:
+    """transformers leaves it to PyTorch to share keys among heads. On a GPU only the flash kernels
+    do that, and they need 16 bits and Ampere or later. Any other would write out all weights."""
     for module in model.modules():
         if getattr(module, "num_key_value_groups", 1) > 1:
             _GroupedAttention(module)

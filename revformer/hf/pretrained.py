@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from revformer.errors import ConfigError
 from revformer.hf.adapter import keep_trainable
-from revformer.hf.attention import keep_attention_fused
+from revformer.hf.attention import declare_unpacked, keep_attention_fused
 from revformer.hf.hub import Source
 from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens, with_lora
@@ -114,6 +114,8 @@ class PretrainedLM(Guarded):
         call = partial(self.base, input_ids=tokens, use_cache=False)
         if positions is not None:
             call = partial(call, position_ids=positions)
+        elif tokens.is_cuda:
+            declare_unpacked()
         if targets is None:
             return call(attention_mask=mask).logits
         weight = _router_weight(self.base.config) if self.training else 0

@@ -55,6 +55,9 @@ class Stepper:
         self._model, self._task, self._world = model, task, world
         self._config, self._optim, self._seed = config, optim, seed
         self.precision = world.resolve_precision(config.precision)
+        is_narrow = any(p.itemsize < 4 for p in model.parameters() if p.requires_grad)
+        if is_narrow and (config.precision, self.precision) == ("auto", "fp16"):
+            self.precision = "fp32"  # such weights run as they are, since loss scaling refuses them
         is_graphed = uses_graphs(model, world, config)
         self.parallel = ParallelModel(
             model.train(), world, config, self.precision, is_graphed, load

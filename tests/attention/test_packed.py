@@ -63,3 +63,4 @@ def test_a_subclass_that_attends_otherwise_is_given_each_document_apart():
         False,
     )
     assert not small("favor", causal=False).stack.layers[0].f.layer.can_pack
+    assert not small("lsh", grow_buckets=True).stack.layers[0].f.layer.can_pack

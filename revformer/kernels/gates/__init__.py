@@ -7,7 +7,7 @@ from torch import Tensor
 
 from revformer.kernels.dispatch import Backends
 from revformer.kernels.gates import plain
-from revformer.kernels.operators import needs_plain, operator, plain_gradients
+from revformer.kernels.operators import needs_plain, operator
 
 _backends = Backends(__name__)
 
@@ -25,7 +25,7 @@ def _gates(
     logits: Tensor, bias: Tensor, noise: Tensor | None, spread: float
 ) -> tuple[Tensor, Tensor]:
     both = _unfilled(logits), _unfilled(logits)
-    _backends.on(logits.device).run(logits, bias, noise, spread, *both, None)
+    _backends.on(logits.device).forward(logits, bias, noise, spread, *both)
     return both
 
 
@@ -33,35 +33,16 @@ def _unfilled(logits: Tensor) -> Tensor:
     return logits.new_empty((*logits.shape[:2], logits.shape[2] // 2), dtype=torch.float32)
 
 
-@operator(lambda logits, *_: logits.new_empty(logits.shape, dtype=torch.float32))
-def _gates_backward(
-    logits: Tensor,
-    bias: Tensor,
-    noise: Tensor | None,
-    spread: float,
-    grad_decay: Tensor,
-    grad_rate: Tensor,
-) -> Tensor:
-    grad = logits.new_empty(logits.shape, dtype=torch.float32)
-    given = grad_decay.contiguous(), grad_rate.contiguous()
-    _backends.on(logits.device).run(logits, bias, noise, spread, *given, grad)
-    return grad
-
-
-def _save(ctx: Any, inputs: tuple, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.spread = inputs[3]
+@operator(lambda decay, *_: decay.new_empty((*decay.shape[:2], 2 * decay.shape[2])))
+def _gates_backward(decay: Tensor, rate: Tensor, grad_decay: Tensor, grad_rate: Tensor) -> Tensor:
+    return _backends.on(decay.device).backward(decay, rate, grad_decay, grad_rate)
 
 
 def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    logits, bias, noise = ctx.saved_tensors
-    if needs_plain(grads[0]):
-        both = plain_gradients(
-            lambda x, b: plain.gates(x, b, noise, ctx.spread), (logits, bias), grads
-        )
-        return *both, None, None
-    grad = _gates_backward(logits, bias, noise, ctx.spread, *grads)
+    backward: Any = plain.gradient if needs_plain(grads[0]) else _gates_backward
+    grad = backward(*ctx.saved_tensors, *grads)
     return grad, grad.sum((0, 1)), None, None
 
 
-_gates.register_autograd(_save, _backward)
+# The outputs are saved, since the logits may be a view that would keep a joint projection alive.
+_gates.register_autograd(lambda ctx, inputs, output: ctx.save_for_backward(*output), _backward)

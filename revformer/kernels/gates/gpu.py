@@ -1,4 +1,4 @@
-"""Both gates in one GPU kernel, forward or backward."""
+"""Both gates in one GPU kernel, and their gradient in another."""
 
 import torch
 import triton
@@ -11,22 +11,30 @@ _LEAST_FORGETTING, _LEAST_RATE = tl.constexpr(LEAST_FORGETTING), tl.constexpr(LE
 _BLOCK = 512
 
 
-def run(
-    logits: Tensor, bias: Tensor, noise: Tensor | None, spread: float,
-    decay: Tensor, rate: Tensor, grad: Tensor | None,
-) -> None:  # fmt: skip
-    """Fill `decay` and `rate`. If there is a `grad` to fill, those two hold gradients instead."""
+def forward(
+    logits: Tensor, bias: Tensor, noise: Tensor | None, spread: float, decay: Tensor, rate: Tensor
+) -> None:
     rows = logits.flatten(0, 1)
     with torch.cuda.device_of(logits):
-        _gates[(triton.cdiv(rate.numel(), _BLOCK),)](
-            rows, *rows.stride(), bias.contiguous(), noise, float(spread), decay, rate, grad,
+        _forward[(triton.cdiv(rate.numel(), _BLOCK),)](
+            rows, *rows.stride(), bias.contiguous(), noise, float(spread), decay, rate,
             rate.numel(), rate.shape[2], _BLOCK,
         )  # fmt: skip
 
 
+def backward(*tensors: Tensor) -> Tensor:
+    batch, length, heads = (decay := tensors[0]).shape
+    grad = decay.new_empty(batch, length, 2 * heads)
+    with torch.cuda.device_of(decay):
+        _backward[(triton.cdiv(decay.numel(), _BLOCK),)](
+            *(x.contiguous() for x in tensors), grad, decay.numel(), heads, _BLOCK
+        )
+    return grad
+
+
 @triton.jit(do_not_specialize=["count", "heads"])
-def _gates(
-    Logits, row_stride, head_stride, Bias, Noise, spread, Decay, Rate, Grad, count, heads,
+def _forward(
+    Logits, row_stride, head_stride, Bias, Noise, spread, Decay, Rate, count, heads,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -41,14 +49,17 @@ def _gates(
         forget += spread * tl.load(Noise + wide, inside, 0)
         write += spread * tl.load(Noise + wide + heads, inside, 0)
     softplus = tl.where(forget > 20, forget, tl.log(1 + tl.exp(forget)))
-    sigmoid = 1 / (1 + tl.exp(-write))
-    # Written so that NaN counts as open, and is passed on.
-    keeps, is_shut = softplus <= _LEAST_FORGETTING, sigmoid <= _LEAST_RATE
-    if Grad is None:
-        tl.store(Decay + at, tl.where(keeps, 0.0, _LEAST_FORGETTING - softplus), inside)
-        tl.store(Rate + at, tl.where(is_shut, 0.0, sigmoid - _LEAST_RATE), inside)
-    else:
-        grad_forget = -tl.load(Decay + at, inside, 0) / (1 + tl.exp(-forget))
-        grad_write = tl.load(Rate + at, inside, 0) * sigmoid * (1 - sigmoid)
-        tl.store(Grad + wide, tl.where(keeps, 0.0, grad_forget), inside)
-        tl.store(Grad + wide + heads, tl.where(is_shut, 0.0, grad_write), inside)
+    decay, rate = -softplus + _LEAST_FORGETTING, 1 / (1 + tl.exp(-write)) - _LEAST_RATE
+    tl.store(Decay + at, tl.where(decay > 0, 0.0, decay), inside)  # tl.minimum would swallow NaN
+    tl.store(Rate + at, tl.where(rate < 0, 0.0, rate), inside)
+
+
+@triton.jit(do_not_specialize=["count", "heads"])
+def _backward(Decay, Rate, GradDecay, GradRate, Grad, count, heads, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    wide, inside = at // heads * 2 * heads + at % heads, at < count
+    decay, rate = tl.load(Decay + at, inside, 0), tl.load(Rate + at, inside, 0)
+    forget = tl.load(GradDecay + at, inside, 0) * (tl.exp(decay - _LEAST_FORGETTING) - 1)
+    write = tl.load(GradRate + at, inside, 0) * (rate + _LEAST_RATE) * (1 - rate - _LEAST_RATE)
+    tl.store(Grad + wide, tl.where(decay == 0, 0.0, forget), inside)
+    tl.store(Grad + wide + heads, tl.where(rate == 0, 0.0, write), inside)

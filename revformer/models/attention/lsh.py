@@ -48,6 +48,7 @@ class LSHAttention(SelfAttention):
         self.n_hashes, self.bucket_size, self.seed = n_hashes, bucket_size, seed
         self.n_buckets = default_n_buckets(max_len, bucket_size) if n_buckets is None else n_buckets
         self._grows_until = max_len if grow_buckets else 0
+        self.can_pack &= not grow_buckets  # which go by the length of each document
         bucket_factors(self.n_buckets)
 
     def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:

@@ -168,11 +168,14 @@ class Draws:
         self._states: dict[nn.Module, list[RandomState]] | None = None
 
     def record(self, inputs: Sequence[Tensor]) -> None:
-        """Only the first time."""
-        if self._states is None:
-            states: dict[nn.Module, list[RandomState]] = defaultdict(list)
-            self._states, devices = states, {x.device for x in inputs}
-            self._hook(lambda child, _: states[child].append(RandomState(devices)))
+        """The first run's states count. Later runs are hooked too, since a module may compute in
+        another way when it has hooks."""
+        states: dict[nn.Module, list[RandomState]] = defaultdict(list)
+        self._states, devices = (
+            states if self._states is None else self._states,
+            {x.device for x in inputs},
+        )
+        self._hook(lambda child, _: states[child].append(RandomState(devices)))
 
     def replay(self) -> None:
         recorded = self._states or {}

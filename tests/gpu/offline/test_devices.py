@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import revformer
 from revformer.hf.pretrained import PretrainedLM
@@ -108,16 +109,15 @@ def test_a_step_of_a_rewound_llama_waits_once(is_packed, tmp_path):
     [(75, torch.float16, 8), (90, torch.float32, 8), (90, torch.bfloat16, 2)],
 )
 def test_keys_are_repeated_where_no_fused_kernel_shares_them(
-    capability, dtype, key_heads, tmp_path, monkeypatch
+    capability, dtype, key_heads, tmp_path
 ):
     model, seen = llama(tmp_path, 1), []
-    # transformers takes a fake tensor for a sign of tracing, and would then pass a mask.
-    monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
 
     class Noting(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
             if func is torch.nn.functional.scaled_dot_product_attention:
                 seen.append((args[1].shape[1], kwargs.get("enable_gqa", False)))
+                assert kwargs["attn_mask"] is None  # though transformers takes this for a capture
             return func(*args, **kwargs or {})
 
     with fake_gpu(capability), torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
@@ -135,3 +135,21 @@ def test_a_budget_of_memory_is_taken_from_the_ranks_own_gpu(tmp_path, monkeypatc
     )
     rewind_for_training(model, replace(model.config, memory="auto"), torch.device("cuda", 3))
     assert asked == [torch.device("cuda", 3)]
+
+
+def test_weights_in_16_bits_get_no_loss_scaling_by_default():
+    build = model_of("model=lsh", depth=1)
+    with fake_gpu(75):
+        model = build()
+        model.head.bias = nn.Parameter(model.head.bias.half())
+        assert not stepper_for(model, Tokens()).scaler.is_enabled()
+
+
+def test_hooks_that_only_one_run_sees_do_not_change_how_projections_are_joined():
+    with fake_gpu(), torch.device("cuda", 0):
+        x, f = torch.randn(2, 8, 32, requires_grad=True), revformer.LocalAttention(16, 2)
+        with FlopCounterMode(display=False):
+            loss = revformer.ReversibleBlock(f, f)(*x.chunk(2, -1))[1].sum()
+        loss.backward()
+        revformer.Invertible(revformer.AdditiveCoupling(f, f, dim=-1))(x).sum().backward()
+        assert all(parameter.grad is not None for parameter in f.parameters())
