@@ -1,5 +1,5 @@
 # @package _global_
-# Sequences of 1,048,576 tokens in 12 GiB. A step takes a second or two on a fast GPU.
+# Sequences of 1,048,576 tokens in 12 GiB.
 defaults:
   - override /model: lsh
   - override /optim: muon
