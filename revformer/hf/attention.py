@@ -53,11 +53,8 @@ class _RepeatedKeys(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if (
-            func is F.scaled_dot_product_attention
-            and len(args) >= 3
-            and kwargs.pop("enable_gqa", False)
-        ):
+        is_attention = func is F.scaled_dot_product_attention and len(args) >= 3
+        if is_attention and kwargs.pop("enable_gqa", False):
             q = args[0]
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in args[1:3])
             args = q, k, v, *args[3:]

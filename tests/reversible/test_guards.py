@@ -242,7 +242,7 @@ def test_verify_reports_the_error_of_float_streams():
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3, 5), (7, 9, 30), (2, 8, 100, 64), (5000,)])
-def test_a_sample_is_spread_over_its_tensor_whatever_the_strides(shape):
+def test_a_gpus_sample_is_spread_over_its_tensor_whatever_the_strides(shape):
     x = torch.arange(torch.Size(shape).numel(), dtype=torch.float32).view(shape)
     backwards = list(range(x.dim()))[::-1]
     layouts = (

@@ -12,11 +12,8 @@ from revformer.kernels.layout import token_major
 def add_neighbour(
     x: Tensor, y: Tensor, z: Tensor, starts: Tensor | None, direction: int
 ) -> tuple[Tensor, ...]:
-    outputs, count, shape = (
-        tuple(token_major(x, x.dtype) for _ in range(3)),
-        x.shape[:3].numel(),
-        shape_of(x),
-    )
+    outputs = tuple(token_major(x, x.dtype) for _ in range(3))
+    count, shape = x.shape[:3].numel(), shape_of(x)
     rows = max(1, ROW_BLOCK // shape["WIDTH"])
     with torch.cuda.device_of(x):
         _add_neighbour[(triton.cdiv(count, rows),)](

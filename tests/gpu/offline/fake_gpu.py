@@ -17,6 +17,7 @@ import torch
 import triton
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
@@ -98,7 +99,6 @@ class FakeGpu(TorchDispatchMode):
 @contextmanager
 def fake_gpu(capability=90):
     """Inside, all new tensors are fake, and "cuda" is a device of this compute capability."""
-    assert not torch.backends.cuda.is_built(), "This needs a build of torch without CUDA."
     ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"), ctypes.RTLD_GLOBAL)
     assert load_library(Path(__file__).with_name("no_device.cpp"), with_torch=True)
     gpu = FakeGpu()
@@ -125,6 +125,7 @@ def fake_gpu(capability=90):
         stack.enter_context(
             patch("torch.utils._foreach_utils._foreach_supported_types", [FakeTensor])
         )
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the only one that every build has
         stack.enter_context(targeting(capability))
         stack.callback(_forget_devices)
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))

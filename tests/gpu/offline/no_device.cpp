@@ -1,4 +1,4 @@
-// What a build of PyTorch without CUDA lacks to run a backward pass on fake CUDA tensors: a guard
+// What PyTorch lacks to run a backward pass on fake CUDA tensors where there is no GPU: a guard
 // for one device, on whose thread autograd then works, and hooks that say that the device exists.
 
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -25,6 +25,8 @@ struct Hooks : at::CUDAHooksInterface {
   void init() const override {}
   bool hasCUDA() const override { return true; }
   bool isBuilt() const override { return true; }
+  long versionCuDNN() const override { return 0; }
+  long versionRuntimeCuDNN() const override { return 0; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
 };
 
