@@ -3,15 +3,21 @@
 from typing import Any
 
 import torch
+from huggingface_hub import constants as hub
 from torch import nn
 
 from revformer.errors import ConfigError
 from revformer.models.config import ModelConfig
+from revformer.reversible.replay.undo import defer, undoing
 
 _UNLIKELY = 1e-3  # a chance of ending a finished answer below which the model has not learned to
 
 
+@undoing
 def with_lora(model: Any, config: ModelConfig) -> Any:
+    # peft imports bitsandbytes, which on some CPUs would then ask the hub for a kernel to run.
+    defer(setattr, hub, "HF_HUB_OFFLINE", hub.HF_HUB_OFFLINE)
+    hub.HF_HUB_OFFLINE = True
     try:
         import peft
     except ModuleNotFoundError:
