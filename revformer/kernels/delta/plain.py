@@ -47,10 +47,8 @@ def delta_rule(inputs: Rule) -> tuple[Tensor, Tensor]:
     # Summed from each j on: a difference of running sums would lose small decays.
     decay = torch.where(is_earlier, log_decay, 0).cumsum(-2).exp() * (places <= places[:, None])
     g = log_decay.cumsum(-2).exp()
-    overlaps, in_full = (
-        rate * (k @ k.mT) * decay,
-        partial(torch.autocast, v.device.type, enabled=False),
-    )
+    in_full = partial(torch.autocast, v.device.type, enabled=False)
+    overlaps = rate * (k @ k.mT) * decay
     with in_full():
         solve = _inverse(overlaps, places) * rate.mT
     fresh, reading = solve @ v, solve @ (g * k)
