@@ -183,14 +183,14 @@ def report(results: dict[str, list[dict]], output: Path) -> None:
     by_steps.set(xlabel="steps of 4,096 tokens", ylabel="validation bits per byte")
     by_time.set(xlabel="seconds of training on one core")
     by_steps.legend()
-    figure.savefig(output / "quality.svg", metadata={"Date": None})
-    (output / "quality.json").write_text(json.dumps(results))
+    figure.savefig(output / "learning.svg", metadata={"Date": None})
+    (output / "learning.json").write_text(json.dumps(results))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a text file, such as the first 1 MB of enwik8")
-    parser.add_argument("--output", type=Path, default=Path("outputs/quality"))
+    parser.add_argument("--output", type=Path, default=Path("outputs/learning"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--tokens", type=int, default=3_000_000)
