@@ -8,7 +8,7 @@ too.
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -33,17 +33,17 @@ class Samples:
     def __init__(self, x: Tensor | None, choice: int | None = None) -> None:
         x = torch.empty(0) if x is None else x
         self._shape, self._device, self._scope = x.shape, x.device, table_scope()
-        self.choice, self._is_choosing, self._bit = choice or 0, choice is None, 1
+        self.choice, self._is_choosing = choice or 0, choice is None
+        self.wanted = -1 if choice is None else choice  # a bit for each that `note` must see
         self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
 
-    def note(self, saved: Tensor, is_held: bool) -> None:
+    def note(self, saved: Tensor, number: int, is_held: bool) -> None:
         """Call it with gradients off, as they are in a saved-tensor hook, or with a leaf.
 
         On a GPU, the sample of a tensor that `is_held` until the run ends is a view until then, so
         that one launch gathers them all.
         """
-        bit, self._bit = self._bit, self._bit << 1
         if self._is_choosing:
             # Weights are left out, and so are kernels' work spaces, which may be unwritten in part.
             if saved.is_leaf:
@@ -54,8 +54,8 @@ class Samples:
                 return
             if whole is None or whole is self._latest() or not self._can_take(saved):
                 return
-            self._latest, self.choice = weakref.ref(whole), self.choice | bit
-        if not (self.choice & bit and (size := saved.numel())):
+            self._latest, self.choice = weakref.ref(whole), self.choice | 1 << number
+        if not (size := saved.numel()):
             return
         if saved.is_cpu:
             self._taken.append(saved.take(_places(self._scope, size, _SIDE**3, self._device)))
@@ -63,8 +63,8 @@ class Samples:
             self._taken.append(_cube(saved) if is_held else _cube(saved).clone())
 
     def numbers(self) -> Tensor | None:
-        """Their bytes, or None where nothing was sampled."""
-        return torch.cat(self._taken, -1).flatten().view(torch.uint8) if self._taken else None
+        """In one tensor of any shape and dtype, or None where nothing was sampled."""
+        return torch.cat(self._taken, -1) if self._taken else None
 
     def _can_take(self, x: Tensor) -> bool:
         return is_plain(x) and x.device == self._device and x.dtype in _DTYPES
@@ -151,11 +151,14 @@ def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch |
     names, *runs = zip(*repeats, strict=True)
     # In bytes: each run's checksum, and then each run's samples.
     sizes = [run.report.itemsize for run in runs[0]]
-    sizes += [0 if run.samples is None else len(run.samples) for run in runs[0]]
+    sizes += [0 if run.samples is None else run.samples.nbytes for run in runs[0]]
 
     def bits(side: Sequence[Checksums]) -> Tensor:
         sums = torch.stack([run.report for run in side])[:, -1:].contiguous().view(torch.uint8)
-        return torch.cat([sums.view(-1), *(run.samples for run in side if run.samples is not None)])
+        samples = [run.samples for run in side if run.samples is not None]
+        kinds = groupby(samples, lambda x: (x.dtype, x.shape[1:]))  # mostly one, and so one view
+        parts = [torch.cat([*alike]).flatten().view(torch.uint8) for _, alike in kinds]
+        return torch.cat([sums.view(-1), *parts])
 
     def explain(failed: list[bool]) -> ReplayError:
         flags = [any(failed[a:b]) for a, b in pairwise(accumulate(sizes, initial=0))]

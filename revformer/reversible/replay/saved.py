@@ -138,8 +138,8 @@ class _Run:
         self.layout = []
 
     def pack(self, tensor: Tensor) -> Slot:
-        reference = next(self._slots, None)
-        if (slot := reference() if reference else None) is None:
+        """This runs for every saved tensor, and is most of what the engine costs the host."""
+        if (reference := next(self._slots, None)) is None or (slot := reference()) is None:
             slot = Slot()
             slot.name, slot.refill = self._name, self._refill
             self.made.append(weakref.ref(slot))
@@ -147,11 +147,12 @@ class _Run:
         if self._recipes and (recipe := self._recipes.find(tensor)):
             slot.content = recipe
         else:  # with its graph, a tensor closes a cycle that only emptying the slot breaks
+            recipe = None
             slot.content = tensor if self.is_brief or tensor.is_leaf else tensor.detach()
         slot.version = version(tensor)
+        if (samples := self._samples) and samples.wanted >> (number := len(self.layout)) & 1:
+            samples.note(tensor, number, recipe is None)
         self.layout.append((tensor.shape, tensor.dtype))
-        if self._samples:
-            self._samples.note(tensor, is_held=isinstance(slot.content, Tensor))
         return slot
 
 
