@@ -46,6 +46,16 @@ def make_stack(depth=3, sublayer=Mlp, **options):
     )
 
 
+NGRAMS = {"ngrams": [2, 4], "ngram_rows": 97}
+
+
+def with_filled_tables(model):
+    """N-gram tables start at zero, where a wrong row would not show."""
+    for table in model.ngrams.parameters() if model.ngrams else ():
+        nn.init.normal_(table)
+    return model
+
+
 def plain_forward(stack, x, f_kwargs=None):
     """The same equations in ordinary floats and ordinary autograd."""
     x1 = x2 = x

@@ -194,7 +194,13 @@ class _Body(nn.Module):
         if inputs_embeds is None and not layer_caches:
             hidden: Any = model.hidden_states(given, mask, documents=documents)
         else:
-            x = model.embed(given, mask) if inputs_embeds is None else inputs_embeds
+            if inputs_embeds is not None and model.ngrams:
+                raise UnsupportedError(
+                    "This model embeds n-grams of its tokens, which inputs_embeds does not name; "
+                    "pass input_ids, or train with model.ngrams=[]."
+                )
+            x = inputs_embeds
+            x = model.embed(given, mask, documents, layer_caches) if x is None else x
             hidden = model.stack(x, mask, layer_caches, documents=documents)
         return BaseModelOutputWithPast(last_hidden_state=hidden)
 

@@ -42,6 +42,7 @@ class LayerCache:
     memory: Any = None
     beside: "LayerCache | None" = None  # that of the layer's local heads
     context: Any = None  # the keys and values of cross-attention
+    tokens: Tensor | None = None  # in the first layer's: the latest ones, for n-grams
 
 
 class RecentKeys:

@@ -1,6 +1,7 @@
 """Every setting of a model. The constructors and the `model.*` keys share these names."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from typing import Any
@@ -78,6 +79,10 @@ class ModelConfig(Section):
     gate_noise: float = setting(2.0, Rules(least=0))
     tie_embeddings: bool = setting(False, Rules(of_task=True))
 
+    ngrams: list[int] = setting([])
+    ngram_rows: int | None = setting(None, Rules(least=1, most=2**30))
+    ngram_mib: int = setting(64, Rules(least=1, most=2**20))
+
     # The revision identifies the model, so its folder may move.
     pretrained: str | None = setting(None, replace(_PRETRAINED, is_text=True, resume="by request"))
     revision: str | None = setting(None, replace(_PRETRAINED, is_text=True))
@@ -94,6 +99,7 @@ class ModelConfig(Section):
         for kind in self.pattern or ["[]"]:
             find_part("attention", kind, "model.pattern")
         find_part("feed_forward", self.feed_forward, "model.feed_forward")
+        self.ngrams = _checked_orders(self.ngrams)
         parse_budget(self.memory_budget, "model.memory_budget")
         bucket_factors(self.n_buckets or 1)
         check_heads(self.dim, self.heads, self.head_dim, self.positions == "rotary", "model.")
@@ -123,6 +129,11 @@ class ModelConfig(Section):
                 "model.lora_rank."
             )
 
+    def count_ngram_rows(self, n_tokens: int | None = None) -> int:
+        """Of each table: as many as fit `ngram_mib`, but no more than a corpus has tokens."""
+        fitting = self.ngram_mib * 2**20 // (4 * self.dim * max(1, len(self.ngrams)))
+        return self.ngram_rows or max(1, min(fitting, n_tokens or fitting))
+
     @classmethod
     def from_options(cls, **options: Any) -> "ModelConfig":
         names = [option.name for option in fields(cls)]
@@ -131,6 +142,16 @@ class ModelConfig(Section):
             hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(names)}."
             raise InputTypeError(f"{name} is no option of a model; {hint}")
         return cls(**options)
+
+
+def _checked_orders(orders: Any) -> list[int]:
+    is_list = isinstance(orders, Sequence) and all(n in range(2, 33) for n in orders)
+    if not is_list or len(set(orders)) < len(orders):
+        raise ConfigError(
+            f"model.ngrams={orders} is not valid; give a list of distinct orders from 2 to 32, as "
+            "in [2,3], or [] for none."
+        )
+    return [*map(int, orders)]
 
 
 def check_heads(dim: int, heads: int, head_dim: int | None, rotary: bool, prefix: str = "") -> int:

@@ -84,7 +84,7 @@ class EncoderDecoder(TokenModel):
         def hidden(tokens: Tensor, _: Tensor | None) -> Tensor:
             if not context:
                 context.update(self._encode(source, source_mask))
-            return self.decoder(self.embed(tokens), None, caches, **context)[:, -1]
+            return self.decoder(self.embed(tokens, caches=caches), None, caches, **context)[:, -1]
 
         start = source.new_full((len(source), 1), start_token, dtype=torch.long)
         return decode(self, hidden, self.head, start, None, max_new_tokens, sampling, bool(caches))

@@ -74,7 +74,7 @@ class LanguageModel(TokenModel):
             packing = Packing(mask)
             tokens, mask = packing.pack(tokens), packing.mask
             targets = packing.pack(targets).masked_fill(~mask, IGNORED)
-        hidden = self.stack._on_shard(self.embed(shard.cut(tokens)), mask, shard, None, {})
+        hidden = self.stack._on_shard(self.embed(tokens, shard=shard), mask, shard, None, {})
         own = self.score(self.head, hidden, None, shard.cut(targets, IGNORED), "sum")
         return reduce(shard.sum(own), targets, reduction)
 
@@ -87,7 +87,7 @@ class LanguageModel(TokenModel):
         """
         shard = None if group is None else SequenceShard(group, tokens.shape[1])
         carries = [Carry(start, tensors, {}, shard) for tensors in before]
-        result = self.stack(self.embed(shard.cut(tokens) if shard else tokens), None, carries)
+        result = self.stack(self.embed(tokens, caches=carries, shard=shard), None, carries)
         if targets is not None:
             own = shard.cut(targets, IGNORED) if shard else targets
             result = self.score(self.head, result, None, own, "none")
@@ -141,7 +141,8 @@ class LanguageModel(TokenModel):
         caches = self.stack.new_caches(longest) if self.stack._can_cache() else None
 
         def hidden(tokens: Tensor, mask: Tensor | None) -> Tensor:
-            return at_last_token(self.stack(self.embed(tokens, mask), mask, caches), mask)
+            x = self.embed(tokens, mask, caches=caches)
+            return at_last_token(self.stack(x, mask, caches), mask)
 
         return decode(self, hidden, self.head, prompt, mask, max_new_tokens, sampling, bool(caches))
 

@@ -1,5 +1,6 @@
 """What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,12 @@ from revformer.errors import InputError, TokenRangeError, require_choice
 from revformer.kernels.linear import linear
 from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
+from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
+from revformer.models.documents import check_documents
 from revformer.models.layers import initialise
+from revformer.models.ngrams import NgramEmbedding
+from revformer.models.sequence_shard import SequenceShard
 from revformer.models.stack import Stack
 from revformer.reversible.sources.chunks import in_chunks
 from revformer.torch_private import is_traced
@@ -34,6 +39,8 @@ class TokenModel(Adjustable):
         self.vocab_size = config.vocab_size or 256
         self.embedding = nn.Embedding(self.vocab_size, config.dim)
         initialise(self.embedding, weight=partial(nn.init.normal_, std=config.embedding_std))
+        table = config.count_ngram_rows(), config.dim
+        self.ngrams = NgramEmbedding(config.ngrams, *table) if config.ngrams else None
         self.stack = Stack(config)
 
     def _read(self, name: str) -> Any:
@@ -48,7 +55,15 @@ class TokenModel(Adjustable):
         """Not by any one weight, since a quantized layer has none."""
         return next(self.parameters()).device
 
-    def embed(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+    def embed(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        documents: Tensor | None = None,
+        caches: Sequence[LayerCache | Carry] | None = None,
+        shard: SequenceShard | None = None,
+    ) -> Tensor:
+        """The input of a stack that gets these `documents` or `caches`, or a `shard` of it."""
         if tokens.dim() != 2 or tokens.numel() == 0 or tokens.is_floating_point():
             raise InputError(
                 f"tokens is {tokens.dtype} of shape {tuple(tokens.shape)}; pass integers of shape "
@@ -56,12 +71,16 @@ class TokenModel(Adjustable):
             )
         tokens = tokens.long() if mask is None else tokens.long().masked_fill(~mask, 0)
         try:
-            return self.embedding(tokens)
+            x = self.embedding(shard.cut(tokens) if shard else tokens)
         except IndexError:
             raise TokenRangeError(
                 f"The tokens range from {int(tokens.min())} to {int(tokens.max())}, but "
                 f"vocab_size={self.vocab_size} allows 0 to {self.vocab_size - 1}."
             ) from None
+        if self.ngrams is None:
+            return x
+        check_documents(documents, tokens.shape)
+        return x + self.ngrams(tokens, mask, documents, caches[0] if caches else None, shard)
 
     def hidden_states(
         self, tokens: Tensor, mask: Tensor | None = None, *, documents: Tensor | None = None
@@ -69,7 +88,7 @@ class TokenModel(Adjustable):
         """[batch, length, dim] after the final norm, with zeros at padding."""
         mask = as_mask(mask, tokens.shape)
         packed = {} if documents is None else {"documents": documents}  # a user's stack has none
-        return self.stack(self.embed(tokens, mask), mask, **packed)
+        return self.stack(self.embed(tokens, mask, documents), mask, **packed)
 
     def _output_layer(self, stack: Stack) -> nn.Linear:
         head = nn.Linear(self.config.dim, self.vocab_size)

@@ -14,8 +14,9 @@ def test_cached_logits_match_the_full_forward_pass(kind, kernels, device):
     expected = model(x, torch.cat([prompt, torch.ones(3, 50, dtype=torch.bool)], 1))
     caches = model.stack.new_caches(120)
     with torch.no_grad():
-        model.stack(model.embed(x[:, :70]), prompt, caches)
-        steps = [model.stack(model.embed(x[:, i : i + 1]), None, caches) for i in range(70, 120)]
+        model.stack(model.embed(x[:, :70], prompt, caches=caches), prompt, caches)
+        inputs = (model.embed(token, caches=caches) for token in x[:, 70:].split(1, 1))
+        steps = [model.stack(embedded, None, caches) for embedded in inputs]
     torch.testing.assert_close(model.head(torch.cat(steps, 1)), expected[:, 70:], atol=1e-4, rtol=0)
 
 

@@ -9,21 +9,23 @@ from revformer.errors import ConfigError
 from revformer.models import layers
 from revformer.models.positions import rotate
 from tests.support import (
+    NGRAMS,
     assert_equal,
     assert_modes_agree,
     grads,
     relative_error,
     run_in_mode,
+    with_filled_tables,
 )
 
 KINDS = {
     "lsh": {"pattern": ["lsh"]},
     "favor": {"pattern": ["favor"]},
     "favor-relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned"},
-    "local": {"pattern": ["local"], "conv_taps": 4},
-    "full": {"pattern": ["full"], "conv_taps": 0},
-    "delta": {"pattern": ["delta"]},
-    "local heads": {"pattern": ["favor", "lsh"], "local_heads": 1},
+    "local": {"pattern": ["local"], "conv_taps": 4} | NGRAMS,
+    "full": {"pattern": ["full"], "conv_taps": 0} | NGRAMS,
+    "delta": {"pattern": ["delta"]} | NGRAMS,
+    "local heads": {"pattern": ["favor", "lsh"], "local_heads": 1} | NGRAMS,
     "mixed": {"pattern": ["local", "lsh"], "depth": 4, "tie_layers": True, "positions": "axial"},
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -36,7 +38,7 @@ def small(kind, **options):
         pytest.skip("the delta rule is causal")
     sizes = {"dim": 16, "depth": 2, "heads": 2, "max_len": 200, "n_hashes": 2, "bucket_size": 4}
     sizes |= {"n_buckets": 6, "n_features": 16, "window": 9, "local_heads": 0}
-    return ReformerLM(50, **sizes | KINDS[kind] | options)
+    return with_filled_tables(ReformerLM(50, **sizes | KINDS[kind] | options))
 
 
 def tokens(*shape):

@@ -8,20 +8,27 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
 from revformer.models import positions, slices
 from revformer.training.distributed.launch import launch
-from tests.support import assert_equal, assert_modes_agree, grads, relative_error
+from tests.support import (
+    NGRAMS,
+    assert_equal,
+    assert_modes_agree,
+    grads,
+    relative_error,
+    with_filled_tables,
+)
 
 VARIANTS = {
     "preset": {},
-    "delta": {"pattern": ["delta", "local"], "tie_embeddings": True, "gate_noise": 0},
+    "delta": {"pattern": ["delta", "local"], "tie_embeddings": True, "gate_noise": 0} | NGRAMS,
     "relu": {"pattern": ["favor"], "feature_map": "relu", "positions": "learned", "conv_taps": 1},
-    "local": {"pattern": ["local"], "conv_taps": 5, "positions": "axial"},
+    "local": {"pattern": ["local"], "conv_taps": 5, "positions": "axial", "ngrams": [6]},
     "local heads": {"pattern": ["favor"], "local_heads": 1, "tie_layers": True, "conv_taps": 0},
 }
 
 
 def small(**options):
     sizes = {"dim": 16, "depth": 2, "heads": 2, "max_len": 80, "window": 9, "n_features": 12}
-    return revformer.PerformerLM(50, **sizes | options)
+    return with_filled_tables(revformer.PerformerLM(50, **sizes | {"ngram_rows": 97} | options))
 
 
 def loss_and_gradients(model, *inputs, **kwargs):
@@ -56,7 +63,10 @@ def test_layer_dropout_skips_the_blocks_that_it_would_skip_without_slices(seed):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_memory_modes_agree_within_slices(autocast, device):
-    model, x = small(dropout=0.1, slice_len=16), torch.randint(50, (2, 50))
+    model, x = (
+        small(dropout=0.1, slice_len=16, **NGRAMS),
+        torch.randint(50, (2, 50)),
+    )
     model.embedding.requires_grad_(False)
 
     def scenario(model):

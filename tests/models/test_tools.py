@@ -9,7 +9,15 @@ from torch.export import Dim
 from torch.utils.flop_counter import FlopCounterMode
 
 from revformer import AdditiveCoupling, AffineCoupling, EncoderDecoder, MaskedLM, ReformerLM
-from tests.support import assert_equal, assert_modes_agree, grads, make_stack, relative_error
+from tests.support import (
+    NGRAMS,
+    assert_equal,
+    assert_modes_agree,
+    grads,
+    make_stack,
+    relative_error,
+    with_filled_tables,
+)
 
 KINDS = ["lsh", "local", "favor", "full", "delta"]
 SIZES = {"dim": 16, "depth": 2, "heads": 2, "max_len": 64, "bucket_size": 4, "window": 8}
@@ -19,7 +27,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def small(*kinds, model=ReformerLM, **options):
-    return model(**SIZES | {"pattern": list(kinds), "n_features": 16, "n_hashes": 2} | options)
+    options = {"pattern": list(kinds), "n_features": 16, "n_hashes": 2} | NGRAMS | options
+    return with_filled_tables(model(**SIZES | options))
 
 
 def tokens(*shape):

@@ -12,11 +12,11 @@ from revformer.errors import ConfigError
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.sequence import check_sequence_ranks, sharing_sequences
 from revformer.training.distributed.world import World
-from tests.support import assert_equal, slow
+from tests.support import NGRAMS, assert_equal, slow, with_filled_tables
 from tests.tiny_runs import assert_same_run, column, train
 
 SIZES = {"dim": 24, "depth": 2, "heads": 6, "max_len": 64}
-SIZES |= {"bucket_size": 4, "window": 5, "n_features": 8, "n_hashes": 2}
+SIZES |= {"bucket_size": 4, "window": 5, "n_features": 8, "n_hashes": 2} | NGRAMS
 KINDS = "lsh favor local full".split()
 CASES = {
     **{kind: (ReformerLM, {"pattern": [kind], "gate_noise": 0}) for kind in [*KINDS, "delta"]},
@@ -36,7 +36,8 @@ CASES = {
 def loss_and_gradients(case, length, is_padded, world=None, **more):
     kind, options = CASES[case]
     torch.manual_seed(0)
-    model, tokens = kind(50, **SIZES | options | more), torch.randint(50, (2, length))
+    model = with_filled_tables(kind(50, **SIZES | options | more))
+    tokens = torch.randint(50, (2, length))
     mask = (torch.rand(2, length) < 0.7) | (torch.arange(length) == 0) if is_padded else None
     inputs = (tokens[:, 1:], tokens, None, mask) if kind is EncoderDecoder else (tokens, mask)
     with sharing_sequences(model, world or World(0, 1, torch.device("cpu"))):
