@@ -26,9 +26,13 @@ def shuffled(index: int, size: int, seed: int) -> int:
             return item
 
 
+def windows_in_epoch(tokens: range, length: int) -> int:
+    return max(1, len(tokens) // length - 1)
+
+
 def training_window(tokens: range, length: int, index: int, seed: int) -> range:
     """Each epoch cuts the tokens into windows at a new offset, and takes them in a new order."""
-    count = max(1, len(tokens) // length - 1)
+    count = windows_in_epoch(tokens, length)
     offset = mix(seed, index // count) % (len(tokens) - count * length + 1)
     start = offset + shuffled(index, count, seed) * length
     return tokens[start : start + length]

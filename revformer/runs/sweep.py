@@ -23,6 +23,7 @@ from revformer.runs.train import objective_of, open_task, run_task
 from revformer.training.checkpoints.files import write_atomically
 from revformer.training.checkpoints.format import as_json, list_checkpoints, newest_manifest
 from revformer.training.checkpoints.identity import changed_settings
+from revformer.training.limits import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def _is_same(earlier: Job, job: Job, opened: OpenTask) -> bool:
         return earlier.overrides == job.overrides
     config = opened.config
     changes = changed_settings(last.config, as_json(asdict(config)), RULES, is_named=False)
-    is_done = last.step >= config.trainer.steps
+    is_done = bool(Limits(config.trainer, opened.task).reached(last.step, last.seconds))
     return is_done and last.fingerprint == opened.task.fingerprint and not any(changes)
 
 

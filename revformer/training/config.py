@@ -12,7 +12,7 @@ class TrainerConfig(Section):
     _prefix = "trainer."
     _resume = "free"
 
-    steps: int = setting(1000, Rules(least=1))
+    steps: int | None = setting(None, Rules(least=1))
     batch_size: int = setting(4, Rules(least=1, most=2**24, resume="fixed"))
     micro_batch_size: int = setting(2, Rules(least=1, resume="by request"))
     eval_every: int = setting(200, Rules(least=0))
@@ -35,9 +35,13 @@ class TrainerConfig(Section):
     tensorboard: bool = False
     sequence_ranks: int = setting(1, Rules(least=1))
     timeout: float = setting(TIMEOUT, Rules(least=1, most=10**8))
+    max_minutes: float | None = setting(None, Rules(least=0.001, most=10**8))
+    max_epochs: float | None = setting(None, Rules(least=0.001, most=10**8))
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not (self.steps or self.max_minutes or self.max_epochs):
+            self.steps = 1000
         for name in "compile", "cuda_graphs":
             if self.sequence_ranks > 1 and getattr(self, name):
                 raise ConfigError(

@@ -66,6 +66,9 @@ class DatasetTask(Task):
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
         return self._loss(model, batch)
 
+    def train_size(self) -> int:
+        return len(self._train.dataset)
+
     def val_size(self) -> int:
         return len(self._val.dataset)
 

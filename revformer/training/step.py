@@ -1,6 +1,7 @@
 """One optimizer step. Its batch and its random numbers depend on the seed and its number alone,
-so neither the number of ranks nor validation nor a restart changes what is computed."""
+so neither the number of ranks nor validation nor a restart changes its gradients."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from revformer.training.distributed.sequence import agree_on_budget, sharing_seq
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.graphs import GraphedPass, uses_graphs
+from revformer.training.limits import Limits
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
 from revformer.training.overflow import answer_alarm, refit
@@ -54,6 +56,7 @@ class Stepper:
         """`load` fills in the weights, once each rank holds only its own."""
         self._model, self._task, self._world = model, task, world
         self._config, self._optim, self._seed = config, optim, seed
+        self._limits = Limits(config, task)
         self.precision = world.resolve_precision(config.precision)
         is_narrow = any(p.itemsize < 4 for p in model.parameters() if p.requires_grad)
         if is_narrow and (config.precision, self.precision) == ("auto", "fp16"):
@@ -63,6 +66,7 @@ class Stepper:
             model.train(), world, config, self.precision, is_graphed, load
         )
         agree_on_budget(model, world)
+        self._sparse: list[Any] = [m for m in model.modules() if getattr(m, "sparse", 0) is True]
         self._graph = GraphedPass(model, world.device, self._pass) if is_graphed else None
         with world.autocast(self.precision):  # which tells an optimizer the run's precision
             self.optimizers = Optimizers(model, make_optimizers)
@@ -71,7 +75,7 @@ class Stepper:
 
     def upcoming(self, start: int) -> Iterator[range]:
         """The examples of this rank's micro-batches, from step `start` to the end."""
-        for step in range(start, self._config.steps):
+        for step in itertools.islice(itertools.count(), start, self._limits.steps):
             yield from (indices for _, indices, _ in self._deal(self._examples(step)))
 
     def settle_buckets(self, step: int) -> None:
@@ -83,8 +87,10 @@ class Stepper:
                 self._accumulate(step, range(1), watch)
             start_over()
 
-    def take(self, step: int, signals: StopSignals) -> tuple[dict[str, float], int]:
-        """Take the step after `step` finished ones.
+    def take(
+        self, step: int, signals: StopSignals, seconds: float = 0.0
+    ) -> tuple[dict[str, float], int]:
+        """Take the step after `step` finished ones, which ends `seconds` into the run on rank 0.
 
         Returns the row to log, and the number of a signal that any rank has received.
         """
@@ -98,8 +104,8 @@ class Stepper:
             shared = self._gradient_norm(), self.scaler.scale(world.scalar(1))
             flags = watch.alarm(world.device), (received := signals.received) > 0, received
             # The step's only wait for the device.
-            *sums, norm, scale, n_alarms, n_stopping, signal_sum = world.sum(
-                [*own, *shared, *flags]
+            *sums, norm, scale, n_alarms, n_stopping, signal_sum, agreed_seconds = world.sum(
+                [*own, *shared, *flags, seconds * (world.rank == 0)]
             )
             if not n_alarms:
                 break
@@ -114,7 +120,12 @@ class Stepper:
                 raise diverged(step + 1, "a stream holds inf or nan", self.precision)
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
         totals = _Totals(*sums)
+        time_left = self._limits.time_left(agreed_seconds)
+        lr = self.optimizers.schedule(
+            self._optim.share_of_peak(step, self._limits.steps, time_left)
+        )
         row = self._update(step, totals, norm / scale, scale / world.size) | row
+        row |= {"train/lr": lr, "train/seconds": agreed_seconds}
         terms = totals.terms / world.sequence_ranks  # each of which has counted all, and its loss
         row["train/tokens_per_second"] = terms / (time.perf_counter() - began)
         row["train/peak_memory_mib"] = self._world.peak_memory() / 2**20
@@ -142,6 +153,8 @@ class Stepper:
                 terms = self._pass(batch, is_real, is_last=position == len(shares))
             if is_real:
                 totals = _Totals(*(total + term for total, term in zip(totals, terms, strict=True)))
+            for weight in (m.weight for m in self._sparse if m.weight.grad is not None):
+                weight.grad = weight.grad.coalesce()  # or it would grow with the batch
         self.parallel.finish_accumulating()
         return totals
 
@@ -175,7 +188,6 @@ class Stepper:
         """`norm` is that of the gradients without `scale`, the factor of the fp16 loss."""
         count, clip = max(totals.terms, 1), self._optim.clip
         loss = totals.loss / count
-        lr = self.optimizers.schedule(self._optim.share_of_peak(step, self._config.steps))
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         factor = self._world.size * self._nominal_count() / count
@@ -193,7 +205,7 @@ class Stepper:
             raise diverged(step + 1, symptom, self.precision)
         self._model.zero_grad()
 
-        row = {"step": step + 1, "train/loss": loss, "train/lr": lr, "train/grad_norm": norm}
+        row = {"step": step + 1, "train/loss": loss, "train/grad_norm": norm}
         if totals.n_auxiliary:
             row["train/auxiliary_loss"] = totals.auxiliary / count
         if self.scaler.is_enabled():

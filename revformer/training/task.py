@@ -35,6 +35,10 @@ class Task(ABC):
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | int]:
         """Call `model`, and return the summed loss and the number of terms in that sum."""
 
+    def train_size(self) -> int:
+        """The number of examples in an epoch, or 0 if they never repeat."""
+        return 0
+
     def val_size(self) -> int:
         """The number of validation examples."""
         return 0

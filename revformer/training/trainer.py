@@ -3,7 +3,9 @@
 import logging
 import math
 import os
+import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -54,6 +56,8 @@ from revformer.training.distributed.world import (
     is_launched,
     tuned_process,
 )
+from revformer.training.limits import Clock, Limits
+from revformer.training.ngram_tables import Clearing, can_be_sparse, sparse_gradients
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers
 from revformer.training.reporting.metrics import Reporter, Sink
@@ -102,11 +106,17 @@ class Trainer:
         self._run_config = settings if isinstance(settings, Section) else None
         self._settings = asdict(settings) if isinstance(settings, Section) else dict(settings or {})
 
-    def fit(self, resume: str | os.PathLike[str] | None = None) -> dict[str, float]:
-        """Train up to `config.steps`, and return the last validation's metrics.
+    def fit(
+        self, resume: str | os.PathLike[str] | None = None, *, began: float | None = None
+    ) -> dict[str, float]:
+        """Train to the first of the config's limits, and return the last validation's metrics.
 
         On SIGTERM or Ctrl-C this saves a checkpoint and raises `SystemExit`.
+
+        Args:
+            began: The `time.time()` from which `max_minutes` counts, if that is before this call.
         """
+        self._began, self._limits = began or time.time(), Limits(self.config, self.task)
         if self.config.tensorboard:
             require_tensorboard()
         check_sequence_ranks(self.model, self.config.sequence_ranks)
@@ -123,12 +133,15 @@ class Trainer:
         world = World.join(config.device, config.timeout)
         self._world = world.with_sequence_ranks(config.sequence_ranks, config.timeout)
         self._reporter: Reporter | None = None
-        finished = False
+        # A user's optimizer may not take sparse gradients.
+        is_ours = not self._make_optimizers and optimizer_kind.__module__.startswith("revformer.")
+        is_sparse, finished = is_ours and can_be_sparse(self.model, self._world, config), False
         with (
             tuned_process(self._world.device, self.config.threads, self.config.deterministic),
             compiling(self.config.compile),
             StopSignals() as signals,
             explaining_timeouts(config.timeout),
+            sparse_gradients(self.model) if is_sparse else nullcontext(),
         ):
             try:
                 self._set_up(resume, optimizer_kind)
@@ -166,6 +179,7 @@ class Trainer:
 
         start = world.on_first_rank(claim)
         self._step, self._metrics = (start.step, start.metrics) if start else (0, {})
+        self._seconds = start.seconds if start else 0.0
         self._saved = start if start and self._run.owns(start) else None  # of the current step
         load = partial(load_weights, self.model, start) if start else lambda: None
         make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
@@ -184,12 +198,12 @@ class Trainer:
 
         def open_directory() -> tuple[float | None, str]:
             self._run.clear_after(self._step)
-            options = WandbConfig() if self._step >= self.config.steps else self._wandb
+            options = WandbConfig() if self._reached_limit() else self._wandb
             run_id = self._run.run_id(start)
             sinks: list[Sink] = [WandbLogger(options, self.directory, run_id, self._describe())]
             if self.config.tensorboard:
                 sinks.append(TensorBoardLogger(self.directory))
-            self._reporter = Reporter(self.directory, self._step, self.config.steps, sinks)
+            self._reporter = Reporter(self.directory, self._step, self._limits, sinks)
             return self._run.best_score(self._validation), run_id
 
         self._best, self._run_id = world.on_first_rank(open_directory)
@@ -205,14 +219,23 @@ class Trainer:
         config, first = self.config, self._step + 1
         if self._step and not self._metrics and self._is_validated():
             self._validate()  # the run ended between its save and its validation
-        if self._step >= config.steps:
-            self._say(f"The run has finished at step {self._step}; raise trainer.steps to go on.")
+        if limit := self._reached_limit():
+            self._say(f"The run has finished at step {self._step}; raise {limit} to go on.")
             return
         self._stepper.settle_buckets(self._step)
-        while self._step < config.steps:
-            row, stop = self._stepper.take(self._step, signals)
+        clock = Clock(self._limits.seconds, self._seconds, self._began)
+        epoch = self.task.train_size() / config.batch_size
+        clearing = Clearing(self._stepper.optimizers, self._limits, epoch)
+        while not self._reached_limit():
+            if self.optim.clear_ngrams and epoch:
+                clearing.before_step(self._step, self._seconds)
+            with clock.timing_step() as seconds:
+                row, stop = self._stepper.take(self._step, signals, seconds)
             self._step, self._metrics, self._saved = self._step + 1, {}, None
-            is_last, events = self._step == config.steps, _events(row)
+            self._seconds = row["train/seconds"]
+            is_last, events = bool(self._reached_limit()), _events(row)
+            if self._step == 1 and self._reached_limit() == "trainer.max_minutes":
+                events.append("the start has used up trainer.max_minutes; raise it to go on")
             if self._step == first:  # most optimizers make their state in their first step
                 require_storable(self.model, self._stepper.optimizers)
             if self._reporter and (
@@ -301,6 +324,7 @@ class Trainer:
             own_files(tensors, world, stepper.parallel.is_sharded),
             {TOKENIZER: tokenizer} if tokenizer else {},
             step=self._step,
+            seconds=self._seconds,
             config=self._describe(),
             fingerprint=self.task.fingerprint,
             identity=identity | self._optimizer_identity,
@@ -329,8 +353,11 @@ class Trainer:
     def _is_due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0
 
+    def _reached_limit(self) -> str:
+        return self._limits.reached(self._step, self._seconds)
+
     def _is_validated(self) -> bool:
-        return self._step >= self.config.steps or self._is_due(self.config.eval_every)
+        return bool(self._reached_limit()) or self._is_due(self.config.eval_every)
 
     def _say(self, message: str) -> None:
         if self._reporter:

@@ -41,6 +41,11 @@ class ConfiguredTask(Task):
         if config.model.pretrained:
             check_length(tokenizer, data.seq_len)
         if data.start_len and not data.growth_steps:  # saved, so that more steps make no jump
+            if config.trainer.max_minutes or not config.trainer.steps:
+                raise ConfigError(
+                    "The length grows by steps, and this run ends by time or by epochs; set "
+                    "data.growth_steps to the step at which data.start_len has grown in full."
+                )
             data = replace(data, growth_steps=max(1, config.trainer.steps * 3 // 4))
         model = config.model
         if model.grow_buckets is None:
@@ -114,6 +119,9 @@ class CorpusTask(ConfiguredTask):
         self.tokenizer, self.fingerprint = self.corpus.tokenizer, self.corpus.fingerprint
         if self.tokenizer.own_separator is None:
             self.tokenizer.use_separator(data.separator)
+        if (model := self.config.model).ngrams:
+            rows = model.count_ngram_rows(len(self.corpus.splits["train"].tokens))
+            self.config = replace(self.config, model=replace(model, ngram_rows=rows))
         return self.corpus.split(self.scoring.split)
 
     def check_trainable(self) -> None:

@@ -1,6 +1,7 @@
 """Next-token prediction."""
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ from revformer.data.sampling import (
     ScoringWindows,
     shuffled,
     training_window,
+    windows_in_epoch,
 )
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError, DataError
@@ -116,10 +118,12 @@ class NextToken(CorpusTask):
     def training_length(self, indices: range) -> int:
         return min(super().training_length(indices), self.length)
 
-    def training_rows(self, indices: range) -> Tensor:
+    def training_rows(self, indices: Iterable[int]) -> Tensor:
         """[batch, 1 + length]: each window after the token that precedes it."""
         split, separator = self.corpus.splits["train"], self.tokenizer.separator
         seed = self.config.seed
+        if self.config.model.ngrams and self.config.optim.clear_ngrams:  # `Clearing` says why
+            indices = [index % self.train_size() for index in indices]
         if self._row_length:
             all_rows = RowWindows(split.tokens, self.length, self._row_length)
             windows = [all_rows[shuffled(i, len(all_rows), seed)][0] for i in indices]
@@ -127,6 +131,12 @@ class NextToken(CorpusTask):
             windows = [training_window(split.tokens, self.length, i, seed) for i in indices]
         rows = [split.store.read(window.start - 1, window.stop, separator) for window in windows]
         return torch.from_numpy(np.stack(rows))
+
+    def train_size(self) -> int:
+        tokens = self.corpus.splits["train"].tokens
+        if self._row_length:
+            return len(RowWindows(tokens, self.length, self._row_length))
+        return windows_in_epoch(tokens, self.length)
 
     def val_size(self) -> int:
         return len(self.windows)

@@ -46,6 +46,9 @@ class RecordTask(CorpusTask):
             split, [shuffled(i, len(split.records), self.config.seed) for i in indices]
         )
 
+    def train_size(self) -> int:
+        return len(self.corpus.splits["train"].records)
+
     def val_size(self) -> int:
         share = min(1, (self.scoring.limit or len(self.val.tokens)) / len(self.val.tokens))
         count = len(self.val.records)

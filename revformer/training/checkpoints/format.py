@@ -51,6 +51,7 @@ class Checkpoint:
     optimizer: dict[str, Any]  # its state, apart from tensors
     fraction_bits: int | None  # if training has widened the streams
     validation: dict[str, Any] = field(default_factory=dict)  # what decides the scored examples
+    seconds: float = 0.0  # that the run has taken, over all its starts
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

@@ -77,13 +77,19 @@ def own_files(
 
 
 def shard_like(parameter: Any, source: Tensor | StoredTensor) -> Tensor:
-    """This rank's rows of `source` if it has the shape of a sharded `parameter`, or else all."""
-    if not is_sharded(parameter) or is_sharded(source) or source.shape != parameter.shape:
+    """This rank's rows of `source` if those are a sharded `parameter`'s rows, or else all.
+
+    They are if it has the parameter's shape, or one column.
+    """
+    if not is_sharded(parameter) or is_sharded(source):
+        return source[...]
+    if source.shape not in (parameter.shape, (len(parameter), 1)):
         return source[...]
     from torch.distributed.tensor import DTensor
 
     mesh = parameter.device_mesh
     count = -(-len(parameter) // mesh.size())  # as `torch.chunk` cuts, and so FSDP
     rows = source[mesh.get_local_rank() * count : (mesh.get_local_rank() + 1) * count]
-    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    whole = torch.empty(source.shape, device="meta")
+    layout: Any = {"shape": whole.shape, "stride": whole.stride()}
     return DTensor.from_local(rows.to(parameter.device), mesh, parameter.placements, **layout)

@@ -3,19 +3,46 @@
 import torch
 from torch import nn
 
+from revformer.models.token_model import TokenModel
 from revformer.registry import register
 from revformer.training.optim.config import OptimConfig
+from revformer.training.optim.row_adagrad import RowAdagrad, ngram_tables
 
 
 @register("optimizer", "adamw")
-def _build(model: nn.Module, config: OptimConfig) -> torch.optim.AdamW:
-    return adamw([p for p in model.parameters() if p.requires_grad], config)
+def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
+    return adamw(model, [p for p in model.parameters() if p.requires_grad], config)
 
 
-def adamw(parameters: list[nn.Parameter], config: OptimConfig) -> torch.optim.AdamW:
-    """Norms and biases do not decay."""
-    groups = [
-        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
+def adamw(
+    model: nn.Module, parameters: list[nn.Parameter], config: OptimConfig
+) -> list[torch.optim.Optimizer]:
+    """Norms and biases do not decay. Among `parameters`, n-gram tables go to their own optimizer.
+
+    Embeddings learn at a rate of their own, and decay by as much in a step as other matrices.
+    """
+    tables = {table.weight for table in ngram_tables(model)}
+    embeddings = _input_embeddings(model) if config.embedding_lr_ratio != 1 else set()
+    rest = [p for p in parameters if p not in tables and p not in embeddings]
+    groups: list[dict] = [
+        {"params": [p for p in rest if p.dim() >= 2], "weight_decay": config.weight_decay},
+        {"params": [p for p in rest if p.dim() < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), fused=True)
+    if own := [p for p in parameters if p in embeddings]:
+        ratio = config.embedding_lr_ratio
+        groups.append(
+            {"params": own, "lr": config.lr * ratio, "weight_decay": config.weight_decay / ratio}
+        )
+    optimizers: list[torch.optim.Optimizer] = []
+    if rest or own:
+        betas = config.beta1, config.beta2
+        optimizers.append(torch.optim.AdamW(groups, config.lr, betas, fused=True))
+    if own := [p for p in parameters if p in tables]:
+        optimizers.append(RowAdagrad(own, config.lr * config.ngram_lr_ratio))
+    return optimizers
+
+
+def _input_embeddings(model: nn.Module) -> set[torch.Tensor]:
+    """Of our own models, unless they are the output layer too."""
+    ours = (m for m in model.modules() if isinstance(m, TokenModel))
+    return {p for m in ours if not m.config.tie_embeddings for p in m.embedding.parameters()}

@@ -26,19 +26,24 @@ class OptimConfig(Section):
     decay_shape: str = setting("linear", Rules(choices=("linear", "cosine", "constant")))
     final_lr_ratio: float = setting(0.02, Rules(least=0))
     options: dict[str, Any] = setting({})
+    embedding_lr_ratio: float = setting(1.0, Rules(least=1e-6, resume="fixed"))
+    ngram_lr_ratio: float = setting(5.0, Rules(least=0))
+    clear_ngrams: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         find_part("optimizer", self.name, "optim.name")
 
-    def share_of_peak(self, step: int, steps: int) -> float:
-        """Of the learning rate, for the update after `step` finished ones in a run of `steps`."""
-        end = steps if self.decay_steps is None else self.decay_steps
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
-        if self.decay_shape == "constant" or end <= self.warmup_steps:
-            return 1.0
-        left = max(0, (end - step) / (end - self.warmup_steps))
+    def share_of_peak(self, step: int, steps: int | None, time_left: float = 1.0) -> float:
+        """Of the learning rate, for the update after `step` finished ones in a run of `steps`.
+
+        The decay follows the steps or the share of the time that is left, whichever is further on.
+        """
+        end, left = steps if self.decay_steps is None else self.decay_steps, time_left
+        if end is not None and end > self.warmup_steps:
+            left = min(left, max(0, (end - step) / (end - self.warmup_steps)))
         if self.decay_shape == "cosine":
             left = math.sin(left * math.pi / 2) ** 2
-        return self.final_lr_ratio + (1 - self.final_lr_ratio) * left
+        decayed = self.final_lr_ratio + (1 - self.final_lr_ratio) * left
+        share = 1.0 if self.decay_shape == "constant" or left == 1 else decayed
+        return min(share, (step + 1) / self.warmup_steps) if step < self.warmup_steps else share

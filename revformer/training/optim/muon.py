@@ -23,7 +23,7 @@ def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]
     trainable, hidden = [p for p in model.parameters() if p.requires_grad], _hidden_matrices(model)
     matrices = [parameter for parameter in trainable if id(parameter) in hidden]
     rest = [parameter for parameter in trainable if id(parameter) not in hidden]
-    optimizers: list[torch.optim.Optimizer] = [adamw(rest, config)] if rest else []
+    optimizers = adamw(model, rest, config)
     if matrices:
         dtype = result_dtype(matrices[0].new_empty(0, dtype=torch.float32))
         optimizers.append(Muon(matrices, config.lr, config.weight_decay, dtype))

@@ -14,7 +14,10 @@ MakeOptimizers = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
 
 class Optimizers:
-    """The rate that each group is built with is the peak of that group's schedule."""
+    """The rate that each group is built with is the peak of that group's schedule.
+
+    A group with `scheduled=False` keeps its rate.
+    """
 
     def __init__(self, model: nn.Module, make: MakeOptimizers) -> None:
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -46,7 +49,7 @@ class Optimizers:
         rates = []
         for group, built in zip(self.groups, self.as_built, strict=True):
             if (peak := built.get("lr")) is not None:  # some optimizers find their own
-                rates.append(rate := float(peak) * share)
+                rates.append(rate := float(peak) * (share if built.get("scheduled", True) else 1))
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
         return rates[0] if rates else 0.0
 

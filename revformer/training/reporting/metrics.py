@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from revformer.training.checkpoints.directory import METRICS
 from revformer.training.checkpoints.files import write_atomically, writing
+from revformer.training.limits import Limits
 
 _SECONDS_BETWEEN_LINES = 10
 # Control codes but for tab and newline, and what turns the direction of writing.
@@ -61,7 +62,7 @@ class Sink(Protocol):
 class Reporter:
     """Used by rank 0 alone. Rows after `start`, which are about to be repeated, are dropped."""
 
-    def __init__(self, run: Path, start: int, steps: int, sinks: Sequence[Sink]) -> None:
+    def __init__(self, run: Path, start: int, limits: Limits, sinks: Sequence[Sink]) -> None:
         self._path, self._sinks = run / METRICS, sinks
         with writing(self._path):
             lines = [line + b"\n" for line in _lines(self._path) if _is_kept(line, start)]
@@ -69,23 +70,31 @@ class Reporter:
             self._file = self._path.open("r+b", buffering=0)
         self._unsent = [row for line in lines if (row := _as_row(line))]
         self._last = lines[-1] if lines else b""
-        self._bar = tqdm(total=steps, initial=start, unit="step", dynamic_ncols=True, disable=None)
-        self._start, self._steps = start, steps
+        self._bar = tqdm(
+            total=limits.steps, initial=start, unit="step", dynamic_ncols=True, disable=None
+        )
+        self._start, self._limits = start, limits
         self._began, self._last_line = time.monotonic(), -math.inf
 
     def progress(self, row: dict[str, Any]) -> None:
         """Advance the bar or, in a log file, write a line now and then."""
-        step, now = row["step"], time.monotonic()
+        step, now, limits = row["step"], time.monotonic(), self._limits
         status = (
             f"loss {row['train/loss']:.4f}, {row['train/tokens_per_second']:,.0f} tokens/s, "
             f"{row['train/peak_memory_mib']:,.0f} MiB"
         )
+        pace = (now - self._began) / (step - self._start)
+        left = min(
+            pace * (limits.steps - step) if limits.steps else math.inf,
+            (limits.seconds or math.inf) - row["train/seconds"],
+        )
+        if limits.seconds or self._bar.disable:  # the bar knows only of steps
+            status += f", {tqdm.format_interval(left)} left"
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or step == self._steps:
-            left = (now - self._began) / (step - self._start) * (self._steps - step)
-            self.say(f"step {step}/{self._steps}: {status}, {tqdm.format_interval(left)} left")
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or not left:
+            self.say(f"step {step}{f'/{limits.steps}' if limits.steps else ''}: {status}")
             self._last_line = now
 
     def log(self, row: dict[str, Any]) -> None:

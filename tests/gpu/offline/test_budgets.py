@@ -40,7 +40,7 @@ class Healthy(World):
 
     def sum(self, values):
         super().sum(values)
-        return [1.0, 4096, 0, 0, 1.0, 1.0, 0, 0, 0]
+        return [1.0, 4096, 0, 0, 1.0, 1.0, 0, 0, 0, 0]
 
 
 def stepper_for(model, task, optimizer="adamw"):
