@@ -34,7 +34,7 @@ class Rules:
     resume: OnResume | None = None  # by default, as its section says
     is_text: bool = False  # free text, which the command line need not quote
     is_path: bool = False  # of data: text too, saved as absolute, and always known to `resume`
-    may_be_on_hub: bool = False  # a path that, if nothing is there, may be a name on the hub
+    may_be_a_name: bool = False  # a path that may also be a word, or a name on the hub
     of_task: bool = False  # `init_from` inherits all of a model's keys, but these only in its task
     of_pretrained: bool = False  # one of the few `model.*` keys that apply to a pretrained model
 

@@ -43,9 +43,23 @@ def to_run_config(
             saved = saved_keys(last)
             kept = [key for key, old in EARLIER_DEFAULTS.items() if saved[key] == old]
             _inherit(values, saved, kept, given | _written_by(choices).keys())
+    if values["trainer.max_minutes"] or values["trainer.max_epochs"]:
+        _drop_default_steps(values, choices, given)
     if values["model.pretrained"]:
         _refuse_unused_by_pretrained(overrides)
     return RunConfig.from_keys(values)
+
+
+def _drop_default_steps(values: dict[str, Any], choices: list[str], given: set[str]) -> None:
+    """Minutes or epochs take the place of steps, unless those are named as well, or later."""
+    for named in given, _written_by(choices):
+        if "trainer.steps" in named:
+            return
+        if any(
+            key in named and values[key] for key in ("trainer.max_minutes", "trainer.max_epochs")
+        ):
+            values["trainer.steps"] = None
+            return
 
 
 def _default_to_tuning(values: dict[str, Any], choices: list[str], given: set[str]) -> None:
@@ -55,6 +69,8 @@ def _default_to_tuning(values: dict[str, Any], choices: list[str], given: set[st
     if values["init_from"]:
         saved = _saved_at(values["init_from"])
         _inherit(values, saved, _tuned_keys(values, saved, named), named)
+        if "optim.clear_ngrams" not in given:  # the tables hold what the source has learnt
+            values["optim.clear_ngrams"] = False
         is_from_scratch = not (saved["init_from"] or saved["model.pretrained"])
         rate = saved["optim.lr"] * (TUNING_SHARE if is_from_scratch else 1)
     else:
@@ -83,9 +99,12 @@ def _resumed_keys(choices: list[str]) -> set[str]:
         chosen |= {"model", "data", "task"}
     keys = {key for key in RULES if "." in key and key.partition(".")[0] not in chosen}
     paths = {key for key in RULES if RULES[key].is_path}
-    derived = {"model.vocab_size", "model.revision", *EARLIER_DEFAULTS} - _written_by(
-        choices
-    ).keys()
+    derived = {
+        "model.vocab_size",
+        "model.ngram_rows",
+        "model.revision",
+        *EARLIER_DEFAULTS,
+    } - _written_by(choices).keys()
     return keys | paths | derived | {"seed", "init_from"}
 
 
@@ -104,7 +123,8 @@ def _tuned_keys(values: dict[str, Any], saved: dict[str, Any], named: set[str]) 
     task = values["task.name"] if "task.name" in named else saved["task.name"]
     is_new_data = bool(named & {"data.path", "data.name"})
     if not is_new_data:
-        keys |= section("data") - {"data.start_len", "data.growth_steps", "data.tokenizer"}
+        keys |= section("data") - {"data.start_len", "data.growth_steps"}
+        keys -= {"data.tokenizer", "data.vocab_size"}  # the checkpoint has the tokenizer itself
     if task != saved["task.name"]:
         return {key for key in keys if not RULES[key].of_task}
     if is_new_data and task == "chat":  # the new data decides between text and conversations

@@ -5,6 +5,7 @@ from revformer.settings import Rules, Section, setting
 
 _PLACE = Rules(is_path=True, resume="free")  # the fingerprint guards the data, not its place
 FORMATS = "auto", "text", "jsonl", "csv", "raw_tsv", "parquet", "arrow", "fasta", "tokens", "bytes"
+BPE = "bpe"  # as `tokenizer`: train one
 _ID_TYPES = "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"
 
 
@@ -21,7 +22,7 @@ class DataConfig(Section):
     format: str = setting("auto", Rules(choices=FORMATS, resume="free"))
     encoding: str | None = setting(None, Rules(resume="free"))
     text_field: str = setting("text", Rules(is_text=True))
-    tokenizer: str | None = setting(None, replace(_PLACE, may_be_on_hub=True))
+    tokenizer: str | None = setting(None, replace(_PLACE, may_be_a_name=True))
     seq_len: int = setting(1024, Rules(least=1, most=2**30))
     url: str | None = setting(None, Rules(is_text=True, resume="free"))
     checksum: str | None = setting(None, Rules(resume="free"))
@@ -32,6 +33,7 @@ class DataConfig(Section):
     split_seed: int | str | None = "auto"
     separator: str | None = setting(None, Rules(is_text=True))
     token_dtype: str | None = None
+    vocab_size: int | None = setting(None, Rules(least=256, most=2**18))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,6 +57,8 @@ class DataConfig(Section):
             )
         if self.tokenizer == "bytes":
             self.tokenizer = None
+        if self.vocab_size and self.tokenizer != BPE:
+            raise ConfigError("data.vocab_size has no effect without data.tokenizer=bpe; set that.")
         if self.start_len and self.seq_len % self.start_len:
             raise ConfigError(
                 f"data.seq_len={self.seq_len} is no multiple of data.start_len={self.start_len}, "

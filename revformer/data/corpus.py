@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
+from revformer.data.bpe import train_bpe
 from revformer.data.built_in import GENERATED, generated_corpus, standard_library
-from revformer.data.config import DataConfig
+from revformer.data.config import BPE, DataConfig
 from revformer.data.download import named_corpus
 from revformer.data.files import find_files
 from revformer.data.formats.base import Reading
@@ -171,6 +172,7 @@ def open_corpus(
     """Prepare the stores that `config` names, if need be, and divide them.
 
     Args:
+        tokenizer: With `data.tokenizer=bpe`, bytes stand for one that is still to be trained.
         reading: Names the fields of a task's records. By default there is one, of text.
         for_ids: Gives the tokenizer of a corpus of token ids, from the largest among them.
         trained_on: The corpus's fingerprint in a run that goes on. If that run's stores of these
@@ -180,6 +182,9 @@ def open_corpus(
     labels, sources = zip(*_sources(config), strict=True)
     ids = [id_files(files, reading) for files in sources]
     id_stores = [IdStore(files, config.token_dtype, root) if files else None for files in ids]
+    is_untrained = config.tokenizer == BPE and not tokenizer.definition
+    if is_untrained and any(ids):
+        raise DataError(f"{labels[0]} holds token ids already; set data.tokenizer to null.")
     if for_ids and any(ids):
         tokenizer = for_ids(max(store.largest for store in id_stores if store is not None))
 
@@ -197,6 +202,9 @@ def open_corpus(
             return store
         return open_store(found_ids, replace(reading, format="rows"), tokenizer, root, id_records)
 
+    if is_untrained:  # the splits hold the same text under every tokenizer
+        train = corpus_of([*map(open_one, sources, ids, id_stores)]).split("train")
+        tokenizer = train_bpe(train.record_store, train.tokens, config.vocab_size, root)
     if trained_on:
         options = [_earlier_stores(files, config, reading, tokenizer, root) for files in sources]
         for corpus in map(corpus_of, itertools.product(*options)):

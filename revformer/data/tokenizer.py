@@ -5,13 +5,12 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from importlib.metadata import version
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from revformer.errors import DataError
 
@@ -27,6 +26,7 @@ class Tokenizer:
     """
 
     base_size = 256
+    takes_any_bytes = True  # and not only UTF-8
     definition: str | None = None  # the contents of the tokenizer's file
     start: int | None = None  # the token that a model expects at the start of a text
     own_separator: int | None = None  # an id below `base_size` that takes the separator's place
@@ -63,7 +63,7 @@ class Tokenizer:
             widths = self.widths
             yield from ((ids, 0 * ids if widths is None else widths[ids]) for ids in blocks)
             return
-        if self.definition:  # only bytes can be taken as they are
+        if not self.takes_any_bytes:
             utf8 = codecs.getincrementaldecoder("utf-8")("replace")
             blocks = (block if isinstance(block, str) else utf8.decode(block) for block in blocks)
         try:
@@ -113,11 +113,9 @@ class Tokenizer:
 
 
 class FileTokenizer(Tokenizer):
-    def __init__(self, definition: str, n_special: int = 1, label: str = "The tokenizer") -> None:
-        if find_spec("tokenizers") is None or not version("tokenizers").startswith("0."):
-            raise DataError('A tokenizer file needs this package: pip install "tokenizers<1".')
-        import tokenizers
+    takes_any_bytes = False
 
+    def __init__(self, definition: str, n_special: int = 1, label: str = "The tokenizer") -> None:
         try:
             self._backend: Any = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
@@ -133,7 +131,7 @@ class FileTokenizer(Tokenizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"n_special": self.n_special, "own_separator": self.own_separator}
-        return FileTokenizer, (self.definition,), state
+        return type(self), (self.definition,), state
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text).ids
@@ -185,6 +183,8 @@ class FileTokenizer(Tokenizer):
 class IdTokenizer(Tokenizer):
     """For ids whose tokenizer is not known. Its text is their numbers, with spaces between."""
 
+    takes_any_bytes = False
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.base_size, self.definition = size, json.dumps({"format": 1, "bare_ids": size})
@@ -215,11 +215,6 @@ class IdTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return "".join(f" {id}" for id in ids)
-
-
-def from_definition(definition: str) -> Tokenizer:
-    bare = re.fullmatch(r'\{"format": 1, "bare_ids": (\d+)\}', definition)
-    return IdTokenizer(int(bare[1])) if bare else FileTokenizer(definition)
 
 
 def read_tokenizer(path: str | None) -> Tokenizer:

@@ -8,8 +8,8 @@ import tokenizers
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from revformer.data.bpe import CHARACTER_OF
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.drafts import replacing
 from revformer.errors import ConfigError, UnsupportedError
@@ -106,7 +106,7 @@ def _tokenizer(ours: Tokenizer) -> Any:
         backend.no_padding()
         backend.post_processor = tokenizers.processors.Sequence([])
     else:
-        characters = {character: byte for byte, character in bytes_to_unicode().items()}
+        characters = {character: byte for byte, character in CHARACTER_OF.items()}
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(characters, []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from revformer.data.config import DataConfig
+from revformer.data.config import BPE, DataConfig
 from revformer.errors import CheckpointError, ConfigError, require_at_least
 from revformer.models.config import ModelConfig
 from revformer.settings import HUB_NAME, Rules, Section, flatten, rules_of, setting
@@ -103,7 +103,8 @@ class RunConfig(Section):
         paths = {
             key: str(Path(value).expanduser().absolute())
             for key, value in self.as_keys().items()
-            if RULES[key].is_path and value and not (RULES[key].may_be_on_hub and is_on_hub(value))
+            if RULES[key].is_path and value
+            if not (RULES[key].may_be_a_name and (value == BPE or is_on_hub(value)))
         }
         return RunConfig.from_keys(self.as_keys() | paths)
 

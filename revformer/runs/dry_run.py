@@ -6,6 +6,7 @@ are, and the figures are extended along straight lines.
 
 import math
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from revformer.data.bpe import default_vocab_size
+from revformer.data.config import BPE
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget, free_memory
 from revformer.models.config import ModelConfig
@@ -103,14 +106,16 @@ def estimate(config: RunConfig) -> Estimate:
     state = probe.count_state(config.model)[1]  # now with the optimizers' state as measured
     ranks = int(os.environ.get("WORLD_SIZE", trainer.nproc))
     passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
+    seconds = passes * a_pass + update
+    steps = int(60 * trainer.max_minutes / seconds) if trainer.max_minutes else None
     return Estimate(
         f"{ranks} x {world.device.type}, {precision}",
         parameters,
         state / (ranks if trainer.strategy == "fsdp" else 1),
         activations,
         free and free // (trainer.nproc if world.device.type == "cpu" else 1),
-        passes * a_pass + update,
-        trainer.steps,
+        seconds,
+        min(filter(None, [steps, trainer.steps]), default=1),
     )
 
 
@@ -235,8 +240,11 @@ class _LiveTensors(TorchDispatchMode):
 
 def _completed(config: RunConfig) -> RunConfig:
     """With guesses for what the data would tell."""
-    model = config.model
-    vocab_size = model.vocab_size or named_tokenizer(config.data.tokenizer).base_size
+    model, data = config.model, config.data
+    if data.tokenizer == BPE:
+        vocab_size = model.vocab_size or data.vocab_size or default_vocab_size(sys.maxsize)
+    else:
+        vocab_size = model.vocab_size or named_tokenizer(data.tokenizer).base_size
     model = replace(model, vocab_size=vocab_size, max_len=model.max_len or config.data.seq_len)
     return replace(config, model=model)
 

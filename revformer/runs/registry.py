@@ -24,6 +24,7 @@ class OpenTask(NamedTuple):
     task: Task
     config: RunConfig  # with the values that follow from the data
     tokenizer: Tokenizer
+    seconds: float = 0.0  # that it took to open, and to prepare the data
 
 
 def import_modules(names: Iterable[str]) -> None:

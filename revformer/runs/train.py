@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from revformer.data.config import BPE
 from revformer.data.sampling import mix
 from revformer.errors import CheckpointError, ConfigError
 from revformer.runs.config import RunConfig, Scoring, saved_keys
@@ -51,7 +53,8 @@ def run_task(opened: OpenTask, directory: Path, isolated: bool = False) -> float
     """`isolated` takes a fresh process even for one rank."""
     if isinstance(opened.task, CorpusTask) and is_first_rank():
         print(printable(opened.task.describe()), flush=True)
-    return on_ranks(partial(_train, opened, directory), opened.config.trainer, isolated)
+    began = time.time() - opened.seconds
+    return on_ranks(partial(_train, opened, directory, began), opened.config.trainer, isolated)
 
 
 def objective_of(opened: OpenTask) -> str:
@@ -61,17 +64,22 @@ def objective_of(opened: OpenTask) -> str:
 
 def open_task(config: RunConfig, directory: Path | None = None) -> OpenTask:
     """`directory` may hold checkpoints of this very run, which then goes on."""
-    start = newest_manifest(directory) if directory else None
+    began, start = time.monotonic(), newest_manifest(directory) if directory else None
     if config.resume:
         start = find_checkpoint(Path(config.resume).expanduser(), needs="settings")
     scoring = Scoring(
         limit=config.trainer.eval_tokens, trained_on=start.fingerprint if start else ""
     )
-    config, tokenizer = tokenizer_for(config.with_absolute_paths())
+    config, tokenizer = tokenizer_for(config.with_absolute_paths(), start)
     opened = construct_task(config, tokenizer, scoring)
+    if config.data.tokenizer == BPE and not opened.tokenizer.definition:
+        raise ConfigError(
+            f"task={config.task.name} reads no corpus on which data.tokenizer=bpe could be "
+            "trained; set that to null."
+        )
     if isinstance(opened.task, ConfiguredTask):
         opened.task.check_trainable()
-    return opened
+    return opened._replace(seconds=time.monotonic() - began)
 
 
 def build_model(opened: OpenTask, world: World | None = None) -> Any:
@@ -113,8 +121,8 @@ def _for_another_task(
     return fresh | body
 
 
-def _train(opened: OpenTask, directory: Path) -> float:
-    task, config, _ = opened
+def _train(opened: OpenTask, directory: Path, began: float) -> float:
+    task, config = opened.task, opened.config
     import_modules(config.imports)  # on a rank, they are not loaded yet
     world = World.join(config.trainer.device, config.trainer.timeout)
     with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
@@ -124,7 +132,8 @@ def _train(opened: OpenTask, directory: Path) -> float:
     options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}
     trainer = Trainer(model, task, directory, config.trainer, config.optim, **options)
     with _explaining_memory("Training ran out of memory", _training_sizes(config, model)):
-        metrics = trainer.fit(Path(config.resume).expanduser() if config.resume else None)
+        resume = Path(config.resume).expanduser() if config.resume else None
+        metrics = trainer.fit(resume, began=began)
     if not task.val_size():
         losses = [row["train/loss"] for row in read_metrics(directory) if "train/loss" in row]
         return losses[-1] if losses else math.nan
