@@ -46,6 +46,7 @@ hydra:
         data.path=PATH          your data: a file, a folder or a glob
         data.seq_len=N          tokens in a sequence
         trainer.steps=N         optimizer steps
+        trainer.max_minutes=X   train for this long instead
         trainer.nproc=N         processes on this machine, one for each GPU
         optim.lr=X              the peak learning rate
         model.pretrained=NAME   fine-tune this model; add model.lora_rank=8 for LoRA

@@ -15,10 +15,12 @@ Json = dict[str, Any]
 EARLIER_DEFAULTS: Json = {
     "model.gate_noise": 0.0,
     "model.grow_buckets": False,
+    "model.ngrams": [],
     "model.redraw_every": 1000,
     "model.trained_tokens": [],
     "data.isolate_documents": False,
     "data.split_seed": None,
+    "optim.clear_ngrams": False,
     "task.eval_examples": 1,
     "task.replace_with": "vocabulary",
 }

@@ -30,7 +30,7 @@ TINY = """
     model.dim=16 model.depth=2 model.heads=2 model.bucket_size=4 model.n_features=8 model.window=8
     model.dropout=0.1 model.attn_dropout=0.1 data.seq_len=32 trainer.steps=6 trainer.batch_size=6
     trainer.micro_batch_size=2 trainer.log_every=1 trainer.precision=fp32 trainer.device=cpu
-    trainer.eval_tokens=null optim.warmup_steps=2 optim.lr=3e-3
+    trainer.eval_tokens=null optim.warmup_steps=2 optim.lr=3e-3 model.ngram_rows=61
 """.split()
 
 

@@ -1,7 +1,7 @@
 # @package _global_
 # For a laptop: five to ten minutes.
 defaults:
-  - override /model: reformer
+  - override /model: hybrid
   - override /data: enwik8
   - override /optim: muon
 
@@ -9,16 +9,17 @@ model:
   dim: 128
   depth: 4
   heads: 4
-  dropout: 0.05
+  gate_noise: 0 # it helps at lengths beyond the trained one, and costs a little on text
   memory: auto # so small a model fits whole, which saves a quarter of the time
 data:
-  seq_len: 512
+  seq_len: 1024
 trainer:
-  steps: 3000
+  steps: 1000
   batch_size: 4
   micro_batch_size: 2
   eval_every: 500
   save_every: 500
 optim:
   lr: 1e-2
-  weight_decay: 0.3
+  embedding_lr_ratio: 10
+  ngram_lr_ratio: 10

@@ -2,8 +2,3 @@
 defaults:
   - enwik8_small
   - override /model: delta
-
-data:
-  seq_len: 1024
-trainer:
-  steps: 1300

@@ -2,6 +2,3 @@
 defaults:
   - enwik8_small
   - override /model: performer
-
-trainer:
-  steps: 1000 # a step takes longer

@@ -6,6 +6,7 @@ defaults:
 
 model:
   pretrained: ???
+  ngrams: []
 data:
   seq_len: 1024
   isolate_documents: true

@@ -1,0 +1,132 @@
+"""N-gram tables in training: their optimizer, their sparse gradients, and their clearing."""
+
+import pytest
+import torch
+from torch import nn
+
+import revformer
+from benchmarks.measuring import peak_tensor_bytes
+from revformer import OptimConfig, Task, TrainerConfig
+from revformer.registry import find_part
+from revformer.runs.train import open_task
+from revformer.training.distributed.signals import StopSignals
+from revformer.training.distributed.world import World
+from revformer.training.limits import Limits
+from revformer.training.ngram_tables import Clearing, sparse_gradients
+from revformer.training.optim.row_adagrad import RowAdagrad
+from revformer.training.step import Stepper
+from tests.support import assert_equal
+from tests.tiny_runs import configure, tiny, train, weights
+from tests.training.regression import fit
+
+
+class Tokens(Task):
+    def train_batch(self, indices):
+        return torch.randint(256, (len(indices), 64))
+
+    def loss(self, model, x):
+        return model(x, targets=x.roll(-1, 1), reduction="sum"), x.numel()
+
+
+def small(rows=101, **options):
+    torch.manual_seed(0)
+    return revformer.DeltaLM(dim=16, depth=1, heads=2, ngrams=[2, 3], ngram_rows=rows, **options)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_it_follows_the_formula_and_leaves_unread_rows_alone(is_sparse):
+    table = nn.Embedding(20, 4, sparse=is_sparse)
+    optimizer, expected = RowAdagrad([table.weight], 0.1), table.weight.detach().double()
+    start, sums = expected.clone(), [0.0] * 20
+    for _ in range(4):
+        rows, grads = torch.randint(15, (12,)), torch.randn(12, 4) * 1e-6
+        table(rows).backward(grads)
+        optimizer.step()
+        optimizer.zero_grad()
+        for row in set(rows.tolist()):
+            grad = grads[rows == row].double().sum(0)
+            sums[row] += grad.square().mean()
+            expected[row] -= 0.1 * grad / sums[row] ** 0.5
+    torch.testing.assert_close(table.weight.detach(), expected.float())
+    assert torch.equal(table.weight[15:].double(), start[15:])
+
+
+def memory_of_a_step(rows, **options):
+    model, optim = small(rows), OptimConfig()
+    make = lambda model: find_part("optimizer", "muon", "")(model, optim)  # noqa: E731
+    with sparse_gradients(model), StopSignals() as signals:
+        config = TrainerConfig(precision="fp32", **options)
+        stepper = Stepper(model, Tokens(), World.join("cpu"), config, optim, make, 0)
+        stepper.take(0, signals)
+        return peak_tensor_bytes(lambda: stepper.take(1, signals))
+
+
+def test_a_step_makes_no_tensor_that_grows_with_the_tables_or_with_the_batch():
+    assert memory_of_a_step(2**18) == pytest.approx(memory_of_a_step(2**12), rel=0.02)
+    few, many = (memory_of_a_step(64, batch_size=size) for size in (4, 64))
+    assert many - few < 0.4 * (64 - 4) * 64 * 2 * 16 * 4  # of what uncoalesced gradients would add
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_our_optimizers_get_sparse_gradients_and_the_model_is_left_as_it_was(name, tmp_path):
+    model, seen = small(), set()
+    model.ngrams.tables[0].weight.register_hook(lambda grad: seen.add(grad.is_sparse))
+    fit(model, tmp_path / "ours", Tokens(), OptimConfig(name))
+    assert seen == {True}
+    assert model.ngrams.tables[0].weight.any()
+    fit(model, tmp_path / "own", Tokens(), optimizers=lambda m: torch.optim.AdamW(m.parameters()))
+    assert seen == {True, False}
+
+
+def test_in_slices_the_tables_learn_what_they_would_without(tmp_path):
+    models = small(gate_noise=0), small(gate_noise=0, slice_len=24)
+    for number, model in enumerate(models):
+        fit(model, tmp_path / str(number), Tokens())
+    whole, sliced = (model.ngrams.state_dict() for model in models)
+    torch.testing.assert_close(sliced, whole, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_input_embeddings_have_a_rate_of_their_own_and_decay_like_the_rest(is_tied):
+    model, config = small(tie_embeddings=is_tied), OptimConfig(lr=0.01, embedding_lr_ratio=10)
+    groups = [g for o in find_part("optimizer", "muon", "")(model, config) for g in o.param_groups]
+    (own,) = [g for g in groups if any(p is model.embedding.weight for p in g["params"])]
+    assert own["lr"] == pytest.approx(0.01 if is_tied else 0.1)
+    assert own["lr"] * own["weight_decay"] == pytest.approx(0.01 * config.weight_decay)
+
+
+class Marked(Tokens):
+    """An epoch is three steps, and step n holds the token n alone."""
+
+    def train_size(self):
+        return 18
+
+    def train_batch(self, indices):
+        return torch.full((len(indices), 8), indices[0] // 6)
+
+
+@pytest.mark.parametrize("steps", [3, 4, 8])
+def test_cleared_tables_end_with_the_last_epochs_length_of_steps(steps, tmp_path):
+    model = small(rows=10_007)
+    fit(model, tmp_path, Marked(), OptimConfig(clear_ngrams=True), steps=steps)
+    is_known = model.ngrams(torch.arange(steps)[:, None].expand(-1, 8)).flatten(1).any(1)
+    assert is_known.tolist() == [token >= steps - 3 for token in range(steps)]
+
+
+def test_against_the_clock_the_pace_of_the_steps_tells_when_to_clear():
+    optimizer, cleared = RowAdagrad([nn.Parameter(torch.ones(1, 1))], 0.1), []
+    optimizer.clear = lambda: cleared.append(step)
+    clearing = Clearing([optimizer], Limits(TrainerConfig(max_minutes=5), Tokens()), epoch=50)
+    for step in range(130):  # the start takes 40 seconds, and each step two
+        clearing.before_step(step, 40 + 2 * step if step else 0)
+    assert cleared == [30, 80]
+
+
+def test_a_run_with_cleared_tables_keeps_its_order_and_resumes_exactly(tmp_path):
+    keys = "model.ngrams=[2,3] optim.clear_ngrams=true trainer.batch_size=64".split()
+    task = open_task(configure(*tiny(tmp_path, *keys))).task
+    assert_equal(*(task.train_batch(range(n, n + 9)) for n in (5, 5 + task.train_size())))
+    whole = train(tmp_path / "whole", *keys, "trainer.save_every=1", "trainer.keep_last=9")
+    for step in 3, 4:  # before a clearing and after it
+        start = f"resume={whole}/checkpoints/step-0000000{step}"
+        assert_equal(weights(train(tmp_path / str(step), start)), weights(whole))
