@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -63,8 +64,8 @@ class Samples:
             self._taken.append(_cube(saved) if is_held else _cube(saved).clone())
 
     def numbers(self) -> Tensor | None:
-        """In one tensor of any shape and dtype, or None where nothing was sampled."""
-        return torch.cat(self._taken, -1) if self._taken else None
+        """In one row of any dtype, or None where nothing was sampled."""
+        return torch.cat(self._taken, -1).flatten() if self._taken else None
 
     def _can_take(self, x: Tensor) -> bool:
         return is_plain(x) and x.device == self._device and x.dtype in _DTYPES
@@ -156,8 +157,8 @@ def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch |
     def bits(side: Sequence[Checksums]) -> Tensor:
         sums = torch.stack([run.report for run in side])[:, -1:].contiguous().view(torch.uint8)
         samples = [run.samples for run in side if run.samples is not None]
-        kinds = groupby(samples, lambda x: (x.dtype, x.shape[1:]))  # mostly one, and so one view
-        parts = [torch.cat([*alike]).flatten().view(torch.uint8) for _, alike in kinds]
+        kinds = groupby(samples, attrgetter("dtype"))  # mostly one, and so one view
+        parts = [torch.cat([*alike]).view(torch.uint8) for _, alike in kinds]
         return torch.cat([sums.view(-1), *parts])
 
     def explain(failed: list[bool]) -> ReplayError:
