@@ -30,7 +30,7 @@ from revformer.cli.console import table
 from revformer.training.reporting.metrics import read_metrics
 
 QUICK, GPT, BYTES = "+experiment=quick", "tuned GPT", "Reformer on bytes"
-OURS = {QUICK: [QUICK], BYTES: ["model.ngrams=[]", "optim.embedding_lr_ratio=1"]}
+OURS = {QUICK: [QUICK], BYTES: ["model.ngrams=[]"]}
 COLOURS = {QUICK: "#0b6fb8", GPT: "#d95f02", BYTES: "#999999"}
 
 CHOICES: dict[str, list[Any]] = {

@@ -18,6 +18,7 @@ from revformer.settings import flatten
 from revformer.training.checkpoints.format import find_checkpoint, newest_manifest
 
 TUNING_SHARE = 0.3  # of the rate at which the weights of `init_from` were trained from scratch
+_WITHOUT_NGRAMS = {"model.ngrams": [], "optim.clear_ngrams": False}
 
 
 def to_run_config(
@@ -34,6 +35,8 @@ def to_run_config(
         raise ConfigError("resume continues a run and init_from starts a new one; give only one.")
     choices = [override for override in overrides if not setting_of(key_of(override))]
     given = {key_of(override) for override in overrides}
+    if values["task.name"] != "lm":  # `task.name=mine` leaves the group at lm
+        _inherit(values, _WITHOUT_NGRAMS, _WITHOUT_NGRAMS, given | _written_by(choices).keys())
     if values["resume"]:
         _inherit(values, _saved_at(values["resume"]), _resumed_keys(choices), given)
     else:
@@ -64,12 +67,12 @@ def _drop_default_steps(values: dict[str, Any], choices: list[str], given: set[s
 
 def _default_to_tuning(values: dict[str, Any], choices: list[str], given: set[str]) -> None:
     """The rates in our own groups and experiments are for training from scratch, so not used."""
-    is_rate_given = "optim.lr" in given | _written_by(c for c in choices if _is_users(c)).keys()
+    by_user = given | _written_by(c for c in choices if _is_users(c)).keys()
     named = given | _written_by(choices).keys()
     if values["init_from"]:
         saved = _saved_at(values["init_from"])
         _inherit(values, saved, _tuned_keys(values, saved, named), named)
-        if "optim.clear_ngrams" not in given:  # the tables hold what the source has learnt
+        if "optim.clear_ngrams" not in by_user:  # the tables hold what the source has learnt
             values["optim.clear_ngrams"] = False
         is_from_scratch = not (saved["init_from"] or saved["model.pretrained"])
         rate = saved["optim.lr"] * (TUNING_SHARE if is_from_scratch else 1)
@@ -77,7 +80,7 @@ def _default_to_tuning(values: dict[str, Any], choices: list[str], given: set[st
         defaults = _written_by(["+experiment=finetune"])
         _inherit(values, defaults, defaults.keys() - {"model.pretrained", "optim.lr"}, named)
         rate = 3e-4 if values["model.lora_rank"] else 2e-5
-    if not is_rate_given:
+    if "optim.lr" not in by_user:
         values["optim.lr"] = rate
 
 
@@ -140,6 +143,8 @@ def _is_users(choice: str) -> bool:
 def _written_by(choices: Iterable[str]) -> dict[str, Any]:
     """What the chosen groups and experiment spell out, found by composing them alone."""
     own = [c for c in choices if not key_of(c).startswith("hydra") or "searchpath" in key_of(c)]
+    if "task=lm" in own:  # its n-grams are defaults, which whoever names the task has not chosen
+        return {"task.name": "lm"} | _written_by(c for c in own if c != "task=lm")
     if not own:
         return {}
     bare = {"defaults": [*({group: None} for group in GROUPS), "_self_"]}

@@ -38,6 +38,12 @@ def training_window(tokens: range, length: int, index: int, seed: int) -> range:
     return tokens[start : start + length]
 
 
+def repeated_window(tokens: range, length: int, index: int, seed: int) -> range:
+    """Each epoch takes the same windows, in the same order. The last one ends with the tokens."""
+    count = -(-len(tokens) // length)
+    return tokens[: (shuffled(index % count, count, seed) + 1) * length][-length:]
+
+
 def length_at(step: int, start: int, end: int, growth_steps: int) -> int:
     """The length doubles from `start` for as long as it divides `end`, in stages of equal numbers
     of steps. From `growth_steps` on it is `end`."""

@@ -34,7 +34,9 @@ from revformer.runs.registry import construct_model, task_class
 from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
 from revformer.training.distributed.world import World, pick_device, tuned_process
+from revformer.training.ngram_tables import can_be_sparse
 from revformer.training.optim.optimizers import Optimizers
+from revformer.training.optim.row_adagrad import RowAdagrad, ngram_tables
 
 LARGEST_PROBE = {"cpu": 1 << 22, "cuda": 1 << 26}  # elements of a stream
 
@@ -49,7 +51,7 @@ class Estimate:
     activations: float
     free: int | None
     seconds: float
-    steps: int
+    steps: int | None  # at most, unless only the data can tell
 
     def __str__(self) -> str:
         total = self.state + self.activations
@@ -57,13 +59,15 @@ class Estimate:
         if self.free is not None:
             fits = "fits in" if total <= self.free else "DOES NOT FIT in"
             verdict = f", which {fits} the {_size(self.free)} that are free"
+        whole = ""
+        if self.steps:
+            whole = f", so {_duration(self.seconds * self.steps)} for {self.steps:,} steps"
         return (
             f"Dry run: {self.parameters:,} parameters on {self.device}. Expected for each rank:\n"
             f"  weights, gradients, optimizer  {_size(self.state)}\n"
             f"  activations                    {_size(self.activations)}\n"
             f"  memory                         {_size(total)}{verdict}\n"
-            f"  step time                      {_duration(self.seconds)}, so "
-            f"{_duration(self.seconds * self.steps)} for {self.steps:,} steps\n"
+            f"  step time                      {_duration(self.seconds)}{whole}\n"
             "Not counted: PyTorch itself, the allocator's slack, communication and validation."
         )
 
@@ -107,7 +111,7 @@ def estimate(config: RunConfig) -> Estimate:
     ranks = int(os.environ.get("WORLD_SIZE", trainer.nproc))
     passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
     seconds = passes * a_pass + update
-    steps = int(60 * trainer.max_minutes / seconds) if trainer.max_minutes else None
+    steps = math.ceil(60 * trainer.max_minutes / seconds) if trainer.max_minutes else None
     return Estimate(
         f"{ranks} x {world.device.type}, {precision}",
         parameters,
@@ -115,7 +119,7 @@ def estimate(config: RunConfig) -> Estimate:
         activations,
         free and free // (trainer.nproc if world.device.type == "cpu" else 1),
         seconds,
-        min(filter(None, [steps, trainer.steps]), default=1),
+        min(filter(None, [steps, trainer.steps]), default=None),
     )
 
 
@@ -148,8 +152,13 @@ class _Probe:
         size = sum(parameter.nbytes for parameter in model.parameters())
         copies = chain(self.copies, repeat(2))  # until they are measured, as many as AdamW's
         for optimizer, count in zip(self._optimizers(model), copies, strict=False):
-            size += (1 + count) * _weight_bytes(optimizer)
+            is_sparse = isinstance(optimizer, RowAdagrad) and self._is_sparse(model)
+            size += 0 if is_sparse else (1 + count) * _weight_bytes(optimizer)
         return sum(parameter.numel() for parameter in model.parameters()), round(size)
+
+    def _is_sparse(self, model: nn.Module) -> bool:
+        kind = find_part("optimizer", self.config.optim.name, "optim.name")
+        return can_be_sparse(model, self.world, self.config.trainer, kind)
 
     def _optimizers(self, model: nn.Module) -> Optimizers:
         kind = find_part("optimizer", self.config.optim.name, "optim.name")
@@ -194,6 +203,8 @@ class _Probe:
             settings = replace(settings, max_len=length, n_buckets=None, axial_shape=None)
         config, device = replace(self.config, model=settings), self.world.device
         model = construct_model(config).to(device)
+        for table in ngram_tables(model):
+            table.sparse = self._is_sparse(model)
         optimizers, random_loss = self._optimizers(model), task_class(config).random_loss
         stacks = [module for module in model.modules() if isinstance(module, Stack)]
         self.is_linear = len(stacks) == 1 and stacks[0]._all_attention("is_linear")

@@ -66,7 +66,6 @@ class Stepper:
             model.train(), world, config, self.precision, is_graphed, load
         )
         agree_on_budget(model, world)
-        self._sparse: list[Any] = [m for m in model.modules() if getattr(m, "sparse", 0) is True]
         self._graph = GraphedPass(model, world.device, self._pass) if is_graphed else None
         with world.autocast(self.precision):  # which tells an optimizer the run's precision
             self.optimizers = Optimizers(model, make_optimizers)
@@ -153,8 +152,6 @@ class Stepper:
                 terms = self._pass(batch, is_real, is_last=position == len(shares))
             if is_real:
                 totals = _Totals(*(total + term for total, term in zip(totals, terms, strict=True)))
-            for weight in (m.weight for m in self._sparse if m.weight.grad is not None):
-                weight.grad = weight.grad.coalesce()  # or it would grow with the batch
         self.parallel.finish_accumulating()
         return totals
 

@@ -133,9 +133,8 @@ class Trainer:
         world = World.join(config.device, config.timeout)
         self._world = world.with_sequence_ranks(config.sequence_ranks, config.timeout)
         self._reporter: Reporter | None = None
-        # A user's optimizer may not take sparse gradients.
-        is_ours = not self._make_optimizers and optimizer_kind.__module__.startswith("revformer.")
-        is_sparse, finished = is_ours and can_be_sparse(self.model, self._world, config), False
+        kind, finished = self._make_optimizers or optimizer_kind, False
+        is_sparse = can_be_sparse(self.model, self._world, config, kind)
         with (
             tuned_process(self._world.device, self.config.threads, self.config.deterministic),
             compiling(self.config.compile),
@@ -179,7 +178,7 @@ class Trainer:
 
         start = world.on_first_rank(claim)
         self._step, self._metrics = (start.step, start.metrics) if start else (0, {})
-        self._seconds = start.seconds if start else 0.0
+        self._seconds, self._cleared_at = (start.seconds, start.cleared_at) if start else (0.0, 0)
         self._saved = start if start and self._run.owns(start) else None  # of the current step
         load = partial(load_weights, self.model, start) if start else lambda: None
         make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
@@ -225,10 +224,12 @@ class Trainer:
         self._stepper.settle_buckets(self._step)
         clock = Clock(self._limits.seconds, self._seconds, self._began)
         epoch = self.task.train_size() / config.batch_size
-        clearing = Clearing(self._stepper.optimizers, self._limits, epoch)
+        clearing = Clearing(self.model, self._stepper.optimizers, self._limits, epoch)
+        clears = self.optim.clear_ngrams and epoch > 0
         while not self._reached_limit():
-            if self.optim.clear_ngrams and epoch:
-                clearing.before_step(self._step, self._seconds)
+            if clears and clearing.is_due(self._step, self._seconds, self._cleared_at):
+                clearing.clear()
+                self._cleared_at = self._step
             with clock.timing_step() as seconds:
                 row, stop = self._stepper.take(self._step, signals, seconds)
             self._step, self._metrics, self._saved = self._step + 1, {}, None
@@ -325,6 +326,7 @@ class Trainer:
             {TOKENIZER: tokenizer} if tokenizer else {},
             step=self._step,
             seconds=self._seconds,
+            cleared_at=self._cleared_at,
             config=self._describe(),
             fingerprint=self.task.fingerprint,
             identity=identity | self._optimizer_identity,

@@ -12,9 +12,9 @@ from revformer.hf.export import export_transformers
 from revformer.runs.train import open_task
 from revformer.training.checkpoints.format import find_checkpoint
 from tests.support import sample_text
-from tests.tiny_runs import column, command, configure, tiny, train
+from tests.tiny_runs import column, command, configure, train
 
-QUICK = "+experiment=quick", "data.vocab_size=280"
+QUICK = "+experiment=quick", "data.vocab_size=280", "trainer.max_minutes=1e7"  # never felt
 TEXT = "the stream adds é\n\n  \U0001f600 <|separator|>"
 
 
@@ -31,12 +31,12 @@ def test_the_commands_take_the_tokenizer_from_the_checkpoint(run, tmp_path):
     model, file = revformer.load(run), tmp_path / "a.txt"
     tokens = torch.tensor([[model.tokenizer.separator, *model.tokenizer.encode(TEXT)]])
     assert model.tokenizer.base_size == 280
-    assert len(model.tokenizer.encode(" stream")) < 4
+    assert len(model.tokenizer.encode(sample_text(1000))) < 600
     file.write_text(TEXT, "utf-8")
     loss = model(tokens[:, :-1], targets=tokens[:, 1:], reduction="sum").item()
     bits = pytest.approx(loss / 0.6931472 / len(TEXT.encode()), rel=1e-4)
-    predicted = command("revformer.predict", run, "--data", file, cwd=tmp_path).stdout
-    assert json.loads(predicted)["bpb"] == bits
+    command("revformer.predict", run, "--data", file, "--output", "out.jsonl", cwd=tmp_path)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["bpb"] == bits
     flags = "--prompt", "the", "--temperature", 0, "--max-new-tokens", 9
     expected = model.tokenizer.decode(model.generate(model.tokenizer.encode("the"), 9, 0)[0])
     assert command("revformer.generate", run, *flags, cwd=tmp_path).stdout == expected + "\n"
@@ -86,6 +86,6 @@ def test_sizes_follow_the_text(tmp_path):
     assert sizes(100_000) == 256 < sizes(2_000_000)
 
 
-def test_a_task_without_a_corpus_has_no_bpe(tmp_path):
+def test_a_task_without_a_corpus_has_no_bpe():
     with pytest.raises(ConfigError, match="reads no corpus"):
-        open_task(configure(*tiny(tmp_path, "task=recall", "data.tokenizer=bpe", "task.pairs=2")))
+        open_task(configure("+experiment=recall", "data.tokenizer=bpe"))

@@ -85,7 +85,10 @@ def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precisi
         "task=mlm model.tie_layers=true model.depth=4",
     ],
 )
-def test_replays_train_as_ordinary_passes_do_bit_for_bit(options, where, replays, tmp_path):
+def test_replays_train_as_ordinary_passes_do_bit_for_bit(
+    options, where, replays, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("revformer.training.trainer.can_be_sparse", lambda *_: False)  # as on a GPU
     options = *options.split(), *(f"trainer.{key}={value}" for key, value in where.items())
     eager, graphed = train(tmp_path / "eager", *options), train(tmp_path / "b", *options, GRAPHS)
     assert replays.call_count >= 8

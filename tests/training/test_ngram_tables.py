@@ -7,8 +7,10 @@ from torch import nn
 import revformer
 from benchmarks.measuring import peak_tensor_bytes
 from revformer import OptimConfig, Task, TrainerConfig
+from revformer.data.sampling import repeated_window
 from revformer.registry import find_part
 from revformer.runs.train import open_task
+from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.limits import Limits
@@ -106,20 +108,43 @@ class Marked(Tokens):
 
 
 @pytest.mark.parametrize("steps", [3, 4, 8])
-def test_cleared_tables_end_with_the_last_epochs_length_of_steps(steps, tmp_path):
+@pytest.mark.parametrize("own", [None, lambda model: torch.optim.SGD(model.parameters(), 0.1)])
+def test_cleared_tables_end_with_the_last_epochs_length_of_steps(steps, own, tmp_path):
     model = small(rows=10_007)
-    fit(model, tmp_path, Marked(), OptimConfig(clear_ngrams=True), steps=steps)
+    fit(model, tmp_path, Marked(), OptimConfig(clear_ngrams=True), own, steps=steps)
     is_known = model.ngrams(torch.arange(steps)[:, None].expand(-1, 8)).flatten(1).any(1)
     assert is_known.tolist() == [token >= steps - 3 for token in range(steps)]
 
 
-def test_against_the_clock_the_pace_of_the_steps_tells_when_to_clear():
-    optimizer, cleared = RowAdagrad([nn.Parameter(torch.ones(1, 1))], 0.1), []
-    optimizer.clear = lambda: cleared.append(step)
-    clearing = Clearing([optimizer], Limits(TrainerConfig(max_minutes=5), Tokens()), epoch=50)
-    for step in range(130):  # the start takes 40 seconds, and each step two
-        clearing.before_step(step, 40 + 2 * step if step else 0)
-    assert cleared == [30, 80]
+@pytest.mark.parametrize(
+    ("steps", "epoch", "expected"), [(None, 50, [30, 80]), (24, 4.5, [2, 6, 11, 15, 20])]
+)
+def test_against_the_clock_the_pace_of_the_steps_tells_when_to_clear(steps, epoch, expected):
+    limits, cleared = Limits(TrainerConfig(steps, max_minutes=5), Tokens()), [0]
+    clearing = Clearing(small(), [], limits, epoch)
+    for step in range(steps or 130):  # the start takes 40 seconds, and each step two
+        cleared += [step] * clearing.is_due(step, 40 + 2 * step if step else 0, cleared[-1])
+    assert cleared[1:] == expected
+
+
+def test_a_finished_run_that_is_given_most_of_another_epoch_clears_too(tmp_path):
+    keys = "trainer.batch_size=17", "trainer.micro_batch_size=17"  # an epoch is 10 steps
+    run = train(tmp_path / "run", *keys, "trainer.steps=10")
+    assert find_checkpoint(train(run, f"resume={run}", "trainer.steps=19")).cleared_at == 11
+
+
+def test_in_a_fixed_order_an_epoch_covers_every_token():
+    windows = [repeated_window(range(1, 5410), 2048, index, 0) for index in range(3)]
+    assert {token for window in windows for token in window} == set(range(1, 5410))
+    assert {*map(len, windows)} == {2048}
+
+
+def test_only_a_new_language_model_gets_ngrams_by_default(tmp_path):
+    assert configure("task=lm").model.ngrams == configure().model.ngrams != []
+    old = train(tmp_path / "run", "model.ngrams=[]", "trainer.steps=1")
+    for keys in "task.name=mlm", "task=lm model.pretrained=gpt2", f"task=lm init_from={old}":
+        assert configure(*keys.split()).model.ngrams == []
+    assert configure("task=lm", directory=old).model.ngrams == []
 
 
 def test_a_run_with_cleared_tables_keeps_its_order_and_resumes_exactly(tmp_path):
@@ -130,3 +155,12 @@ def test_a_run_with_cleared_tables_keeps_its_order_and_resumes_exactly(tmp_path)
     for step in 3, 4:  # before a clearing and after it
         start = f"resume={whole}/checkpoints/step-0000000{step}"
         assert_equal(weights(train(tmp_path / str(step), start)), weights(whole))
+
+
+@pytest.mark.parametrize("micro_batch_size", [3, 1])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_learn_the_tables_that_one_does(strategy, micro_batch_size, tmp_path):
+    models, options = (small(), small()), {"micro_batch_size": micro_batch_size}
+    fit(models[0], tmp_path / "one", Tokens(), **options)
+    fit(models[1], tmp_path / "two", Tokens(), nproc=2, strategy=strategy, **options)
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), atol=1e-4, rtol=0)

@@ -1,7 +1,6 @@
 """Next-token prediction."""
 
 import math
-from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +12,7 @@ from revformer.data.sampling import (
     ContextWindows,
     RowWindows,
     ScoringWindows,
+    repeated_window,
     shuffled,
     training_window,
     windows_in_epoch,
@@ -40,6 +40,9 @@ class NextToken(CorpusTask):
         self._row_length = self.corpus.splits["all"].row_length
         self.length = min(config.data.seq_len, self._row_length or config.data.seq_len)
         self.targets_per_example = self.length
+        self._keeps_order = bool(
+            config.model.ngrams and config.optim.clear_ngrams
+        )  # for `Clearing`
         if isinstance(self.tokenizer, IdTokenizer):  # nobody knows how many bytes its ids stand for
             self.objective = "loss"
         self.windows = self._scoring_windows()
@@ -118,17 +121,17 @@ class NextToken(CorpusTask):
     def training_length(self, indices: range) -> int:
         return min(super().training_length(indices), self.length)
 
-    def training_rows(self, indices: Iterable[int]) -> Tensor:
+    def training_rows(self, indices: range) -> Tensor:
         """[batch, 1 + length]: each window after the token that precedes it."""
         split, separator = self.corpus.splits["train"], self.tokenizer.separator
         seed = self.config.seed
-        if self.config.model.ngrams and self.config.optim.clear_ngrams:  # `Clearing` says why
-            indices = [index % self.train_size() for index in indices]
         if self._row_length:
             all_rows = RowWindows(split.tokens, self.length, self._row_length)
-            windows = [all_rows[shuffled(i, len(all_rows), seed)][0] for i in indices]
+            places = (i % len(all_rows) if self._keeps_order else i for i in indices)
+            windows = [all_rows[shuffled(i, len(all_rows), seed)][0] for i in places]
         else:
-            windows = [training_window(split.tokens, self.length, i, seed) for i in indices]
+            window_at = repeated_window if self._keeps_order else training_window
+            windows = [window_at(split.tokens, self.length, i, seed) for i in indices]
         rows = [split.store.read(window.start - 1, window.stop, separator) for window in windows]
         return torch.from_numpy(np.stack(rows))
 
@@ -136,6 +139,8 @@ class NextToken(CorpusTask):
         tokens = self.corpus.splits["train"].tokens
         if self._row_length:
             return len(RowWindows(tokens, self.length, self._row_length))
+        if self._keeps_order:
+            return -(-len(tokens) // self.length)
         return windows_in_epoch(tokens, self.length)
 
     def val_size(self) -> int:

@@ -52,6 +52,7 @@ class Checkpoint:
     fraction_bits: int | None  # if training has widened the streams
     validation: dict[str, Any] = field(default_factory=dict)  # what decides the scored examples
     seconds: float = 0.0  # that the run has taken, over all its starts
+    cleared_at: int = 0  # the step since which n-gram tables have learnt
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

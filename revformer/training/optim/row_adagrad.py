@@ -34,13 +34,6 @@ class RowAdagrad(torch.optim.Optimizer):
                 else:
                     table.add_(_direction(table.grad, state["sum"]), alpha=-group["lr"])
 
-    @torch.no_grad()
-    def clear(self) -> None:
-        """Set the tables to zero, and start afresh."""
-        for table, state in self.state.items():
-            table.zero_()
-            state["sum"].zero_()
-
 
 def _direction(grad: Tensor, sums: Tensor) -> Tensor:
     """Adds to `sums`."""
