@@ -11,11 +11,12 @@ from revformer.errors import ConfigError, UnsupportedError
 from revformer.hf.export import export_transformers
 from revformer.runs.train import open_task
 from revformer.training.checkpoints.format import find_checkpoint
+from revformer.training.reporting.metrics import printable
 from tests.support import sample_text
 from tests.tiny_runs import column, command, configure, train
 
 QUICK = "+experiment=quick", "data.vocab_size=280", "trainer.max_minutes=1e7"  # never felt
-TEXT = "the stream adds é\n\n  \U0001f600 <|separator|>"
+TEXT = "the é\n\n  \U0001f600 <|separator|>"  # fits one window
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,9 @@ def test_the_commands_take_the_tokenizer_from_the_checkpoint(run, tmp_path):
     assert json.loads((tmp_path / "out.jsonl").read_text())["bpb"] == bits
     flags = "--prompt", "the", "--temperature", 0, "--max-new-tokens", 9
     expected = model.tokenizer.decode(model.generate(model.tokenizer.encode("the"), 9, 0)[0])
-    assert command("revformer.generate", run, *flags, cwd=tmp_path).stdout == expected + "\n"
+    assert command("revformer.generate", run, *flags, cwd=tmp_path).stdout == printable(
+        expected + "\n"
+    )
 
 
 def test_an_export_has_the_tokenizer_and_the_ngrams(run, tmp_path):
@@ -52,7 +55,8 @@ def test_an_export_has_the_tokenizer_and_the_ngrams(run, tmp_path):
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     assert tokens[0].tolist() == ours.tokenizer.encode(TEXT)
     assert tokenizer.decode(tokens[0]) == TEXT
-    assert torch.equal(model.generate(tokens, max_new_tokens=9), ours.generate(tokens, 9, 0))
+    expected = ours.generate(tokens, 9, 0, stop_token=ours.tokenizer.separator)
+    assert model.generate(tokens, max_new_tokens=9).tolist() == expected.tolist()
     with pytest.raises(UnsupportedError, match="pass input_ids"):
         model(inputs_embeds=model.get_input_embeddings()(tokens))
 

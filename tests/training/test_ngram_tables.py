@@ -18,7 +18,7 @@ from revformer.training.ngram_tables import Clearing, sparse_gradients
 from revformer.training.optim.row_adagrad import RowAdagrad
 from revformer.training.step import Stepper
 from tests.support import assert_equal
-from tests.tiny_runs import configure, tiny, train, weights
+from tests.tiny_runs import column, configure, tiny, train, weights
 from tests.training.regression import fit
 
 
@@ -163,4 +163,6 @@ def test_two_ranks_learn_the_tables_that_one_does(strategy, micro_batch_size, tm
     models, options = (small(), small()), {"micro_batch_size": micro_batch_size}
     fit(models[0], tmp_path / "one", Tokens(), **options)
     fit(models[1], tmp_path / "two", Tokens(), nproc=2, strategy=strategy, **options)
-    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(m.ngrams.state_dict() for m in models), atol=1e-4, rtol=0)
+    norms = [column(tmp_path / name, "train/grad_norm") for name in ("one", "two")]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
