@@ -173,7 +173,10 @@ class _Probe:
             snapshots = (three[0] - two[0]) * (min(n_slices, SNAPSHOTS + 1) - 3)
             # Far beyond the snapshots, each slice runs forward once more, which adds a fifth.
             seconds = three[1] * n_slices / 3 * (1.2 if n_slices > 2 * SNAPSHOTS else 1)
-            return np.array([batch * (three[0] + snapshots), batch * seconds, three[2]])
+            # Some memory is the same for any number of rows, such as the gradients of tables.
+            row = self._at_depth(memory, 2, 3 * model.slice_len)[0] - three[0] if batch > 1 else 0
+            size = three[0] + (batch - 1) * max(row, 0) + batch * snapshots
+            return np.array([size, batch * seconds, three[2]])
         most = max(2, LARGEST_PROBE[self.world.device.type] // model.dim)
         if batch * length <= most:
             return self._at_depth(memory, batch, length)

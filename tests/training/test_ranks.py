@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import revformer
-from revformer.training.checkpoints.format import list_checkpoints
+from revformer.training.checkpoints.format import checkpoint_path, list_checkpoints
 from tests.support import slow
 from tests.tiny_runs import (
     assert_same_run,
@@ -80,10 +80,14 @@ def test_ranks_draw_different_data_and_masks(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_moves_between_numbers_of_ranks_and_between_ddp_and_fsdp(one_rank, tmp_path):
-    run = train(tmp_path / "run", *TWENTY, "trainer.steps=5", "optim.decay_steps=20")
-    train(run, f"resume={run}", "trainer.steps=10", "trainer.nproc=3", "trainer.strategy=fsdp")
-    train(run, f"resume={run}", "trainer.steps=20", "trainer.nproc=2", "trainer.strategy=ddp")
-    assert column(run) == pytest.approx(column(one_rank), abs=1e-4)
+    """Each goes on from a checkpoint of the last, since a run's end decides when tables clear."""
+    run = train(tmp_path / "run", *TWENTY, "trainer.save_every=5", "trainer.keep_last=9")
+    for step, ranks, strategy in (5, 3, "fsdp"), (10, 2, "ddp"):
+        start = f"resume={checkpoint_path(run, step)}"
+        run = train(
+            tmp_path / strategy, start, f"trainer.nproc={ranks}", f"trainer.strategy={strategy}"
+        )
+        assert column(run) == pytest.approx(column(one_rank)[step:], abs=1e-4)
 
 
 @pytest.mark.parametrize("how", ["nproc=3", "nproc=2 strategy=fsdp precision=fp16"])
