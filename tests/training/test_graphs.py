@@ -100,7 +100,8 @@ def test_replays_train_as_ordinary_passes_do_bit_for_bit(
 @pytest.mark.slow
 def test_replays_on_two_ranks_train_as_ddp_does(batch_size, tmp_path):
     ranks = "trainer.nproc=2", f"trainer.batch_size={batch_size}"
-    eager, graphed = train(tmp_path / "eager", *ranks), tmp_path / "graphed"
+    # Without the stand-in this falls back to DDP, with the dense gradients that a GPU has.
+    eager, graphed = train(tmp_path / "eager", *ranks, GRAPHS), tmp_path / "graphed"
     (hook := tmp_path / "stand_in.py").write_text(STAND_IN)
     own = GRAPHS, f"imports=[{hook}]", f"hydra.run.dir={graphed}"
     said = command("revformer.train", *tiny(tmp_path, *ranks, *own), cwd=ROOT).stderr
