@@ -11,7 +11,6 @@ model:
   ngram_mib: 256
   memory: store # two layers leave little to save
   ff_chunks: 1
-  loss_chunks: 1
 data:
   tokenizer: bpe
 trainer:

@@ -6,7 +6,7 @@ and takes the same product as a 1x1 convolution.
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -21,33 +21,51 @@ _MOST_JOINED = 1 << 25  # numbers in an input, above which memory matters more t
 
 def linear(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`. A layer that has been replaced, wrapped or hooked is always really called."""
-    if (
-        x.is_cpu
-        and can_read(x)
-        and (rows := x.numel() // x.shape[-1]) >= 256
-        and _onednn_is_faster()
-        and _is_bare(layer)
-        and x.dtype == layer.weight.dtype == torch.float32
-        and rows * layer.weight.numel() >= 2**23
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    if x.is_cpu and can_read(x) and is_bare(layer) and _suits_onednn(x, layer.weight):
         return _AsConvolution.apply(x, layer.weight, layer.bias)
     return layer(x)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for use where gradients are off."""
+    return (_convolved if _suits_onednn(x, weight) else F.linear)(x, weight, bias)
+
+
+def product_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, for_x: bool = False, for_weight: bool = False
+) -> tuple[Any, ...]:
+    """Those of `product` on a matrix `x`: for it and for the weight, or None."""
+    if _suits_onednn(x, weight) and weight.dtype == grad.dtype:
+        return _convolved_gradients(grad, x, weight, (for_x, for_weight, False))[:2]
+    return grad @ weight if for_x else None, grad.T @ x if for_weight else None
 
 
 def linears(layers: Sequence[Any], x: Tensor) -> Iterator[Tensor]:
     """`layer(x)` for each. On a GPU, where a launch costs more than a small product does, they are
     views of one product. Elsewhere they are made one at a time, so that fewer are held."""
-    is_joined = not x.is_cpu and can_read(x) and x.numel() <= _MOST_JOINED
-    if is_joined and all(_is_bare(layer) and layer.bias is None for layer in layers):
+    is_joined = not x.is_cpu and can_read(x) and x.numel() <= _MOST_JOINED and kernels_are_on()
+    if is_joined and all(is_bare(layer) and layer.bias is None for layer in layers):
         weights = [layer.weight for layer in layers]
         return iter(F.linear(x, torch.cat(weights)).split([len(w) for w in weights], -1))
     return (linear(layer, x) for layer in layers)
 
 
-def _is_bare(layer: nn.Module) -> bool:
+def is_bare(layer: nn.Module, with_forward: bool = True) -> TypeGuard[nn.Linear]:
+    """Whether its weights alone say what it does. `with_forward` is as for `has_hooks`."""
     is_plain = type(layer) is nn.Linear and type(layer.weight) in _WEIGHT_TYPES
-    return is_plain and not has_hooks(layer) and kernels_are_on()
+    return is_plain and not has_hooks(layer, with_forward)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and (rows := x.numel() // x.shape[-1]) >= 256
+        and _onednn_is_faster()
+        and kernels_are_on()
+        and x.dtype == weight.dtype == torch.float32
+        and rows * weight.numel() >= 2**23
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 class _AsConvolution(torch.autograd.Function):
@@ -56,23 +74,31 @@ class _AsConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        out = torch.convolution(_as_image(x), weight[:, :, None, None], bias, *_SETTINGS)
         # Detached, or autograd would refuse changes in place, as to any view that is made here.
-        return _as_rows(out, x.shape[:-1]).detach()
+        return _convolved(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        given = _as_image(grad), _as_image(x), weight[:, :, None, None], [len(weight)]
-        grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
-            *given, *_SETTINGS, ctx.needs_input_grad
-        )
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            _as_rows(grad_x, x.shape[:-1]) if for_x else None,
-            grad_weight[:, :, 0, 0] if for_weight else None,
-            grad_bias if for_bias else None,
-        )
+        return _convolved_gradients(grad, x, weight, ctx.needs_input_grad)
+
+
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = torch.convolution(_as_image(x), weight[:, :, None, None], bias, *_SETTINGS)
+    return _as_rows(out, x.shape[:-1])
+
+
+def _convolved_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    given = _as_image(grad), _as_image(x), weight[:, :, None, None], [len(weight)]
+    grad_x, grad_weight, grad_bias = torch.ops.aten.convolution_backward(*given, *_SETTINGS, needs)
+    for_x, for_weight, for_bias = needs
+    return (
+        _as_rows(grad_x, x.shape[:-1]) if for_x else None,
+        grad_weight[:, :, 0, 0] if for_weight else None,
+        grad_bias if for_bias else None,
+    )
 
 
 # Stride, padding, dilation, transposed, output padding and groups. Dilation means nothing to a

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from revformer.attention.padding import as_mask
 from revformer.errors import ConfigError, require_at_least, require_choice
 from revformer.models.config import ModelConfig
+from revformer.models.head import cross_entropy
 from revformer.models.stack import REFORMER
-from revformer.models.token_model import REDUCTIONS, TokenModel, cross_entropy
+from revformer.models.token_model import REDUCTIONS, TokenModel
 
 
 class SequenceClassifier(TokenModel):

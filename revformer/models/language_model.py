@@ -12,10 +12,11 @@ from revformer.kernels.linear import linear
 from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, at_last_token, decode, left_pad
+from revformer.models.head import IGNORED
 from revformer.models.sequence_shard import SequenceShard
 from revformer.models.slices import Carries, continuing, in_slices
 from revformer.models.stack import DELTA, PERFORMER, REFORMER
-from revformer.models.token_model import IGNORED, TokenModel, checked_targets, reduce
+from revformer.models.token_model import TokenModel, checked_targets, reduce
 from revformer.torch_private import is_sharded, is_traced
 
 

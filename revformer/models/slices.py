@@ -19,7 +19,7 @@ from revformer.attention.padding import Packing
 from revformer.free_memory import default_budget
 from revformer.kernels.layout import zero_padding
 from revformer.models.documents import check_documents, find_documents
-from revformer.models.token_model import IGNORED
+from revformer.models.head import IGNORED
 from revformer.reversible.auxiliary import on_share
 from revformer.reversible.engine.call import Call
 from revformer.reversible.replay.recording import run_plainly

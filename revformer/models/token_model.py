@@ -5,17 +5,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
 from revformer.errors import InputError, TokenRangeError, require_choice
-from revformer.kernels.linear import linear
+from revformer.kernels.linear import is_bare, linear
 from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
 from revformer.models.documents import check_documents
+from revformer.models.head import IGNORED, cross_entropy, tiled_losses
 from revformer.models.layers import initialise
 from revformer.models.ngrams import NgramEmbedding
 from revformer.models.sequence_shard import SequenceShard
@@ -26,7 +26,6 @@ from revformer.torch_private import is_traced
 if TYPE_CHECKING:
     from revformer.data.tokenizer import Tokenizer
 
-IGNORED = -100
 REDUCTIONS = "mean", "sum", "none"
 
 
@@ -103,31 +102,30 @@ class TokenModel(Adjustable):
     def score(
         self, head: nn.Module, hidden: Tensor, mask: Tensor | None, targets: Tensor, reduction: str
     ) -> Tensor:
-        """The cross-entropy of `head(hidden)`, with only one chunk's logits in memory."""
+        """The cross-entropy of `head(hidden)`. Logits that would be large are never whole."""
         targets = checked_targets(targets, hidden.shape[:2], mask, reduction)
         shape, hidden, targets = targets.shape, hidden.flatten(0, 1), targets.flatten()
-        how = "none" if reduction == "none" else "sum"
+        config, how = self.config, "none" if reduction == "none" else "sum"
 
-        # A chunk also reads the whole output matrix, so it should have as many rows as that.
-        chunks = (
-            1
-            if is_traced()
-            else self.config.loss_chunks
-            or min(
-                automatic_chunks(hidden, self.vocab_size, self.config.memory_budget),
-                len(hidden) // hidden.shape[1],
-            )
-        )
-        if chunks <= 1:
+        def losses(hidden: Tensor, targets: Tensor) -> Tensor:
+            return cross_entropy(linear(head, hidden), targets, "none")
+
+        if is_traced() or (chunks := self._count_loss_chunks(hidden)) <= 1:
             total = cross_entropy(linear(head, hidden), targets, how)
+        elif is_bare(head):
+            rows = -(-len(hidden) // chunks) if config.loss_chunks or config.memory_budget else None
+            total = tiled_losses(
+                head, hidden, targets, how == "sum", may_wait=not config.causal, most_rows=rows
+            )
         else:
-
-            def losses(hidden: Tensor, targets: Tensor) -> Tensor:
-                return cross_entropy(linear(head, hidden), targets, how).view(-1)
-
             total = in_chunks(head, losses, [hidden, targets], chunks, self.stack.layers._watch)
             total = total if reduction == "none" else total.sum()
         return total.view(shape) if reduction == "none" else reduce(total, targets, reduction)
+
+    def _count_loss_chunks(self, hidden: Tensor) -> int:
+        """A chunk also reads the whole output matrix, so it should have as many rows as that."""
+        count = automatic_chunks(hidden, self.vocab_size, self.config.memory_budget)
+        return self.config.loss_chunks or min(count, len(hidden) // hidden.shape[1])
 
 
 def _reset_tied(head: nn.Linear, embedding: nn.Embedding) -> None:
@@ -150,8 +148,3 @@ def checked_targets(
 
 def reduce(total: Tensor, targets: Tensor, reduction: str) -> Tensor:
     return total / (targets != IGNORED).sum().clamp(min=1) if reduction == "mean" else total
-
-
-def cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction=reduction)

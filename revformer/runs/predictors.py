@@ -14,7 +14,7 @@ from revformer.data.chats import ChatReading, decode_rows
 from revformer.data.formats.base import Reading
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
-from revformer.models.token_model import IGNORED
+from revformer.models.head import IGNORED
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import task_class
 from revformer.runs.tasks.base import padded

@@ -17,11 +17,13 @@ from revformer.kernels.delta.spec import Rule
 from revformer.kernels.gates import gates
 from revformer.kernels.hashing import hash_buckets
 from revformer.kernels.hashing.spec import naive_hash_buckets
+from revformer.kernels.head import TILE
 from revformer.kernels.previous import add_previous_query
 from revformer.models.convolution import ShortConvolution
 from tests.attention.test_delta import assert_matches_the_twin, random_inputs
 from tests.attention.test_packed import assert_packed_as_alone
 from tests.attention.test_twins import output_and_gradients, twins
+from tests.kernels.test_head import assert_like_whole_logits, capped
 from tests.kernels.test_operators import (
     CASES,
     assert_operators_pass_opcheck,
@@ -249,6 +251,14 @@ def test_a_pass_waits_for_the_gpu_three_times_at_any_depth(pattern):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 3
+
+
+@pytest.mark.parametrize(("is_trained", "change"), [(False, capped), (True, None)])
+def test_the_tiled_head_matches_whole_logits(is_trained, change, size, monkeypatch):
+    monkeypatch.setitem(TILE, "cpu", 1000)
+    monkeypatch.setitem(TILE, "other", 1000)
+    monkeypatch.setattr("revformer.kernels.head.gpu._COLUMNS", 16)
+    assert_like_whole_logits(is_trained, True, change, torch.float32, 2e-6)
 
 
 def test_buckets_out_of_range_do_not_reach_foreign_memory(size):

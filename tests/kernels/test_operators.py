@@ -25,7 +25,7 @@ def assert_operators_pass_opcheck(dtype):
 
     sizes = {"dim": 16, "depth": 4, "heads": 2, "bucket_size": 4, "max_len": 32, "n_features": 8}
     model, x = (
-        ReformerLM(pattern=["lsh", "local", "favor", "delta"], **sizes),
+        ReformerLM(pattern=["lsh", "local", "favor", "delta"], loss_chunks=2, **sizes),
         torch.randint(9, (2, 11)),
     )
     with Noting(), torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):

@@ -16,8 +16,8 @@ from revformer.data.formats.base import Reading
 from revformer.data.sampling import length_at
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError
+from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.slices import Slices
-from revformer.models.token_model import IGNORED, cross_entropy
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import check_length
 from revformer.torch_private import is_sharded

@@ -13,7 +13,7 @@ from revformer.data.corpus import Split
 from revformer.data.sampling import shuffled
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
-from revformer.models.token_model import IGNORED
+from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model

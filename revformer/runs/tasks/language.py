@@ -19,8 +19,8 @@ from revformer.data.sampling import (
 )
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.errors import ConfigError, DataError
+from revformer.models.head import IGNORED
 from revformer.models.language_model import LanguageModel
-from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from revformer.data.corpus import Split
 from revformer.data.sampling import mix
 from revformer.errors import ConfigError
-from revformer.models.token_model import IGNORED
+from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.tasks.base import ConfiguredTask, padded, token_accuracy
 from revformer.runs.tasks.language import NextToken

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from revformer.data.sampling import mix
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
+from revformer.models.head import IGNORED
 from revformer.models.language_model import LanguageModel
-from revformer.models.token_model import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import ConfiguredTask, accuracy_at_targets

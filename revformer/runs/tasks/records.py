@@ -19,7 +19,7 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.classifier import SequenceClassifier
 from revformer.models.encoder_decoder import EncoderDecoder
-from revformer.models.token_model import IGNORED
+from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import CorpusTask, padded, random_tokens, token_accuracy

@@ -17,7 +17,7 @@ def launches_of(capability, dtype, is_packed, **options):
     with fake_gpu(capability) as gpu:
         with torch.device("cuda", 0):
             model = revformer.ReformerLM(
-                pattern=["lsh", "local", "favor", "delta"], depth=4, **options
+                pattern=["lsh", "local", "favor", "delta"], depth=4, loss_chunks=2, **options
             )
             x = torch.randint(256, (1, 4096))
         with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
