@@ -156,6 +156,17 @@ def is_plain(x: object) -> bool:
     return type(x) is Tensor and x.layout == torch.strided and not x.is_nested
 
 
+def tensor_without_storage(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass that defines `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def run_without_overrides(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Passes by the `__torch_function__` of its arguments."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
 def version(tensor: Tensor) -> int:
     """The count of in-place changes, which inference tensors do not keep."""
     try:

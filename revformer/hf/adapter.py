@@ -1,9 +1,9 @@
-"""What `rewind` adds to a transformers model in training: no cache, MLPs and loss in chunks."""
+"""What `rewind` adds to a transformers model: no cache, MLPs in chunks, and the loss in tiles."""
 
 import inspect
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from revformer.errors import ConfigError
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.logits import Logits, defer_logits
 from revformer.hf.rows import DROPOUT, has_dropout, may_split, on_rows
+from revformer.hf.trl import narrow_tiles, restore_tiles
+from revformer.kernels.linear import is_bare
 from revformer.reversible.chunking import count_chunks
 from revformer.reversible.forwards import Forward
-from revformer.reversible.replay.undo import undoing
+from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.sources.chunks import in_chunks
-from revformer.torch_private import is_traced, never_compiled
+from revformer.torch_private import is_traced, is_under_fsdp, never_compiled, tensors_in
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +36,12 @@ _MLP = re.compile("mlp|feedforward|ffn|dense.*dense", re.IGNORECASE)
 _ROUTED = re.compile("moe(?!.*mlp)|expert|router", re.IGNORECASE)
 
 
-def adapt(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:
+def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
     """Returns what it has done, and what it has left whole."""
     keep_trainable(model)
     keep_attention_fused(model)
+    for layer in layers:
+        _Unchecked(layer)
     split, whole = [], []
     for module in dict.fromkeys(mlp for layer in layers for mlp in _mlps(layer)):
         name = type(module).__name__
@@ -53,7 +57,7 @@ def adapt(model: nn.Module, layers: Iterable[nn.Module]) -> list[str]:
         whole.append("the MLPs (none is a module of its own)")
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            _Training(module)
+            _WholeModel(module)
             split += ["the loss"] * (module.get_output_embeddings() is not None)
     lists = {"in chunks": split, "left whole": whole}
     parts = [f"{how}: {', '.join(dict.fromkeys(names))}" for how, names in lists.items() if names]
@@ -100,6 +104,20 @@ def _is_training(module: nn.Module) -> bool:
     return module.training and torch.is_grad_enabled() and not is_traced()
 
 
+class _Unchecked(Forward):
+    """A rewound layer that checkpointed itself as well would run once more, and save nothing."""
+
+    @never_compiled
+    @undoing
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        own = vars(self.module)
+        is_checkpointing = own.get("gradient_checkpointing") and torch.is_grad_enabled()
+        if is_checkpointing and not has_cache(args, kwargs):
+            defer(own.update, {"gradient_checkpointing": True})
+            own["gradient_checkpointing"] = False
+        return self.inner(*args, **kwargs)
+
+
 class _SplitMlp(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
@@ -118,28 +136,35 @@ class _SplitMlp(Forward):
         return count if count > 1 and may_split(self.module, self.inner, x) else 1
 
 
-class _Training(Forward):
+class _WholeModel(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.module
-        if not torch.is_grad_enabled() or is_traced():
+        if is_traced():
             return self.inner(*args, **kwargs)
+        narrow_tiles(tensors_in((args, kwargs)))
         names = [*inspect.signature(type(model).forward).parameters][1:]
         given = dict(zip(names, args, strict=False)) | kwargs
-        wants_cache = given.get("use_cache") or any(isinstance(v, Cache) for v in given.values())
-        # `from_pretrained` gives a model in evaluation mode, and people train it as it is.
-        is_learning = model.training or given.get("labels") is not None
-        if is_learning and "use_cache" in names[len(args) :] and not wants_cache:
-            kwargs["use_cache"] = False
-        if not model.training:
-            return self.inner(*args, **kwargs)
-        head = model.get_output_embeddings() if given.get("labels") is not None else None
-        if head is None:
+        has_labels = given.get("labels") is not None
+        head = model.get_output_embeddings() if has_labels else None
+        if torch.is_grad_enabled():
+            has_own = given.get("use_cache") or any(isinstance(v, Cache) for v in given.values())
+            # `from_pretrained` gives a model in evaluation mode, and people train it as it is.
+            if (model.training or has_labels) and "use_cache" in names[len(args) :] and not has_own:
+                kwargs["use_cache"] = False
+            is_deferred = head is not None and model.training
+        else:  # these logits may be computed later, when FSDP would have put the weights away
+            is_deferred = head is not None and is_bare(head) and not is_under_fsdp(head)
+        if not is_deferred:
             return self.inner(*args, **kwargs)
         return self._with_deferred_logits(head, args, kwargs)
 
+    def remove(self) -> None:
+        super().remove()
+        restore_tiles()
+
     @never_compiled
     @undoing
-    def _with_deferred_logits(self, head: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _with_deferred_logits(self, head: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         defer_logits(head, self._watch)
         return _for_output(self.inner(*args, **kwargs))
 

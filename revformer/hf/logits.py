@@ -1,37 +1,49 @@
-"""Logits that are not computed until their loss is, and then a chunk at a time.
+"""Logits that are not computed until their loss is, and then a tile at a time.
 
 A model's own code still runs. What it does between its head and its cross-entropy, such as scaling,
-capping or shifting, is noted, and done to each chunk. Anything else that it asks of the logits
+capping or shifting, is noted, and done to each tile. Anything else that it asks of the logits
 makes them whole first, so no architecture can get another function.
 """
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable
-from functools import partial, partialmethod
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial, partialmethod, reduce
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.errors import UnsupportedError
+from revformer.hf.lazy import lazy_logits
 from revformer.hf.rows import may_split, on_rows
+from revformer.kernels.head import Change
+from revformer.kernels.layout import result_dtype
+from revformer.kernels.linear import is_bare
+from revformer.models.head import IGNORED, tiled_losses
 from revformer.reversible.chunking import count_chunks
 from revformer.reversible.forwards import Forward, forwards_of
 from revformer.reversible.guards import Watch
 from revformer.reversible.replay.undo import defer
-from revformer.reversible.sources.chunks import FrozenLosses, in_chunks
+from revformer.reversible.sources.chunks import in_chunks
 from revformer.torch_private import tree_map
 
 # In multiples of the hidden states. The two that exist at once weigh about as much as a layer.
 _CHUNK_SIZE = 3
 _GROUPS = 4
 _ARITHMETIC = "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "div", "neg"
-_POINTWISE = {*_ARITHMETIC, "tanh", "sigmoid", "float", "to", "contiguous"}
+_CASTS = {"float", "to", "contiguous"}
+_POINTWISE = {*_ARITHMETIC, *_CASTS, "tanh", "sigmoid"}
 _POINTWISE |= {f"__{name}__" for name in _ARITHMETIC}
 
-Change = Callable[[Tensor], Tensor]
+
+class _Step(NamedTuple):
+    """One thing that a model does to each row of its logits."""
+
+    change: Change
+    is_cast: bool = False
+    is_by_token: bool = False  # such as a bias: it cannot be done to a tile
 
 
 def defer_logits(head: nn.Module, watch: Watch | None) -> None:
@@ -50,13 +62,16 @@ class _DeferringHead(Forward):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         width = getattr(self.module, "out_features", 0)
-        is_large = isinstance(x, Tensor) and x.dim() > 1 and count_chunks(x, width, _CHUNK_SIZE) > 1
-        if not (is_large and may_split(self.module, self.inner, args[0])):
+        if not (isinstance(x, Tensor) and x.dim() > 1 and count_chunks(x, width, _CHUNK_SIZE) > 1):
             return self.inner(*args, **kwargs)
-        change = partial(on_rows, self.inner, dims=args[0].dim())
-        row = change(args[0].detach().flatten(0, -2)[:1])
-        family = _Family(self, is_frozen=not row.requires_grad)
-        return Logits(family, args[0], (change,), row.detach(), partial(self.inner, args[0]))
+        family = _Family(self, partial(on_rows, self.inner, dims=x.dim()))
+        if family.is_bare:  # even for one row, autocast would copy all its weights
+            row = x.new_zeros(1, width, dtype=result_dtype(x))
+        elif may_split(self.module, self.inner, x):
+            row = family.on_rows(x.detach().flatten(0, -2)[:1]).detach()
+        else:
+            return self.inner(x)
+        return Logits(family, x, (), row, partial(self.inner, x))
 
 
 class _Family:
@@ -66,8 +81,9 @@ class _Family:
     reaches just those that it would have reached.
     """
 
-    def __init__(self, head: Forward, is_frozen: bool) -> None:
-        self.head, self.is_frozen, self.has_gradients = head, is_frozen, torch.is_grad_enabled()
+    def __init__(self, head: Forward, on_rows: Change) -> None:
+        self.head, self.on_rows, self.has_gradients = head, on_rows, torch.is_grad_enabled()
+        self.is_bare = is_bare(head.module, with_forward=False) and head.is_innermost
         self.members: list[weakref.ref[Logits]] = []
         self.is_scored = self.is_whole = False
 
@@ -84,7 +100,7 @@ class _Family:
 
 
 class Logits:
-    """Stands for `changes`, applied in turn to each row of `hidden`."""
+    """Stands for the head and then `steps`, applied to each row of `hidden`."""
 
     _whole: Tensor  # what `make` gives, once the family is whole
 
@@ -92,12 +108,12 @@ class Logits:
         self,
         family: _Family,
         hidden: Tensor,
-        changes: tuple[Change, ...],
+        steps: tuple[_Step, ...],
         row: Tensor,
         make: Callable[[], Tensor],
     ) -> None:
-        self._family, self._hidden, self._changes, self._make = family, hidden, changes, make
-        self._row = row  # one real row, for its size, dtype and device
+        self._family, self._hidden, self._steps, self._make = family, hidden, steps, make
+        self._row = row  # for its size, dtype and device
         family.members.append(weakref.ref(self))
         self.shape = torch.Size([*hidden.shape[:-1], row.shape[-1]])
         self.dtype, self.device, self.ndim = row.dtype, row.device, hidden.dim()
@@ -109,8 +125,14 @@ class Logits:
         return self.ndim
 
     def for_output(self) -> Tensor | None:
-        """Nothing, if they have served a loss without ever being whole."""
-        return None if self._family.is_scored and not self._family.is_whole else self.whole()
+        """If they have served a loss without ever being whole, training gets none."""
+        family = self._family
+        if family.is_whole or not family.is_scored:
+            return self.whole()
+        if family.has_gradients:
+            return None
+        head: Any = family.head.module
+        return lazy_logits(head, self._hidden, _chained(self._steps), self._row)
 
     def whole(self) -> Tensor:
         if not self._family.is_whole:
@@ -138,15 +160,17 @@ class Logits:
         if not self._family.is_whole:
             change = operator.methodcaller(name, *args, **kwargs)
             if name in _POINTWISE and all(map(self._is_constant, (*args, *kwargs.values()))):
-                return self._derive(self._hidden, change, change)
+                tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+                step = _Step(change, name in _CASTS, any(x.numel() > 1 for x in tensors))
+                return self._derive(self._hidden, change, step)
             if not kwargs and (hidden := self._rearranged(name, args)) is not None:
                 return self._derive(hidden, change)
         args, kwargs = tree_map(_made_whole, (args, kwargs))
         return getattr(self.whole(), name)(*args, **kwargs)
 
-    def _derive(self, hidden: Tensor, of_whole: Change, *of_rows: Change) -> "Logits":
-        changes, row = self._changes + of_rows, _apply(of_rows, self._row)
-        return Logits(self._family, hidden, changes, row, lambda: of_whole(self._whole))
+    def _derive(self, hidden: Tensor, of_whole: Change, *steps: _Step) -> "Logits":
+        row, make = _chained(steps)(self._row), lambda: of_whole(self._whole)
+        return Logits(self._family, hidden, self._steps + steps, row, make)
 
     def _is_constant(self, value: Any) -> bool:
         """The same for every row, and without a gradient."""
@@ -177,32 +201,37 @@ class Logits:
             options.get(k) is not None for k in ("weight", "size_average", "reduce")
         ):
             return None
-        options["reduction"] = "none"
-        head, *changes = self._changes  # without `self`, whose graph the chunks must not hold
+        is_scored = target != options.get("ignore_index", IGNORED)
+        can_tile = self._family.is_bare and self._hidden.device == target.device
+        if can_tile and not (
+            options.get("label_smoothing") or any(s.is_by_token for s in self._steps)
+        ):
+            total = self._in_tiles(target.masked_fill(~is_scored, IGNORED), reduction != "none")
+        else:
+            total = self._in_chunks(target, options | {"reduction": "none"})
+            wide = torch.promote_types(total.dtype, torch.float32)
+            total = total if reduction == "none" else total.sum(dtype=wide)
+        self._family.is_scored = True
+        total = total / is_scored.sum() if reduction == "mean" else total
+        return total.to(F.cross_entropy(self._row, target.new_zeros(1)).dtype)
+
+    def _in_tiles(self, target: Tensor, is_summed: bool) -> Tensor:
+        head: Any = self._family.head.module
+        steps = [step for step in self._steps if not step.is_cast]
+        change = _chained(steps) if steps else None
+        return tiled_losses(head, self._hidden, target, is_summed, may_wait=True, change=change)
+
+    def _in_chunks(self, target: Tensor, options: dict[str, Any]) -> Tensor:
+        # Without `self`, whose graph the chunks must not hold.
+        owner, head, change = self._family.head, self._family.on_rows, _chained(self._steps)
 
         def losses(rows: Tensor, targets: Tensor) -> Tensor:
             # The head needs many rows to be fast. What follows does not, and has temporaries.
             groups = zip(head(rows).chunk(_GROUPS), targets.chunk(_GROUPS), strict=True)
-            return torch.cat(
-                [
-                    F.cross_entropy(_apply(changes, logits), part, **options)
-                    for logits, part in groups
-                ]
-            )
+            return torch.cat([F.cross_entropy(change(z), part, **options) for z, part in groups])
 
         count = count_chunks(self._hidden, self.shape[-1], _CHUNK_SIZE)
-        owner = self._family.head
-        if self._family.is_frozen:
-            each = FrozenLosses.apply(owner.module, losses, self._hidden, target, count)
-        else:
-            each = in_chunks(owner.module, losses, [self._hidden, target], count, owner._watch)
-        self._family.is_scored = True
-        if reduction == "none":
-            return each
-        total = each.sum(dtype=torch.promote_types(each.dtype, torch.float32))
-        if reduction == "mean":
-            total = total / (target != options.get("ignore_index", -100)).sum()
-        return total.to(each.dtype)
+        return in_chunks(owner.module, losses, [self._hidden, target], count, owner._watch)
 
 
 for _name in (
@@ -212,10 +241,8 @@ for _name in (
     setattr(Logits, f"__{_name}__", partialmethod(Logits._method, f"__{_name}__"))
 
 
-def _apply(changes: Iterable[Change], rows: Tensor) -> Tensor:
-    for change in changes:
-        rows = change(rows)
-    return rows
+def _chained(steps: Sequence[_Step]) -> Change:
+    return lambda rows: reduce(lambda x, step: step.change(x), steps, rows)
 
 
 def _made_whole(value: Any) -> Any:

@@ -19,8 +19,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from revformer.attention.padding import as_mask
 from revformer.errors import CheckpointError, UnsupportedError
 from revformer.models.config import ModelConfig
+from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.language_model import LanguageModel
-from revformer.models.token_model import IGNORED, cross_entropy
 from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
 
 FORMAT = 1

@@ -18,7 +18,8 @@ from revformer.hf.lora import untrained_tokens, with_lora
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
 from revformer.models.documents import Packed, check_documents, find_documents
-from revformer.models.token_model import IGNORED, checked_targets, cross_entropy, reduce
+from revformer.models.head import IGNORED, cross_entropy
+from revformer.models.token_model import checked_targets, reduce
 from revformer.reversible.auxiliary import add_auxiliary_loss
 from revformer.reversible.guards import Guarded
 from revformer.reversible.replay.saved import store_all
@@ -85,20 +86,21 @@ class PretrainedLM(Guarded):
         # To look for rows of one document waits for a GPU, so only where it changes the call.
         if documents is not None and (not is_packed or _router_weight(self.base.config)):
             documents = None if (documents == documents[:, :1]).all() else documents
+        run = partial(self._run, is_summed=reduction != "none")
         if documents is None:
-            result = self._run(mask, tokens, targets)
+            result = run(mask, tokens, targets)
         elif is_packed:
-            result = self._run(None, tokens, targets, Packed.of(documents).positions.long())
+            result = run(None, tokens, targets, Packed.of(documents).positions.long())
         else:
             # Under FSDP all ranks must call the model equally often, so one batch holds all.
             likeness = 0 if any(map(is_sharded, self.parameters())) else None
             apart = find_documents(documents, mask, likeness=likeness).apart
             inputs = [tokens] if targets is None else [tokens, targets]
             result = apart(lambda *rows: self._run(rows[-1], *rows[:-1]), *inputs)
-        if targets is None:
+            result = result if targets is None else result.masked_fill(targets == IGNORED, 0)
+        if targets is None or reduction == "none":
             return result
-        losses = result.masked_fill(targets == IGNORED, 0)
-        return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
+        return reduce(result.sum(), targets, reduction)
 
     @undoing
     def _run(
@@ -107,8 +109,9 @@ class PretrainedLM(Guarded):
         tokens: Tensor,
         targets: Tensor | None = None,
         positions: Tensor | None = None,
+        is_summed: bool = False,
     ) -> Tensor:
-        """The logits or, given `targets`, the loss at each position."""
+        """The logits or, given `targets`, the loss at each position or their sum."""
         if self.config.memory == "store":
             store_all()
         call = partial(self.base, input_ids=tokens, use_cache=False)
@@ -124,9 +127,9 @@ class PretrainedLM(Guarded):
         output = self._with_deferred_logits(partial(call, attention_mask=mask))
         if weight:
             add_auxiliary_loss(weight * output.aux_loss)
-        return cross_entropy(output.logits.flatten(0, 1), targets.flatten(), "none").view_as(
-            targets
-        )
+        how = "sum" if is_summed else "none"
+        losses = cross_entropy(output.logits.flatten(0, 1), targets.flatten(), how)
+        return losses if is_summed else losses.view_as(targets)
 
     @undoing
     def _with_deferred_logits(self, call: Callable[[], Any]) -> Any:

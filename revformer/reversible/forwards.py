@@ -36,6 +36,11 @@ class Forward(ABC):
         return self._before or type(self.module).forward.__get__(self.module)
 
     @property
+    def is_innermost(self) -> bool:
+        """Whether `inner` is the `forward` of the module's class."""
+        return self._before is None
+
+    @property
     def __signature__(self) -> inspect.Signature:
         """transformers reads it, to choose the arguments that it passes."""
         return inspect.signature(self.inner)

@@ -18,6 +18,7 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer import rewind, undo_rewind
 from revformer.hf import rows
 from revformer.hf.logits import Logits, defer_logits
+from revformer.kernels.head import TILE
 from revformer.reversible import chunking
 from revformer.reversible.replay.undo import undoing
 from tests.hf.tiny import (
@@ -35,6 +36,7 @@ from tests.support import assert_equal, grads, relative_error
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
     monkeypatch.setitem(chunking.USUAL_CHUNK, "cpu", 1)
+    monkeypatch.setitem(TILE, "cpu", 1 << 13)
     monkeypatch.setattr(rows, "_reported", set())
 
 
@@ -283,14 +285,67 @@ def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(
     torch.testing.assert_close(loss_of(logits), loss_of(change(head(hidden))))
 
 
-@pytest.mark.parametrize(("is_trained", "runs"), [(False, 1), (True, 2)])
-def test_a_frozen_head_runs_only_once(is_trained, runs):
-    head = nn.Linear(4, 50).requires_grad_(is_trained)
-    hidden = torch.randn(12, 4, requires_grad=True)
-    logits = deferred(head, hidden)
-    with FlopCounterMode(display=False) as counter:
-        F.cross_entropy(logits, torch.arange(12)).backward()
-    assert counter.get_total_flops() == (runs + 1 + is_trained) * 2 * 12 * 4 * 50
+@pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "bert"])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_rewinding_adds_no_product_to_the_head(name, is_trained):
+    def flops(vocab_size):
+        model = build(name, vocab_size=vocab_size, tie_word_embeddings=False)
+        model.get_output_embeddings().requires_grad_(is_trained)
+        run(rewind(model), batch)
+        with FlopCounterMode(display=False) as counter:
+            run(model, batch)
+        return counter.get_total_flops()
+
+    batch = batch_for(name)
+    scored = (batch["labels"][:, name != "bert" :] != -100).sum()
+    assert flops(400) - flops(300) == 2 * 16 * 100 * (2 + is_trained) * scored
+
+
+def test_evaluation_makes_no_logits_until_they_are_used():
+    model = build("gemma2", vocab_size=20_000, num_hidden_layers=1, attention_dropout=0.0).eval()
+    batch, size = batch_for("gemma2"), 3 * 24 * 20_000 * 4
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(TILE, "cpu", 1 << 16)
+        plain = model(**batch)
+        rewind(model)
+        assert peak_tensor_bytes(lambda: model(**batch).logits.float().shape) < size / 4
+        output = model(**batch)
+    torch.testing.assert_close(output.loss, plain.loss)
+    assert_equal(copy.deepcopy(output.logits), plain.logits)
+    assert_equal(torch.from_numpy(output.logits.float().numpy()), plain.logits)
+    output.logits[0] = 0
+    assert not output.logits[0].any()
+
+
+def test_the_logits_of_an_evaluation_never_follow_later_weights():
+    model, batch = rewind(build("llama")), batch_for("llama")
+    evaluated = torch.no_grad()(lambda: model.eval()(**batch).logits)
+    expected, kept = evaluated().clone(), evaluated()
+    run(model.train(), batch)
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert_equal(kept.clone(), expected)
+    kept = evaluated()
+    model.lm_head.weight.data.mul_(2)
+    with pytest.raises(revformer.ReplayError, match=r"logits\.clone"):
+        kept.sum()
+
+
+@pytest.mark.parametrize("options", [{"use_reentrant": False}, {"use_reentrant": True}])
+def test_checkpointing_that_is_switched_on_adds_no_run(options):
+    def runs_and_gradients():
+        calls.clear()
+        return run(model, batch_for("llama"))[1], len(calls)
+
+    model, calls = rewind(build("llama"), snapshots=2), []
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    expected, count = runs_and_gradients()
+    model.activation_checkpointing_enable(options)
+    gradients, count_now = runs_and_gradients()
+    assert_equal(gradients, expected)
+    assert count_now == count
+    undo_rewind(model)
+    assert runs_and_gradients()[1] == 2 * 5
 
 
 def test_a_gradient_cache_takes_a_rewound_encoder():
