@@ -1,11 +1,21 @@
-"""`rewind` against transformers' checkpointing, and its memory by depth and by a loop's length.
+"""Fine-tuning in little memory, against the best that transformers, peft and TRL do alone.
 
-The workload is one pass of SmolLM2-135M with LoRA of rank 8 on all linear layers, in fp32. Times
-are from one process, with the contestants taking turns. Each memory figure has its own.
+The workload is SmolLM2-135M with LoRA of rank 8 on all linear layers. The suites are:
+
+    compare    one pass in a plain loop, in fp32, against transformers' checkpointing
+    growth     memory by depth, and by a loop's length
+    trainers   a step under TRL's trainers at their defaults, with and without `rewind`
+    process    our trainer from start to exit, beside its dry run and beside TRL
+    head       the time of the head in tiles, against one that makes whole logits
+    fits       the longest rows for larger models on a GPU, as the dry run predicts them
+
+Contestants take turns. Each memory figure is from a process of its own.
 """
 
 import argparse
+import itertools
 import logging
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -18,11 +28,17 @@ import transformers
 from measuring import allocate_gradients, in_fresh_process, peak_mib, peak_tensor_bytes, seconds
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from whole_jobs import NAME, measure, predicted_mib, under_our_trainer, under_trl
 
 import revformer
 from revformer.cli.console import table
+from revformer.hf.hub import Source
+from revformer.hf.sizes import Sizes
+from revformer.kernels.linear import linear
+from revformer.models.head import cross_entropy, tiled_losses
+from revformer.runs.config import RunConfig
+from revformer.runs.fitting import Fitting
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKPOINTING, CHUNKED = "checkpointing", "checkpointing, loss and MLPs in chunks"
 SNAPSHOTS = {"rewind, 30 snapshots": 30, "rewind, 7 snapshots": 7, "rewind, 4 snapshots": 4}
 LOSS_CHUNKS, MLP_CHUNKS = 29, 6  # as many as rewind takes at 2,048 tokens
@@ -129,8 +145,137 @@ def growth(flags: argparse.Namespace) -> None:
     print(table(["", "memory", "MiB", "MiB", "ratio"], rows))
 
 
+def trainers(flags: argparse.Namespace) -> None:
+    """Memory is the step's peak above the process that holds the model and its trainer."""
+    rows = []
+    for kind in "SFT", "DPO":
+        rounds = [
+            [measure(under_trl, kind, is_rewound, flags.tokens, 1) for is_rewound in (False, True)]
+            for _ in range(flags.repeats)
+        ]
+        alone, ours = (
+            [
+                median(f["step seconds"] for f in runs),
+                median(f["step"] - f["after weights"] for f in runs),
+            ]
+            for runs in zip(*rounds, strict=True)
+        )
+        for name, (time, mib) in {f"{kind}Trainer": alone, "with rewind": ours}.items():
+            ratios = f"{time / alone[0]:.2f}", f"{mib / alone[1]:.2f}"
+            rows.append([name, f"{time:.1f}", ratios[0], f"{mib:.0f}", ratios[1]])
+    print(table(["", "seconds", "ratio", "MiB", "ratio"], rows))
+
+
+LORA = "model.lora_rank=8"
+RUNS = [
+    LORA,
+    f"{LORA} model.base_dtype=fp32 trainer.precision=fp32",
+    f"{LORA} model.base_dtype=fp32",
+    f"{LORA} model.base_dtype=int8",
+    f"{LORA} model.base_dtype=nf4",
+    f"{LORA} model.base_dtype=nf4 data.seq_len=4096 trainer.batch_size=1",
+    "optim.name=adamw",
+    "optim.name=adamw8bit",
+]
+
+
+def process(flags: argparse.Namespace) -> None:
+    """Peak MiB above the imports, for two steps of two rows of 512 tokens."""
+    sizes = "data.seq_len=512 trainer.steps=2 trainer.batch_size=2 trainer.eval_tokens=1024"
+    phases, rows = ("loading", "step", "saving", "rest"), []
+    for run in RUNS:
+        keys = [*dict(k.split("=") for k in f"{sizes} {run}".split()).items()]
+        keys = [f"model.pretrained={NAME}", *map("=".join, keys)]
+        figures = measure(under_our_trainer, keys)
+        peaks = [figures[phase] - figures["imports"] for phase in phases]
+        error = predicted_mib(keys) / max(map(figures.get, phases)) - 1
+        rows.append([run, *(f"{x:.0f}" for x in (*peaks, max(peaks))), f"{error:+.0%}"])
+    for is_nf4 in False, True:
+        figures = measure(under_trl, "SFT", False, 512, 2, is_nf4)
+        peaks = [figures[phase] - figures["imports"] for phase in ("weights", "step", "rest")]
+        name, shown = (
+            f"SFTTrainer alone, {'nf4' if is_nf4 else 'fp32'}",
+            [f"{x:.0f}" for x in peaks],
+        )
+        rows.append([name, *shown, None, f"{max(peaks):.0f}", None])
+    print(table(["", *phases, "whole", "dry run's error"], rows))
+
+
+def time_heads(length: int, repeats: int) -> list[list[str]]:
+    rows = []
+    for (dim, size), is_trained, dtype in itertools.product(
+        [(576, 49152), (128, 4096)], [False, True], [torch.float32, torch.bfloat16]
+    ):
+        head = nn.Linear(dim, size, bias=False).requires_grad_(is_trained)
+        hidden, targets = torch.randn(length, dim).requires_grad_(), torch.randint(size, (length,))
+        work = partial(_through_head, head, hidden, targets, dtype)
+        turns = 1 + repeats * (1 if size > 4096 else 10)  # the first warms up
+        pairs = [[seconds(partial(work, tiled)) for tiled in (False, True)] for _ in range(turns)]
+        ratio = median(tiled / plain for plain, tiled in pairs[1:])
+        how = "trained" if is_trained else "frozen"
+        rows.append([f"{dim} x {size}", how, str(dtype), f"{ratio:.2f}"])
+    return rows
+
+
+def _through_head(head: nn.Linear, x: Tensor, targets: Tensor, dtype: Any, is_tiled: bool) -> None:
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        if is_tiled:
+            loss = tiled_losses(head, x, targets, True, may_wait=True)
+        else:
+            loss = cross_entropy(linear(head, x), targets, "sum")
+    torch.autograd.grad(loss, [y for y in (x, head.weight) if y.requires_grad])
+
+
+def head(flags: argparse.Namespace) -> None:
+    rows = in_fresh_process(time_heads, flags.tokens, flags.repeats)
+    print(table(["head", "", "", "against plain"], rows))
+
+
+# Llama's shapes: dim, MLP width, layers, heads, key heads, vocabulary, and whether the head is tied.
+SHAPES = {
+    "135M": (576, 1536, 30, 9, 3, 49152, True),
+    "1.2B": (2048, 8192, 16, 32, 8, 128256, True),
+    "3.2B": (3072, 8192, 28, 24, 8, 128256, True),
+    "8B": (4096, 14336, 32, 32, 8, 128256, False),
+}
+WAYS = {
+    "all weights": {},
+    "all weights, adamw8bit": {"optim.name": "adamw8bit"},
+    **{
+        f"LoRA, {d}": {"model.lora_rank": 8, "model.base_dtype": d} for d in ("bf16", "int8", "nf4")
+    },
+}
+
+
+def fits(flags: argparse.Namespace) -> None:
+    """In bf16, with 15% to spare, and 0.5 GiB left to the driver."""
+    rows = []
+    for name, (dim, width, depth, heads, key_heads, size, is_tied) in SHAPES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            transformers.LlamaConfig(
+                hidden_size=dim, intermediate_size=width, num_hidden_layers=depth, vocab_size=size,
+                num_attention_heads=heads, num_key_value_heads=key_heads, tie_word_embeddings=is_tied,
+            ).save_pretrained(folder)  # fmt: skip
+            sizes = Sizes.of(Source.find(folder, None), RunConfig().model)
+        fitting = Fitting(sizes, torch.device("cuda"), "bf16")
+        common = {"model.pretrained": name, "optim.name": "adamw", "trainer.micro_batch_size": 1}
+        for way, keys in WAYS.items():
+            needs = {
+                2**n: fitting.need(
+                    RunConfig.from_keys(common | keys | {"data.seq_len": 2**n})
+                ).total
+                for n in range(9, 21)
+            }
+            longest = [
+                max((n for n in needs if 1.15 * needs[n] <= (gib - 0.5) * 2**30), default=None)
+                for gib in (8, 16, 24)
+            ]
+            rows.append([name, way, f"{needs[512] / 2**30:.1f}", *longest])
+    print(table(["model", "", "GiB at 512 tokens", "8 GB", "16 GB", "24 GB"], rows))
+
+
 if __name__ == "__main__":
-    suites = {"compare": compare, "growth": growth}
+    suites = {f.__name__: f for f in (compare, growth, trainers, process, head, fits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
     parser.add_argument("--tokens", type=int, default=2048)

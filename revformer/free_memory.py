@@ -39,6 +39,10 @@ def default_budget(device: torch.device) -> int:
     return free // 2
 
 
+def format_size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**31 else f"{count / 2**20:,.1f} MiB"
+
+
 def _room_in_cgroups() -> Iterator[int]:
     """Under the limit of this process's group and of each above it, as Slurm and containers set."""
     lines = []

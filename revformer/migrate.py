@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 # The defaults up to checkpoint format 2, of the keys whose defaults are different now.
 EARLIER_DEFAULTS: Json = {
+    "model.base_dtype": "fp32",
     "model.gate_noise": 0.0,
     "model.grow_buckets": False,
     "model.ngrams": [],

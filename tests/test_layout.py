@@ -14,7 +14,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 # A part imports only from the floors below its own.
 FLOORS = [
     {"drafts", "errors", "migrate", "torch_private"},
-    {"free_memory", "registry", "settings"},
+    {"free_memory", "quantizing", "registry", "settings"},
     {"kernels", "data"},
     {"attention", "reversible", "allocator"},
     {"models"},

@@ -23,6 +23,7 @@ def cpu_pool() -> Iterator[None]:
     Put it around a whole training loop. Tensors that are made inside stay valid afterwards. Where
     the pool cannot run, or with REVFORMER_POOL=0, this does nothing.
     """
+    limit_compiled_products()
     pool = _library()
     if pool is None or not pool.open_pool():
         yield
@@ -31,6 +32,19 @@ def cpu_pool() -> Iterator[None]:
         yield
     finally:
         pool.close_pool()
+
+
+def return_free_memory() -> None:
+    """Give the system back what the pool and the heap hold unused, before work of another kind."""
+    if pool := _library():
+        pool.return_free_memory()
+
+
+def limit_compiled_products() -> None:
+    """oneDNN keeps 0.7 MiB for each shape of a product, by default for 1,024 shapes, and rows of
+    many lengths fill that. A layer has up to 40. Both variables are read at the first product."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # PyTorch's copies of the same
 
 
 def _library() -> ctypes.CDLL | None:

@@ -4,6 +4,7 @@
 // next tensor of any size, but the pool never holds more than its tensors once needed at a time.
 
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -16,6 +17,12 @@ namespace {
 
 constexpr size_t GRANULE = 64 << 10, SMALLEST = 4 * GRANULE;
 enum State : char { COLD, WARM, USED };
+
+void trim_heap() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
 
 class Pool final : public c10::Allocator {
  public:
@@ -43,12 +50,18 @@ class Pool final : public c10::Allocator {
     if (c10::GetCPUAllocator() == fallback) c10::SetCPUAllocator(this);
     if (c10::GetCPUAllocator() != this) return false;
     users++;
+    if (users == 1) trim_heap();  // no large tensor will fill the holes that earlier work has left
     return true;
   }
 
   void close() {
     const std::lock_guard lock(mutex);
     if (!--users) wind_down();
+  }
+
+  void shrink() {
+    const std::lock_guard lock(mutex);
+    cool(peak = used);
   }
 
  private:
@@ -131,3 +144,8 @@ extern "C" int open_pool() {
 }
 
 extern "C" void close_pool() { Pool::instance->close(); }
+
+extern "C" void return_free_memory() {
+  if (Pool::instance) Pool::instance->shrink();
+  trim_heap();
+}

@@ -14,13 +14,13 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m revformer.export", description=__doc__)
     add = parser.add_argument
     add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
-    add("--format", choices=["onnx", "transformers"], required=True)
-    add("--output", type=Path, metavar="PATH", help="DIR/model.onnx or DIR/transformers by default")
+    add("--format", choices=["onnx", "transformers", "peft"], required=True)
+    add("--output", type=Path, metavar="PATH", help="DIR/model.onnx or DIR/FORMAT by default")
     add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
     add("--mask", action="store_true", help="for ONNX: also take a mask, True at real tokens")
     add_import_flag(parser)
     flags = parser.parse_args()
-    run_command(lambda: (_to_onnx if flags.format == "onnx" else _to_transformers)(flags))
+    run_command(lambda: (_to_onnx if flags.format == "onnx" else _to_folder)(flags))
 
 
 def _to_onnx(flags: argparse.Namespace) -> None:
@@ -30,12 +30,13 @@ def _to_onnx(flags: argparse.Namespace) -> None:
     print(f"{output}: in onnxruntime, its logits have a relative error of {error:.1e}.")
 
 
-def _to_transformers(flags: argparse.Namespace) -> None:
+def _to_folder(flags: argparse.Namespace) -> None:
     if flags.mask:
         raise ConfigError("A transformers model always takes an attention_mask; leave out --mask.")
-    from revformer.hf.export import export_transformers
+    from revformer.hf.export import export_peft, export_transformers
 
     import_modules(flags.imports)
-    output = (flags.output or flags.path / "transformers").expanduser()
-    error = export_transformers(load(flags.path, best=flags.best), output)
-    print(f"{output}: in transformers, its logits have a relative error of {error:.1e}.")
+    output = (flags.output or flags.path / flags.format).expanduser()
+    export = export_peft if flags.format == "peft" else export_transformers
+    error = export(load(flags.path, best=flags.best), output)
+    print(f"{output}: in {flags.format}, its logits have a relative error of {error:.1e}.")

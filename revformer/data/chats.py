@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from revformer.data.formats.base import Reading, Row, describe, get
+from revformer.data.formats.base import PREFERENCE, Reading, Row, describe, get, is_preference
 from revformer.errors import DataError
 
 Message = dict[str, Any]
@@ -49,7 +49,7 @@ class ChatReading(Reading):
         """Whether this record is a conversation rather than a text."""
         if any(isinstance(_parsed(values.get(name)), list) for name in self.names or _LISTS):
             return True
-        is_pair = _pair_in(values) or {"chosen", "rejected"} <= values.keys()
+        is_pair = _pair_in(values) or is_preference(values)
         return bool(is_pair) and not self.names and not isinstance(values.get("text"), str)
 
     def text_of(self, row: Row, field: str) -> str:
@@ -57,6 +57,8 @@ class ChatReading(Reading):
         if str(values.get("label")).lower() == "false":
             return ""
         messages = [_message(n, m) for n, m in enumerate(self._messages(values), 1)]
+        if is_preference(values) and not (messages and messages[-1]["role"] == "assistant"):
+            raise DataError(PREFERENCE)  # these messages are only its prompt
         if values.get("system") and not any(m["role"] == "system" for m in messages):
             messages.insert(0, {"role": "system", "content": get(values, "system", str)})
         if not any(message["role"] == "assistant" for message in messages):
@@ -68,11 +70,8 @@ class ChatReading(Reading):
     def _messages(self, values: dict[str, Any]) -> list[Any]:
         if name := next((name for name in self.names or _LISTS if name in values), None):
             return get({name: _parsed(values[name])}, name, list)
-        if {"chosen", "rejected"} <= values.keys():
-            raise DataError(
-                "this is a preference pair. Train on it with TRL's DPOTrainer and "
-                'revformer.rewind, or keep only the chosen answer, as "messages".'
-            )
+        if is_preference(values):
+            raise DataError(PREFERENCE)
         if not (pair := _pair_in(values)):
             return get(values, self.fields[0], list)
         question, answer = (get(values, name, str, list) for name in pair)

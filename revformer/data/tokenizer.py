@@ -40,6 +40,11 @@ class Tokenizer:
         return self.definition
 
     @property
+    def definition_to_save(self) -> str | None:
+        """What a checkpoint must hold to get this tokenizer back."""
+        return self.definition
+
+    @property
     def vocab_size(self) -> int:
         return self.base_size + self.n_special
 
@@ -114,20 +119,25 @@ class Tokenizer:
 
 class FileTokenizer(Tokenizer):
     takes_any_bytes = False
+    definition: str
 
     def __init__(self, definition: str, n_special: int = 1, label: str = "The tokenizer") -> None:
+        super().__init__(max(n_special, 1))
+        self.definition = definition
         try:
-            self._backend: Any = tokenizers.Tokenizer.from_str(definition)
+            self.base_size = max(self._backend.get_vocab().values()) + 1
         except Exception as error:  # the library raises nothing narrower
             raise DataError(
                 f"{label} is no `tokenizers` file ({error}); give a tokenizer.json."
             ) from None
-        super().__init__(max(n_special, 1))
-        self.definition = definition
-        self.base_size = max(self._backend.get_vocab().values()) + 1
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True  # "<eos>" in a corpus is text like any other
+
+    @cached_property
+    def _backend(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # "<eos>" in a corpus is text like any other
+        return backend
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"n_special": self.n_special, "own_separator": self.own_separator}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from revformer.allocator import limit_compiled_products
 from revformer.errors import ConfigError
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.logits import Logits, defer_logits
@@ -38,6 +39,7 @@ _ROUTED = re.compile("moe(?!.*mlp)|expert|router", re.IGNORECASE)
 
 def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
     """Returns what it has done, and what it has left whole."""
+    limit_compiled_products()
     keep_trainable(model)
     keep_attention_fused(model)
     for layer in layers:
@@ -45,7 +47,7 @@ def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
     split, whole = [], []
     for module in dict.fromkeys(mlp for layer in layers for mlp in _mlps(layer)):
         name = type(module).__name__
-        if any(_ROUTED.search(type(part).__name__) for part in module.modules()):
+        if _routes(module):
             whole.append(f"{name} (it routes tokens)")
             continue
         _SplitMlp(module)
@@ -62,6 +64,12 @@ def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
     lists = {"in chunks": split, "left whole": whole}
     parts = [f"{how}: {', '.join(dict.fromkeys(names))}" for how, names in lists.items() if names]
     return [*parts, "in training, no cache without use_cache=True, and no large logits with labels"]
+
+
+def mlps_stay_whole(model: nn.Module) -> bool:
+    """As far as that shows without running them."""
+    mlps = [*_mlps(model)]
+    return not mlps or any(_routes(mlp) or has_dropout(mlp) for mlp in mlps)
 
 
 def keep_trainable(model: nn.Module) -> None:
@@ -98,6 +106,10 @@ def _mlps(module: nn.Module) -> Iterator[nn.Module]:
         name = type(child).__name__
         is_mlp = _MLP.search(name) or re.search("moe(block)?$", name, re.IGNORECASE)
         yield from [child] if is_mlp else _mlps(child)
+
+
+def _routes(mlp: nn.Module) -> bool:
+    return any(_ROUTED.search(type(part).__name__) for part in mlp.modules())
 
 
 def _is_training(module: nn.Module) -> bool:

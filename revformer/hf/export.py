@@ -1,4 +1,4 @@
-"""Write a language model as a folder that transformers' `Auto` classes load."""
+"""Write a language model as a folder that the `Auto` classes of transformers or peft load."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -33,11 +33,8 @@ def export_transformers(model: Any, folder: Path) -> float:
             f"This {type(model).__name__} is no causal model of text, and only those go to "
             "transformers; try --format onnx."
         )
-    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    if not (is_free and folder.parent.is_dir()):
-        raise ConfigError(f"{folder} is taken, or has no parent; give --output a new folder.")
-    text = "1 0 0 1 1" if isinstance(model.tokenizer, IdTokenizer) else "One, two, three"
-    tokens = torch.tensor([model.tokenizer.prompt(text)[: model.config.max_len]])
+    _require_free(folder)
+    tokens = _probe(model)
     with torch.no_grad():
         expected = (model if _is_quantized(model) else model.float())(tokens).float()
     exported, tokenizer = _converted(model) if is_ours else _merged(model)
@@ -57,6 +54,37 @@ def export_transformers(model: Any, folder: Path) -> float:
             logits = AutoModelForCausalLM.from_pretrained(draft)(tokens).logits.float()
         _require_close(logits, merged, _LARGEST_ERROR)
     return relative_error(logits, expected)
+
+
+def export_peft(model: Any, folder: Path) -> float:
+    """The adapter alone. Uses `model` up, and returns what `export_transformers` does."""
+    if not (isinstance(model, PretrainedLM) and model.config.lora_rank):
+        raise UnsupportedError(
+            "This run has no adapter, since it was trained without model.lora_rank; try --format "
+            "transformers."
+        )
+    _require_free(folder)
+    adapted, tokens = model.base, _probe(model)
+    is_on_hub = not Path(adapted.get_base_model().name_or_path).is_absolute()
+    adapted.active_peft_config.revision = model.config.revision if is_on_hub else None
+    with torch.no_grad(), replacing(folder) as draft:
+        expected = model(tokens).float()
+        adapted.save_pretrained(draft, save_embedding_layers=False)
+        model.tokenizer.original.save_pretrained(draft)
+        logits = type(adapted).from_pretrained(adapted.unload(), draft)(tokens).logits.float()
+        _require_close(logits, expected, _LARGEST_ERROR)
+    return relative_error(logits, expected)
+
+
+def _require_free(folder: Path) -> None:
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_free and folder.parent.is_dir()):
+        raise ConfigError(f"{folder} is taken, or has no parent; give --output a new folder.")
+
+
+def _probe(model: Any) -> Tensor:
+    text = "1 0 0 1 1" if isinstance(model.tokenizer, IdTokenizer) else "One, two, three"
+    return torch.tensor([model.tokenizer.prompt(text)[: model.config.max_len]])
 
 
 def _require_close(logits: Tensor, expected: Tensor, tolerance: float) -> None:

@@ -1,34 +1,42 @@
 """Add peft's LoRA adapters to a pretrained model."""
 
+import re
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from huggingface_hub import constants as hub
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from revformer.errors import ConfigError
 from revformer.models.config import ModelConfig
-from revformer.reversible.replay.undo import defer, undoing
+from revformer.quantizing import import_bitsandbytes
 
+_ALL = "all-linear"
 _UNLIKELY = 1e-3  # a chance of ending a finished answer below which the model has not learned to
 
 
-@undoing
+def import_peft() -> Any:
+    if not find_spec("peft"):
+        raise ConfigError("model.lora_rank needs peft; run: pip install 'revformer[hf]'")
+    if find_spec("bitsandbytes"):  # before peft imports it in its own way
+        import_bitsandbytes("model.lora_rank")
+    return import_module("peft")
+
+
 def with_lora(model: Any, config: ModelConfig) -> Any:
-    # peft imports bitsandbytes, which on some CPUs would then ask the hub for a kernel to run.
-    defer(setattr, hub, "HF_HUB_OFFLINE", hub.HF_HUB_OFFLINE)
-    hub.HF_HUB_OFFLINE = True
-    try:
-        import peft
-    except ModuleNotFoundError:
-        raise ConfigError("model.lora_rank needs peft; run: pip install 'revformer[hf]'") from None
+    peft = import_peft()
     assert config.lora_rank is not None
-    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())  # GPT-2
+    layers = adapted_layers(model, targets := config.lora_targets)
+    is_transposed = any(isinstance(layer, Conv1D) for layer in layers)  # GPT-2
+    alpha: Any = config.lora_alpha or 2 * config.lora_rank
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_rank,
-        lora_alpha=2 * config.lora_rank,
-        target_modules="all-linear",
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as servers of adapters want it
+        target_modules=[*map(str, targets)] if isinstance(targets, list) else targets or _ALL,
         fan_in_fan_out=is_transposed,
         # Mamba's kernels read this layer's weight, and would pass an adapter by.
         exclude_modules=["out_proj"] if "mamba" in model.config.model_type else None,
@@ -37,7 +45,35 @@ def with_lora(model: Any, config: ModelConfig) -> Any:
     try:
         return peft.get_peft_model(model, settings)
     except ValueError as error:
-        raise ConfigError(f"peft refuses this model ({error}); unset model.lora_rank.") from None
+        raise ConfigError(
+            f"peft refuses this model ({error}); change model.lora_targets, or unset "
+            "model.lora_rank."
+        ) from None
+
+
+def linear_layers(model: Any) -> dict[str, Any]:
+    """All but the head, by name."""
+    head, kinds = model.get_output_embeddings(), (nn.Linear, Conv1D)
+    return {name: m for name, m in model.named_modules() if isinstance(m, kinds) and m is not head}
+
+
+def adapted_layers(model: Any, targets: Any) -> set[Any]:
+    """Also refuses a name that matches nothing, which peft would pass over."""
+    if targets in (None, _ALL):
+        return {*linear_layers(model).values()}
+    found, is_list = set(), isinstance(targets, list)
+    for target in targets if is_list and targets else [targets]:
+        pattern, matches = rf"(.*\.)?{re.escape(str(target))}" if is_list else str(target), set()
+        with suppress(re.error):
+            matches = {m for name, m in model.named_modules() if re.fullmatch(pattern, name)}
+        if not matches:
+            choices = dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model))
+            raise ConfigError(
+                f"In model.lora_targets, {target} matches no layer. Give a list from "
+                f"[{','.join(choices)}], or one regular expression for whole names."
+            )
+        found |= matches
+    return found
 
 
 @torch.no_grad()

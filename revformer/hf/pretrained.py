@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from revformer.errors import ConfigError
 from revformer.hf.adapter import keep_trainable
@@ -15,7 +14,8 @@ from revformer.hf.attention import declare_unpacked, keep_attention_fused
 from revformer.hf.hub import Source
 from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens, with_lora
-from revformer.models.config import ModelConfig
+from revformer.hf.weights import Placement, is_saved_quantized, load_weights
+from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.models.decoding import Sampling
 from revformer.models.documents import Packed, check_documents, find_documents
 from revformer.models.head import IGNORED, cross_entropy
@@ -36,26 +36,15 @@ class PretrainedLM(Guarded):
 
     tokenizer: Any  # attached by whoever builds or loads it
 
-    def __init__(self, config: ModelConfig, chat_tokenizer: Any = None) -> None:
+    def __init__(
+        self, config: ModelConfig, chat_tokenizer: Any = None, placement: Placement | None = None
+    ) -> None:
         super().__init__()
         assert config.pretrained is not None
         self.config, source = config, Source.find(config.pretrained, config.revision)
         self.source_dtype = source.config().dtype or torch.float32
-        self.is_quantized = bool(getattr(source.config(), "quantization_config", None))
-        if self.is_quantized and not config.lora_rank:
-            raise ConfigError(
-                f"model.pretrained={source.name} is quantized, so its weights cannot be trained; "
-                "set model.lora_rank, or take the model before its quantization."
-            )
-        dtype = torch.bfloat16 if config.base_dtype == "bf16" else torch.float32
-        # A model's files may name attention kernels to download, which would be code.
-        options = {"dtype": dtype, "attn_implementation": None, "output_loading_info": True}
-        self.base, report = source.load(AutoModelForCausalLM, **options)
-        if missing := sorted(report["missing_keys"]):
-            raise ConfigError(
-                f"model.pretrained={source.name} has no weights for {missing[0]}, so it is no "
-                "whole causal language model; give one that is."
-            )
+        self.is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
+        self.base = load_weights(source, config, placement or Placement())
         keep_trainable(self.base)
         keep_attention_fused(self.base)
         self._packs = _isolates_by_positions(self.base)
@@ -82,7 +71,9 @@ class PretrainedLM(Guarded):
         check_documents(documents, tokens.shape)
         if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
-        is_packed = self._packs and mask is None
+        has_shards = any(map(is_sharded, self.parameters()))
+        is_short = tokens.shape[1] <= longest_packed(self.base.config) or has_shards
+        is_packed = self._packs and mask is None and is_short
         # To look for rows of one document waits for a GPU, so only where it changes the call.
         if documents is not None and (not is_packed or _router_weight(self.base.config)):
             documents = None if (documents == documents[:, :1]).all() else documents
@@ -93,10 +84,11 @@ class PretrainedLM(Guarded):
             result = run(None, tokens, targets, Packed.of(documents).positions.long())
         else:
             # Under FSDP all ranks must call the model equally often, so one batch holds all.
-            likeness = 0 if any(map(is_sharded, self.parameters())) else None
-            apart = find_documents(documents, mask, likeness=likeness).apart
+            apart = find_documents(documents, mask, likeness=0 if has_shards else None).apart
             inputs = [tokens] if targets is None else [tokens, targets]
-            result = apart(lambda *rows: self._run(rows[-1], *rows[:-1]), *inputs)
+            # Only a router needs to know of padding on the right.
+            is_masked = bool(_router_weight(self.base.config))
+            result = apart(lambda *x: self._run(x[-1] if is_masked else None, *x[:-1]), *inputs)
             result = result if targets is None else result.masked_fill(targets == IGNORED, 0)
         if targets is None or reduction == "none":
             return result
@@ -177,6 +169,12 @@ def longest_input(config: Any) -> int | None:
     config = config.get_text_config()
     is_rotary = getattr(config, "rope_parameters", None)
     return None if is_rotary else getattr(config, "max_position_embeddings", None)
+
+
+def longest_packed(config: Any) -> int:
+    """Documents in one row need a mask of the length squared. Beyond this it outweighs a layer's
+    activations, so they go apart."""
+    return 4 * config.get_text_config().hidden_size
 
 
 def _router_weight(config: Any) -> float:

@@ -1,5 +1,6 @@
 """A pretrained model's own tokenizer, for plain text and for conversations."""
 
+import gc
 import json
 import re
 from bisect import bisect_left, bisect_right
@@ -27,8 +28,10 @@ class PretrainedTokenizer(FileTokenizer):
     """The model's end-of-text token separates documents. If the model expects a token at the start
     of a text, each document gets it."""
 
+    definition_to_save = None  # the model's revision names it
+
     def __init__(self, source: Source) -> None:
-        self.source, self.original = source, source.tokenizer()
+        self.source = source
         original = self.original
         if not hasattr(original, "backend_tokenizer") or original.eos_token_id is None:
             raise ConfigError(
@@ -36,8 +39,11 @@ class PretrainedTokenizer(FileTokenizer):
                 "save one that has both into a folder with the model."
             )
         super().__init__(original.backend_tokenizer.to_str())
+        self._end = original.eos_token_id
         if original("a").input_ids[:1] == [original.bos_token_id]:
             self.start = original.bos_token_id
+        # Those on which generation ends.
+        self.stop_tokens = [*dict.fromkeys([self._end, *source.stop_tokens()])]
         if len(original) > (rows := source.config().get_text_config().vocab_size):
             raise ConfigError(
                 f"The tokenizer of {source.name} has {len(original):,} tokens, and the model only "
@@ -47,18 +53,27 @@ class PretrainedTokenizer(FileTokenizer):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source,)
 
+    @cached_property
+    def original(self) -> Any:
+        """transformers' tokenizer."""
+        return self.source.tokenizer()
+
+    def unload(self) -> None:
+        """Until they are next used, let go of the parts that a training step does not need.
+
+        They take about a kilobyte for each token of the vocabulary.
+        """
+        for name in "original", "template", "_backend":
+            vars(self).pop(name, None)
+        gc.collect()
+
     @property
     def key(self) -> Any:
         return [self.definition, self.start]
 
     @property
     def separator(self) -> int:
-        return self.original.eos_token_id
-
-    @property
-    def stop_tokens(self) -> list[int]:
-        """Those on which generation ends."""
-        return [*dict.fromkeys([self.separator, *self.source.stop_tokens()])]
+        return self._end
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         rest = iter(blocks)
@@ -107,10 +122,8 @@ class ChatTokenizer(PretrainedTokenizer):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         original = self.original
-        plain = {"chat_template": _PLAIN_TEMPLATE, "with_start": self.start is not None}
-        apply = partial(original.apply_chat_template, **{} if original.chat_template else plain)
-        stops = filter(None, original.convert_ids_to_tokens(super().stop_tokens))
-        self.template = ChatTemplate(apply, original.get_added_vocab(), [*stops])
+        self._ends = [*filter(None, original.convert_ids_to_tokens(self.stop_tokens))]
+        self.stop_tokens = original.convert_tokens_to_ids(self.template.stops)
         special = [
             token.content for token in original.added_tokens_decoder.values() if token.special
         ]
@@ -126,9 +139,12 @@ class ChatTokenizer(PretrainedTokenizer):
             self.stop_tokens,
         ]
 
-    @property
-    def stop_tokens(self) -> list[int]:
-        return self.original.convert_tokens_to_ids(self.template.stops)
+    @cached_property
+    def template(self) -> ChatTemplate:
+        original = self.original
+        plain = {"chat_template": _PLAIN_TEMPLATE, "with_start": self.start is not None}
+        apply = partial(original.apply_chat_template, **{} if original.chat_template else plain)
+        return ChatTemplate(apply, original.get_added_vocab(), self._ends)
 
     def prompt(self, text: str) -> list[int]:
         """A user's turn, and the start of the answer."""

@@ -19,6 +19,7 @@ from revformer.reversible.budget import parse_budget
 from revformer.settings import Rules, Section, setting
 
 DEFAULT_MAX_LEN = 4096
+QUANTIZED = "int8", "nf4"  # values of `base_dtype`
 
 # Limits that lie far above any real model, and refuse a slip of the finger at once.
 _WIDTH = Rules(least=1, most=2**20)
@@ -87,11 +88,15 @@ class ModelConfig(Section):
     pretrained: str | None = setting(None, replace(_PRETRAINED, is_text=True, resume="by request"))
     revision: str | None = setting(None, replace(_PRETRAINED, is_text=True))
     lora_rank: int | None = setting(None, replace(_PRETRAINED, least=1, most=2**16))
-    base_dtype: str = setting("fp32", replace(_PRETRAINED, choices=("fp32", "bf16")))
+    base_dtype: str = setting(
+        "auto", replace(_PRETRAINED, choices=("auto", "fp32", "bf16", *QUANTIZED))
+    )
     trained_tokens: list[int] | None = setting(
         None, replace(_PRETRAINED, of_task=True, resume="free")
     )
     snapshots: int | None = setting(None, replace(_PRETRAINED, least=1, resume="free"))
+    lora_alpha: float | None = setting(None, replace(_PRETRAINED, least=1e-6))
+    lora_targets: Any = setting(None, _PRETRAINED)  # a list of names, or a regular expression
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,11 +128,14 @@ class ModelConfig(Section):
         for name in "revision", "lora_rank", "snapshots":
             if getattr(self, name) and not self.pretrained:
                 raise ConfigError(f"model.{name} has no effect without model.pretrained; unset it.")
-        if self.base_dtype != "fp32" and not self.lora_rank:
+        if self.base_dtype not in ("auto", "fp32") and not self.lora_rank:
             raise ConfigError(
-                "Small updates would be lost on bf16 weights; use model.base_dtype=bf16 only with "
-                "model.lora_rank."
+                f"Small updates would be lost on {self.base_dtype} weights; use "
+                f"model.base_dtype={self.base_dtype} only with model.lora_rank."
             )
+        for name in "lora_alpha", "lora_targets":
+            if getattr(self, name) is not None and not self.lora_rank:
+                raise ConfigError(f"model.{name} has no effect without model.lora_rank; set that.")
 
     def count_ngram_rows(self, n_tokens: int | None = None) -> int:
         """Of each table: as many as fit `ngram_mib`, but no more than a corpus has tokens."""

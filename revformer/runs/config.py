@@ -7,7 +7,7 @@ from typing import Any
 
 from revformer.data.config import BPE, DataConfig
 from revformer.errors import CheckpointError, ConfigError, require_at_least
-from revformer.models.config import ModelConfig
+from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.settings import HUB_NAME, Rules, Section, flatten, rules_of, setting
 from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.config import TrainerConfig
@@ -77,6 +77,11 @@ class RunConfig(Section):
         ):
             if value and self.trainer.sequence_ranks > 1:
                 raise ConfigError(f"trainer.sequence_ranks does not go with {key}; unset one.")
+        if self.model.base_dtype in QUANTIZED and self.trainer.strategy == "fsdp":
+            raise ConfigError(
+                f"FSDP cannot shard model.base_dtype={self.model.base_dtype}; use bf16, or "
+                "trainer.strategy=ddp."
+            )
 
     @classmethod
     def from_keys(cls, values: dict[str, Any]) -> "RunConfig":

@@ -10,11 +10,13 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -22,7 +24,7 @@ from torch.optim import Optimizer
 from revformer.data.bpe import default_vocab_size
 from revformer.data.config import BPE
 from revformer.errors import ConfigError
-from revformer.free_memory import default_budget, free_memory
+from revformer.free_memory import default_budget, format_size, free_memory
 from revformer.models.config import ModelConfig
 from revformer.models.slices import SNAPSHOTS
 from revformer.models.stack import Stack
@@ -30,13 +32,16 @@ from revformer.registry import find_part
 from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.budget import parse_budget
 from revformer.runs.config import RunConfig
+from revformer.runs.fitting import Fitting
+from revformer.runs.pretrained import shallow_model, with_base_dtype
 from revformer.runs.registry import construct_model, task_class
 from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
+from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World, pick_device, tuned_process
-from revformer.training.ngram_tables import can_be_sparse
+from revformer.training.ngram_tables import can_be_sparse, sparse_gradients
 from revformer.training.optim.optimizers import Optimizers
-from revformer.training.optim.row_adagrad import RowAdagrad, ngram_tables
+from revformer.training.optim.row_adagrad import RowAdagrad
 
 LARGEST_PROBE = {"cpu": 1 << 22, "cuda": 1 << 26}  # elements of a stream
 
@@ -52,30 +57,42 @@ class Estimate:
     free: int | None
     seconds: float
     steps: int | None  # at most, unless only the data can tell
+    process: float | None = None  # all else that the device holds, if that is counted
+    advice: str = ""  # for a run that does not fit
+
+    @property
+    def total(self) -> float:
+        return self.state + self.activations + (self.process or 0)
 
     def __str__(self) -> str:
-        total = self.state + self.activations
-        verdict = ""
+        total, verdict, whole = self.total, "", ""
         if self.free is not None:
             fits = "fits in" if total <= self.free else "DOES NOT FIT in"
-            verdict = f", which {fits} the {_size(self.free)} that are free"
-        whole = ""
+            verdict = f", which {fits} the {format_size(self.free)} that are free"
         if self.steps:
             whole = f", so {_duration(self.seconds * self.steps)} for {self.steps:,} steps"
-        return (
-            f"Dry run: {self.parameters:,} parameters on {self.device}. Expected for each rank:\n"
-            f"  weights, gradients, optimizer  {_size(self.state)}\n"
-            f"  activations                    {_size(self.activations)}\n"
-            f"  memory                         {_size(total)}{verdict}\n"
-            f"  step time                      {_duration(self.seconds)}{whole}\n"
-            "Not counted: PyTorch itself, the allocator's slack, communication and validation."
-        )
+        rows = {
+            "weights, gradients, optimizer": format_size(self.state),
+            "activations": format_size(self.activations),
+            "PyTorch and other libraries": self.process and format_size(self.process),
+            "memory": format_size(total) + verdict,
+            "step time": self.seconds and _duration(self.seconds) + whole,
+        }
+        lines = [
+            f"Dry run: {self.parameters:,} parameters on {self.device}. Expected for each rank:"
+        ]
+        lines += [f"  {name:<31}{value}" for name, value in rows.items() if value]
+        if self.process is None:
+            lines.append(
+                "Not counted: PyTorch itself, the allocator's slack, communication and validation."
+            )
+        return "\n".join(filter(None, [*lines, self.advice]))
 
 
 def estimate(config: RunConfig) -> Estimate:
     """Reads no data and writes nothing."""
     if config.model.pretrained:
-        raise ConfigError("A pretrained model has no dry run; try trainer.steps=1.")
+        return _estimate_pretrained(config)
     if not hasattr(task_class(config), "random_loss"):
         raise ConfigError(
             f"The task {config.task.name} has no dry run; give it a static method "
@@ -84,18 +101,17 @@ def estimate(config: RunConfig) -> Estimate:
     config, trainer = _completed(config), config.trainer
     world = World(0, 1, pick_device(trainer.device))
     precision, free = world.resolve_precision(trainer.precision), free_memory(world.device)
-    threads = trainer.threads or max(1, torch.get_num_threads() // trainer.nproc)
     probe = _Probe(config, world, precision)
     parameters, state = probe.count_state(config.model)
     # The probes are as wide as the model, so its shallowest version must fit with room to spare.
     shallow = replace(config.model, depth=min(config.model.depth, 3 * len(config.model.pattern)))
     if free is not None and 1.2 * probe.count_state(shallow)[1] > free:
         raise ConfigError(
-            f"This model DOES NOT FIT: {parameters:,} parameters take about {_size(state)} with "
-            f"their gradients and optimizer, and {_size(free)} are free. Lower model.dim, "
-            "model.depth or model.vocab_size."
+            f"This model DOES NOT FIT: {parameters:,} parameters take about {format_size(state)} "
+            f"with their gradients and optimizer, and {format_size(free)} are free. Lower "
+            "model.dim, model.depth or model.vocab_size."
         )
-    with tuned_process(world.device, threads, trainer.deterministic):
+    with tuned_process(world.device, _count_threads(trainer), trainer.deterministic):
         if config.model.memory != "auto":
             activations, a_pass, update = probe.whole(config.model.memory)
         else:
@@ -108,19 +124,88 @@ def estimate(config: RunConfig) -> Estimate:
             )
             activations, a_pass, update = rewound + share * (stored - rewound)
     state = probe.count_state(config.model)[1]  # now with the optimizers' state as measured
-    ranks = int(os.environ.get("WORLD_SIZE", trainer.nproc))
-    passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
-    seconds = passes * a_pass + update
-    steps = math.ceil(60 * trainer.max_minutes / seconds) if trainer.max_minutes else None
+    ranks = _count_ranks(trainer)
     return Estimate(
         f"{ranks} x {world.device.type}, {precision}",
         parameters,
         state / (ranks if trainer.strategy == "fsdp" else 1),
         activations,
-        free and free // (trainer.nproc if world.device.type == "cpu" else 1),
-        seconds,
-        min(filter(None, [steps, trainer.steps]), default=None),
+        _share_of(free, world, trainer),
+        *_step_and_steps(trainer, a_pass, update),
     )
+
+
+def _estimate_pretrained(config: RunConfig) -> Estimate:
+    """The memory is counted from the model's config. Only the time is measured."""
+    from revformer.hf.lora import import_peft
+
+    trainer, world = config.trainer, World(0, 1, pick_device(config.trainer.device))
+    config = with_base_dtype(config)
+    fitting = Fitting.of(config, world, _count_ranks(trainer))
+    need, free = fitting.need(config), _share_of(free_memory(world.device), world, trainer)
+    if config.model.lora_rank:
+        import_peft()
+    imported = psutil.Process().memory_info().rss if world.device.type == "cpu" else 0
+    fits = free is None or need.total <= free
+    with tuned_process(world.device, _count_threads(trainer), trainer.deterministic):
+        a_pass = _time_pass(config, fitting, world) if fits else 0
+    seconds, steps = _step_and_steps(trainer, a_pass, 0) if fits else (0, None)
+    return Estimate(
+        f"{fitting.ranks} x {world.device.type}, {fitting.precision}",
+        fitting.sizes.parameters,
+        need.state,
+        need.activations,
+        free and free + imported,
+        seconds,
+        steps,
+        imported + need.overhead,
+        "" if fits else fitting.advice(config, free or 0),
+    )
+
+
+def _time_pass(config: RunConfig, fitting: Fitting, world: World) -> float:
+    """From unquantized models of one and three layers, on at most 1,024 tokens."""
+    sizes, length, short = fitting.sizes, config.data.seq_len, min(config.data.seq_len, 1024)
+    tokens = torch.zeros(1, short, dtype=torch.long, device=world.device)
+
+    def seconds(depth: int) -> float:
+        model = shallow_model(config, depth)
+
+        def a_pass() -> None:
+            with world.autocast(fitting.precision):
+                loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+
+        return min(_seconds(a_pass, world.device) for _ in range(2))
+
+    one, three = seconds(1), seconds(min(3, sizes.depth))
+    layer, products = max((three - one) / 2, three / 10), sizes.linear / sizes.depth / sizes.dim
+    # Attention grows with the length, and most layers run forward once more than the probes' do.
+    layers = sizes.depth * layer * 1.15 * (products + length) / (products + short)
+    rows = min(config.trainer.micro_batch_size, config.trainer.batch_size)
+    return rows * length / short * (max(one - layer, 0) + layers)
+
+
+def _count_ranks(trainer: TrainerConfig) -> int:
+    return int(os.environ.get("WORLD_SIZE", trainer.nproc))
+
+
+def _count_threads(trainer: TrainerConfig) -> int:
+    return trainer.threads or max(1, torch.get_num_threads() // trainer.nproc)
+
+
+def _share_of(free: int | None, world: World, trainer: TrainerConfig) -> int | None:
+    return free and free // (trainer.nproc if world.device.type == "cpu" else 1)
+
+
+def _step_and_steps(
+    trainer: TrainerConfig, a_pass: float, update: float
+) -> tuple[float, int | None]:
+    """The seconds of a step, and the most steps."""
+    passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / _count_ranks(trainer))
+    seconds = passes * a_pass + update
+    steps = math.ceil(60 * trainer.max_minutes / seconds) if trainer.max_minutes else None
+    return seconds, min(filter(None, [steps, trainer.steps]), default=None)
 
 
 @dataclass
@@ -204,10 +289,15 @@ class _Probe:
         settings = replace(self.config.model, memory=memory, depth=depth)
         if length < self.config.data.seq_len:  # with buckets as full as they will be
             settings = replace(settings, max_len=length, n_buckets=None, axial_shape=None)
-        config, device = replace(self.config, model=settings), self.world.device
-        model = construct_model(config).to(device)
-        for table in ngram_tables(model):
-            table.sparse = self._is_sparse(model)
+        config = replace(self.config, model=settings)
+        model = construct_model(config).to(self.world.device)
+        with sparse_gradients(model) if self._is_sparse(model) else nullcontext():
+            return self._measure_model(model, config, batch, length)
+
+    def _measure_model(
+        self, model: nn.Module, config: RunConfig, batch: int, length: int
+    ) -> np.ndarray:
+        device = self.world.device
         optimizers, random_loss = self._optimizers(model), task_class(config).random_loss
         stacks = [module for module in model.modules() if isinstance(module, Stack)]
         self.is_linear = len(stacks) == 1 and stacks[0]._all_attention("is_linear")
@@ -280,10 +370,6 @@ def _seconds(work: Callable[[], None], device: torch.device) -> float:
     work()
     wait(device)
     return time.perf_counter() - began
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**31 else f"{count / 2**20:,.1f} MiB"
 
 
 def _duration(seconds: float) -> str:

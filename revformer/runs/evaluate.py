@@ -128,7 +128,7 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
 def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions) -> dict:
     import_modules(options.imports)  # on a rank, they are not loaded yet
     trainer, world = opened.config.trainer, World.join(options.device)
-    model = restore_model(checkpoint, opened.config).to(world.device)
+    model = restore_model(checkpoint, opened.config, world.device)
     if options.n_hashes and not any(hasattr(module, "n_hashes") for module in model.modules()):
         raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
     slice_long_inputs(model, world)

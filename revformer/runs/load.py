@@ -33,17 +33,24 @@ def load(
     """
     checkpoint = find_checkpoint(Path(path).expanduser(), best)
     if model is None:
-        return restore_model(checkpoint, RunConfig.from_checkpoint(checkpoint)).to(device)
+        return restore_model(
+            checkpoint, RunConfig.from_checkpoint(checkpoint), torch.device(device)
+        )
     return _restore(model, checkpoint).to(device)
 
 
-def restore_model(checkpoint: Checkpoint, config: RunConfig) -> Any:
+def restore_model(checkpoint: Checkpoint, config: RunConfig, device: torch.device) -> Any:
     if checkpoint.fraction_bits is not None:  # so that the model's own config tells the truth
         bits = min(checkpoint.fraction_bits, config.model.fraction_bits)
         config = replace(config, model=replace(config.model, fraction_bits=bits))
+    if config.model.pretrained:  # which is quantized on the device that it will run on
+        config = replace(
+            config,
+            trainer=replace(config.trainer, device="cuda" if device.type == "cuda" else "cpu"),
+        )
     with torch.random.fork_rng([]):  # seeded as in training, for tensors that are not saved
         torch.default_generator.manual_seed(mix(config.seed))
-        return _restore(construct_model(config), checkpoint)
+        return _restore(construct_model(config), checkpoint).to(device)
 
 
 def attach_tokenizer(model: Any, tokenizer: Tokenizer) -> None:

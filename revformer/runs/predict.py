@@ -119,7 +119,7 @@ def _predict(
 ) -> None:
     import_modules(options.imports)  # on a rank, they are not loaded yet
     world, trainer = World.join(options.device), config.trainer
-    model = restore_model(checkpoint, config).to(world.device)
+    model = restore_model(checkpoint, config, world.device)
     slice_long_inputs(model, world)
     size = options.batch_size or trainer.micro_batch_size
     predictor = predictor_class(config, options.embeddings)(model, config, world, size)

@@ -1,8 +1,11 @@
 """What `model.pretrained` changes in a run. Only such a run imports transformers."""
 
+import logging
+import os
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from revformer.data.chats import ChatReading
@@ -13,8 +16,11 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget
 from revformer.models.config import ModelConfig
+from revformer.reversible.replay.undo import defer, undoing
 from revformer.rewinding import rewind
 from revformer.runs.config import RunConfig
+from revformer.training.config import TrainerConfig
+from revformer.training.distributed.world import has_bf16, pick_device
 
 
 def pinned(config: RunConfig) -> RunConfig:
@@ -32,18 +38,31 @@ def pinned(config: RunConfig) -> RunConfig:
         if row and ChatReading.of(data.text_field).recognises(row.values):
             task = replace(task, name="chat")
     name, revision = Source.find(config.model.pretrained, config.model.revision)
-    return replace(
-        config, task=task, model=replace(config.model, pretrained=name, revision=revision)
-    )
+    model = replace(config.model, pretrained=name, revision=revision)
+    return with_base_dtype(replace(config, task=task, model=model))
+
+
+def with_base_dtype(config: RunConfig) -> RunConfig:
+    """For "auto": bf16 where the model was saved in it and the run computes in it, else fp32."""
+    model = config.model
+    if model.base_dtype != "auto":
+        return config
+    is_narrow = model.lora_rank and placement_of(config.trainer).has_bf16
+    is_narrow = is_narrow and _source(config).config().dtype == torch.bfloat16
+    return replace(config, model=replace(model, base_dtype="bf16" if is_narrow else "fp32"))
 
 
 def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
-    from revformer.hf.hub import Source
     from revformer.hf.tokenizers import ChatTokenizer, PretrainedTokenizer
 
+    return (ChatTokenizer if config.task.name == "chat" else PretrainedTokenizer)(_source(config))
+
+
+def _source(config: RunConfig) -> Any:
+    from revformer.hf.hub import Source
+
     assert config.model.pretrained is not None
-    kind = ChatTokenizer if config.task.name == "chat" else PretrainedTokenizer
-    return kind(Source.find(config.model.pretrained, config.model.revision))
+    return Source.find(config.model.pretrained, config.model.revision)
 
 
 def check_length(tokenizer: Any, length: int) -> None:
@@ -61,7 +80,31 @@ def pretrained_model(config: RunConfig) -> nn.Module:
     from revformer.hf.pretrained import PretrainedLM
 
     is_open = config.task.name == "chat" and config.model.trained_tokens is None
-    return PretrainedLM(config.model, pretrained_tokenizer(config) if is_open else None)
+    tokenizer = pretrained_tokenizer(config) if is_open else None
+    return PretrainedLM(config.model, tokenizer, placement_of(config.trainer))
+
+
+@undoing
+def shallow_model(config: RunConfig, depth: int) -> nn.Module:
+    """A stand-in with random weights and few layers, of which each runs forward twice."""
+    from revformer.hf.lora import with_lora
+    from revformer.hf.sizes import random_model
+
+    placement = placement_of(config.trainer)
+    dtype = placement.float_dtype(config.model)
+    model = random_model(_source(config), dtype, placement.device, depth)
+    if config.model.lora_rank:
+        model = with_lora(model, replace(config.model, lora_targets=None))
+    defer(logging.disable, logging.root.manager.disable)
+    logging.disable()  # `rewind` would describe it
+    return rewind(model.train(), snapshots=depth)
+
+
+def placement_of(trainer: TrainerConfig) -> Any:
+    from revformer.hf.weights import Placement
+
+    device = pick_device(trainer.device, int(os.environ.get("LOCAL_RANK", 0)))
+    return Placement(device, trainer.precision in ("auto", "bf16") and has_bf16(device))
 
 
 def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:

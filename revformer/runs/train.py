@@ -5,9 +5,10 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ from revformer.data.config import BPE
 from revformer.data.sampling import mix
 from revformer.errors import CheckpointError, ConfigError
 from revformer.runs.config import RunConfig, Scoring, saved_keys
+from revformer.runs.fitting import Fitting
 from revformer.runs.load import attach_tokenizer
 from revformer.runs.pretrained import rewind_for_training
 from revformer.runs.registry import (
@@ -26,6 +28,7 @@ from revformer.runs.registry import (
     task_class,
 )
 from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
+from revformer.runs.tasks.chat import Chat
 from revformer.runs.tokenizer import tokenizer_for
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -125,6 +128,8 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
     task, config = opened.task, opened.config
     import_modules(config.imports)  # on a rank, they are not loaded yet
     world = World.join(config.trainer.device, config.trainer.timeout)
+    if config.model.pretrained and isinstance(task, ConfiguredTask):
+        _prepare_for_weights(opened, world)
     with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
         model = build_model(opened, world)
     if config.model.pretrained and isinstance(task, ConfiguredTask):
@@ -145,6 +150,16 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
     return metrics[task.objective]
 
 
+def _prepare_for_weights(opened: OpenTask, world: World) -> None:
+    """Refuses a pretrained model that cannot fit."""
+    config, tokenizer = opened.config, cast(Any, opened.tokenizer)
+    if isinstance(opened.task, Chat):  # whose rows may all be shorter
+        length = min(config.data.seq_len, opened.task.val.record_store.longest)
+        config = replace(config, data=replace(config.data, seq_len=length))
+    tokenizer.unload()
+    world.on_each_rank(partial(Fitting.of(config, world, world.size).require, config))
+
+
 @contextmanager
 def _explaining_memory(what: str, advice: str) -> Iterator[None]:
     try:
@@ -161,7 +176,7 @@ def _explaining_memory(what: str, advice: str) -> Iterator[None]:
 def _model_sizes(config: RunConfig) -> str:
     model = config.model
     if model.pretrained:
-        return "Take a smaller one, or set model.lora_rank and model.base_dtype=bf16."
+        return "Take a smaller one, or set model.lora_rank and model.base_dtype=nf4."
     sizes = {
         "dim": model.dim,
         "depth": model.depth,
@@ -180,6 +195,5 @@ def _training_sizes(config: RunConfig, model: nn.Module) -> str:
     return (
         f"The weights take {weights:,.0f} MiB, and up to four times that with gradients and the "
         f"optimizer. The rest grows with data.seq_len={config.data.seq_len} and "
-        f"trainer.micro_batch_size={config.trainer.micro_batch_size}{deep}. "
-        + ("" if config.model.pretrained else "Try dry_run=true.")
+        f"trainer.micro_batch_size={config.trainer.micro_batch_size}{deep}. Try dry_run=true."
     )

@@ -37,6 +37,7 @@ class TrainerConfig(Section):
     timeout: float = setting(TIMEOUT, Rules(least=1, most=10**8))
     max_minutes: float | None = setting(None, Rules(least=0.001, most=10**8))
     max_epochs: float | None = setting(None, Rules(least=0.001, most=10**8))
+    sample: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from revformer.allocator import return_free_memory
 from revformer.errors import InputTypeError
 from revformer.models.causality import check_causal
 from revformer.models.decoding import evaluating
@@ -258,7 +259,7 @@ class Trainer:
                 self._world.on_first_rank(partial(self._run.prune, config.keep_last))
 
             is_shown = is_last or (self._is_validated() and self._wandb.mode != "disabled")
-            sample = self._sample() if is_shown else None
+            sample = self._sample() if is_shown and config.sample else None
             if self._reporter:
                 self._reporter.publish(sample)
             if is_last and sample:
@@ -294,6 +295,8 @@ class Trainer:
     def _sample(self) -> str | None:
         if self._world.rank > 0 and not self._stepper.parallel.is_sharded:
             return None
+        if self._world.device.type == "cpu":
+            return_free_memory()
         try:
             torch.manual_seed(self.seed % 2**64)
             with evaluating(self.model), uncompiled(self.config.compile):
@@ -310,13 +313,13 @@ class Trainer:
         def prepare() -> None:
             parameters: Any = stepper.optimizers.parameters
             weights = (p.to_local() if is_sharded(p) else p for p in parameters)
-            if not all(weight.isfinite().all() for weight in weights):
+            if not all(map(_is_finite, weights)):
                 raise diverged(self._step, "the weights are not finite")
             if self._reporter:
                 self._reporter.sync()
 
         world.on_each_rank(prepare)
-        tokenizer = getattr(getattr(self.model, "tokenizer", None), "definition", None)
+        tokenizer = getattr(getattr(self.model, "tokenizer", None), "definition_to_save", None)
         # Attributes that training changes, such as counters, do not identify a run.
         identity = dict(sorted(self._identity.items() & self._identify().items()))
         self._saved = Checkpoint.write(
@@ -380,6 +383,12 @@ def _warn_of_idle_ranks(config: TrainerConfig, world: World) -> None:
             *(count, world.size - count * world.sequence_ranks, world.size),
             f"trainer.micro_batch_size={fitting}" if fitting else "a larger trainer.batch_size",
         )
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """Without a temporary of its size."""
+    values = torch.view_as_real(weight) if weight.is_complex() else weight
+    return not values.numel() or all(x.isfinite() for x in values.detach().aminmax())
 
 
 def _events(row: dict[str, float]) -> list[str]:

@@ -208,10 +208,11 @@ def test_under_lora_a_model_learns_an_end_of_turn_that_it_never_saw(is_tied, tmp
     assert len(answer) < 9
 
 
+@pytest.mark.parametrize("lengths", [[9, 1, 10], [40, 1, 35]], ids=["in one row", "apart"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mpt", "mamba"])
-def test_each_packed_document_gets_the_losses_that_it_gets_alone(name, tmp_path):
+def test_each_packed_document_gets_the_losses_that_it_gets_alone(name, lengths, tmp_path):
     model = PretrainedLM(ModelConfig(pretrained=str(save_base(tmp_path, name)))).eval()
-    tokens, lengths = torch.randint(3, 200, (2, 20)), [9, 1, 10]
+    tokens = torch.randint(3, 200, (2, sum(lengths)))
     documents = torch.arange(3).repeat_interleave(torch.tensor(lengths)).expand(2, -1)
     alone = [model(part, targets=part, reduction="none") for part in tokens.split(lengths, 1)]
     packed = model(tokens, targets=tokens, reduction="none", documents=documents)
@@ -360,6 +361,8 @@ def test_code_that_comes_with_a_model_is_never_run(base, tmp_path):
         ("model.pretrained=./absent", "is no folder"),
         ("model.dropout=0.1", "no effect on a pretrained model"),
         ("model.base_dtype=bf16", "only with model.lora_rank"),
+        ("model.base_dtype=nf4", "only with model.lora_rank"),
+        ("model.lora_alpha=4", "no effect without model.lora_rank"),
         ("data.tokenizer=any.json", "brings its own tokenizer"),
         ("task.name=mlm", "no use for model.pretrained"),
         ("data.seq_len=4", "no answer to validate on"),
@@ -393,7 +396,8 @@ def test_models_that_cannot_serve_are_refused(tmp_path):
         ({"messages": [PAIR[0] | {"content": [{"type": "image"}]}, PAIR[1]]}, "keep only text"),
         ({"messages": [PAIR[0], PAIR[1] | {"reasoning": "a"}]}, "leaves out the reasoning"),
         ({"messages": PAIR, "tools": [{"name": "f"}]}, "leaves out the tools"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "DPOTrainer"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "examples/trl_dpo.py"),
+        ({"messages": PAIR[:1], "chosen": PAIR[1], "rejected": PAIR[1]}, "examples/trl_dpo.py"),
         ({"messages": "a"}, "must be an array"),
         ({"messages": [{"role": "cat", "content": "a"}, *turns("a", "b")["messages"]]}, "odd role"),
     ],

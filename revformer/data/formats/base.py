@@ -1,6 +1,6 @@
 """What a format is given, and what it gives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -8,6 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 from revformer.data import text
 from revformer.data.members import Member
 from revformer.errors import DataError
+
+PREFERENCE = (
+    "this is a preference pair, which TRL's DPOTrainer trains on; examples/trl_dpo.py does that in "
+    "little memory. To learn only from one field, name it, as in data.text_field=chosen."
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,13 @@ def get(values: dict[str, Any], field: str, *types: type) -> Any:
     return values[field]
 
 
+def is_preference(fields: Iterable[str]) -> bool:
+    return {"chosen", "rejected"} <= {*fields}
+
+
 def no_field(field: str, found: list[str], noun: str = "field") -> str:
+    if is_preference(found):
+        return PREFERENCE
     shown = ", ".join(f'"{name[:40]}"' for name in found[:12])
     return (
         f'there is no {noun} "{field}", only [{shown}]; add it, or name the right one in '

@@ -40,9 +40,8 @@ class NextToken(CorpusTask):
         self._row_length = self.corpus.splits["all"].row_length
         self.length = min(config.data.seq_len, self._row_length or config.data.seq_len)
         self.targets_per_example = self.length
-        self._keeps_order = bool(
-            config.model.ngrams and config.optim.clear_ngrams
-        )  # for `Clearing`
+        # `Clearing` needs the same order in each epoch.
+        self._keeps_order = bool(config.model.ngrams and config.optim.clear_ngrams)
         if isinstance(self.tokenizer, IdTokenizer):  # nobody knows how many bytes its ids stand for
             self.objective = "loss"
         self.windows = self._scoring_windows()

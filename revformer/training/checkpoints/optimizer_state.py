@@ -92,8 +92,8 @@ def load_optimizers(model: nn.Module, optimizers: Optimizers, checkpoint: Checkp
         optimizer.load_state_dict(whole)
         for index, parameter in enumerate(_parameters(optimizer)):
             for key, value in whole["state"].get(index, {}).items():
-                state = optimizer.state[parameter]
-                state[key] = tree_map(_uncast, state[key], value)
+                if key in (state := optimizer.state[parameter]):  # it may store under other keys
+                    state[key] = tree_map(_uncast, state[key], value)
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:

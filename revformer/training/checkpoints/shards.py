@@ -64,15 +64,18 @@ def own_files(
     for file, tensors in files.items() if are_sharded or world.rank == 0 else ():
         if are_sharded:
             file = file.replace(".", f"-{world.rank:05d}-of-{world.size:05d}.")
-        own[file] = {}
+        own[file], storages = {}, set()
         for name, tensor in sorted(tensors.items()):
             tensor = tensor.detach()
             if is_sharded(tensor) and tensor.placements[0].is_shard(0):
                 own[file][name] = tensor.to_local().cpu().contiguous()
                 continue
             whole = tensor.full_tensor() if is_sharded(tensor) else tensor
-            if world.rank == 0:  # a copy, since safetensors refuses tensors that share memory
-                own[file][name] = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            if world.rank == 0:
+                whole = whole.cpu().contiguous()
+                is_shared = (storage := whole.untyped_storage().data_ptr()) in storages
+                own[file][name] = whole.clone() if is_shared else whole  # as safetensors wants it
+                storages.add(storage)
     return own
 
 
