@@ -148,22 +148,18 @@ def growth(flags: argparse.Namespace) -> None:
 def trainers(flags: argparse.Namespace) -> None:
     """Memory is the step's peak above the process that holds the model and its trainer."""
     rows = []
-    for kind in "SFT", "DPO":
-        rounds = [
-            [measure(under_trl, kind, is_rewound, flags.tokens, 1) for is_rewound in (False, True)]
-            for _ in range(flags.repeats)
-        ]
-        alone, ours = (
-            [
-                median(f["step seconds"] for f in runs),
-                median(f["step"] - f["after weights"] for f in runs),
-            ]
-            for runs in zip(*rounds, strict=True)
+    for kind, is_pooled in itertools.product(["SFT", "DPO"], [False, True]):
+        job = partial(measure, under_trl, kind=kind, length=flags.tokens, is_pooled=is_pooled)
+        rounds = [[job(is_rewound=on) for on in (False, True)] for _ in range(flags.repeats)]
+        times, mibs = (
+            [median(map(figure, runs)) for runs in zip(*rounds, strict=True)]
+            for figure in (lambda f: f["step seconds"], lambda f: f["step"] - f["after weights"])
         )
-        for name, (time, mib) in {f"{kind}Trainer": alone, "with rewind": ours}.items():
-            ratios = f"{time / alone[0]:.2f}", f"{mib / alone[1]:.2f}"
-            rows.append([name, f"{time:.1f}", ratios[0], f"{mib:.0f}", ratios[1]])
-    print(table(["", "seconds", "ratio", "MiB", "ratio"], rows))
+        row = [f"{kind}Trainer" + " in cpu_pool" * is_pooled]
+        for alone, ours in times, mibs:
+            row += [f"{alone:.1f}", f"{ours:.1f}", f"{ours / alone:.2f}"]
+        rows.append(row)
+    print(table(["", "seconds", "rewound", "ratio", "MiB", "rewound", "ratio"], rows))
 
 
 LORA = "model.lora_rank=8"
@@ -186,12 +182,12 @@ def process(flags: argparse.Namespace) -> None:
     for run in RUNS:
         keys = [*dict(k.split("=") for k in f"{sizes} {run}".split()).items()]
         keys = [f"model.pretrained={NAME}", *map("=".join, keys)]
-        figures = measure(under_our_trainer, keys)
+        figures = measure(under_our_trainer, keys=keys)
         peaks = [figures[phase] - figures["imports"] for phase in phases]
         error = predicted_mib(keys) / max(map(figures.get, phases)) - 1
         rows.append([run, *(f"{x:.0f}" for x in (*peaks, max(peaks))), f"{error:+.0%}"])
     for is_nf4 in False, True:
-        figures = measure(under_trl, "SFT", False, 512, 2, is_nf4)
+        figures = measure(under_trl, kind="SFT", length=512, steps=2, is_nf4=is_nf4)
         peaks = [figures[phase] - figures["imports"] for phase in ("weights", "step", "rest")]
         name, shown = (
             f"SFTTrainer alone, {'nf4' if is_nf4 else 'fp32'}",
@@ -201,7 +197,7 @@ def process(flags: argparse.Namespace) -> None:
     print(table(["", *phases, "whole", "dry run's error"], rows))
 
 
-def time_heads(length: int, repeats: int) -> list[list[str]]:
+def time_heads(length: int) -> list[list[str]]:
     rows = []
     for (dim, size), is_trained, dtype in itertools.product(
         [(576, 49152), (128, 4096)], [False, True], [torch.float32, torch.bfloat16]
@@ -209,7 +205,7 @@ def time_heads(length: int, repeats: int) -> list[list[str]]:
         head = nn.Linear(dim, size, bias=False).requires_grad_(is_trained)
         hidden, targets = torch.randn(length, dim).requires_grad_(), torch.randint(size, (length,))
         work = partial(_through_head, head, hidden, targets, dtype)
-        turns = 1 + repeats * (1 if size > 4096 else 10)  # the first warms up
+        turns = 1 + (5 if size > 4096 else 50)  # the first warms up
         pairs = [[seconds(partial(work, tiled)) for tiled in (False, True)] for _ in range(turns)]
         ratio = median(tiled / plain for plain, tiled in pairs[1:])
         how = "trained" if is_trained else "frozen"
@@ -227,16 +223,15 @@ def _through_head(head: nn.Linear, x: Tensor, targets: Tensor, dtype: Any, is_ti
 
 
 def head(flags: argparse.Namespace) -> None:
-    rows = in_fresh_process(time_heads, flags.tokens, flags.repeats)
+    rows = in_fresh_process(time_heads, flags.tokens)
     print(table(["head", "", "", "against plain"], rows))
 
 
-# Llama's shapes: dim, MLP width, layers, heads, key heads, vocabulary, and whether the head is tied.
+# Dim, MLP width, layers, heads, key heads, vocabulary, and whether the head is tied.
 SHAPES = {
-    "135M": (576, 1536, 30, 9, 3, 49152, True),
-    "1.2B": (2048, 8192, 16, 32, 8, 128256, True),
-    "3.2B": (3072, 8192, 28, 24, 8, 128256, True),
-    "8B": (4096, 14336, 32, 32, 8, 128256, False),
+    "Llama 3.2 1B": (2048, 8192, 16, 32, 8, 128256, True),
+    "Llama 3.2 3B": (3072, 8192, 28, 24, 8, 128256, True),
+    "Llama 3.1 8B": (4096, 14336, 32, 32, 8, 128256, False),
 }
 WAYS = {
     "all weights": {},
@@ -249,23 +244,20 @@ WAYS = {
 
 def fits(flags: argparse.Namespace) -> None:
     """In bf16, with 15% to spare, and 0.5 GiB left to the driver."""
-    rows = []
+    rows, lengths = [], [2**n for n in range(9, 18)]
     for name, (dim, width, depth, heads, key_heads, size, is_tied) in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
             transformers.LlamaConfig(
                 hidden_size=dim, intermediate_size=width, num_hidden_layers=depth, vocab_size=size,
-                num_attention_heads=heads, num_key_value_heads=key_heads, tie_word_embeddings=is_tied,
+                num_attention_heads=heads, num_key_value_heads=key_heads, dtype="bfloat16",
+                tie_word_embeddings=is_tied,
             ).save_pretrained(folder)  # fmt: skip
             sizes = Sizes.of(Source.find(folder, None), RunConfig().model)
         fitting = Fitting(sizes, torch.device("cuda"), "bf16")
-        common = {"model.pretrained": name, "optim.name": "adamw", "trainer.micro_batch_size": 1}
+        common = {"model.pretrained": "any", "optim.name": "adamw", "trainer.micro_batch_size": 1}
         for way, keys in WAYS.items():
-            needs = {
-                2**n: fitting.need(
-                    RunConfig.from_keys(common | keys | {"data.seq_len": 2**n})
-                ).total
-                for n in range(9, 21)
-            }
+            configs = (RunConfig.from_keys(common | keys | {"data.seq_len": n}) for n in lengths)
+            needs = dict(zip(lengths, (fitting.need(c).total for c in configs), strict=True))
             longest = [
                 max((n for n in needs if 1.15 * needs[n] <= (gib - 0.5) * 2**30), default=None)
                 for gib in (8, 16, 24)

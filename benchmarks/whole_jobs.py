@@ -1,7 +1,6 @@
 """Whole jobs on SmolLM2-135M with LoRA of rank 8 on all linear layers, for `rewind.py`.
 
-Each is a process of its own, with the allocator that its users get. Memory is resident memory, so
-this needs Linux.
+Each is a process of its own. Memory is resident memory, so this needs Linux.
 """
 
 import json
@@ -12,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from inspect import getsource
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from measuring import status_mib
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def measure(job: Callable[..., None], *arguments: Any) -> dict[str, float]:
+def measure(job: Callable[..., None], **arguments: Any) -> dict[str, float]:
     """The figures that `job` notes, in a fresh process and folder."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, job.__name__, json.dumps(arguments)]
@@ -73,8 +73,15 @@ class Phases:
         setattr(owner, method, wrapped)
 
 
-def under_trl(kind: str, is_rewound: bool, length: int, steps: int, is_nf4: bool = False) -> None:
-    """TRL's defaults: bf16 autocast, checkpointing, its loss in tiles. A step is one row or pair."""
+def under_trl(
+    kind: str,
+    length: int,
+    steps: int = 1,
+    is_rewound: bool = False,
+    is_pooled: bool = False,
+    is_nf4: bool = False,
+) -> None:
+    """At TRL's defaults: bf16, checkpointing, its loss in tiles. A step is one row or pair."""
     import datasets
     import peft
     import transformers as tf
@@ -112,7 +119,8 @@ def under_trl(kind: str, is_rewound: bool, length: int, steps: int, is_nf4: bool
 
     trainer.add_callback(Noting())
     phases.end("weights")
-    trainer.train()
+    with revformer.cpu_pool() if is_pooled else nullcontext():
+        trainer.train()
     phases.end("rest")
 
 
@@ -140,4 +148,4 @@ def _text() -> str:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*json.loads(sys.argv[2]))
+    globals()[sys.argv[1]](**json.loads(sys.argv[2]))

@@ -299,6 +299,19 @@ def test_a_compiled_modules_names_lose_their_wrapper():
     assert [*map(private.uncompiled_name, names)] == ["weight", "bias"]
 
 
+def test_a_subclass_may_have_no_storage_and_be_passed_by():
+    class Empty(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            return "overridden"
+
+        __torch_dispatch__ = __torch_function__
+
+    x = private.tensor_without_storage(Empty, (2**40, 2), torch.half, torch.device("cpu"))
+    assert x.size() == "overridden"
+    assert private.run_without_overrides(torch.Tensor.size, x) == (2**40, 2)
+
+
 def _ask_wrappers():
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 

@@ -28,6 +28,7 @@ class Tokenizer:
     base_size = 256
     takes_any_bytes = True  # and not only UTF-8
     definition: str | None = None  # the contents of the tokenizer's file
+    comes_with_model = False  # so that a config which names the model names it too
     start: int | None = None  # the token that a model expects at the start of a text
     own_separator: int | None = None  # an id below `base_size` that takes the separator's place
 
@@ -37,11 +38,6 @@ class Tokenizer:
     @property
     def key(self) -> Any:
         """All that decides how it prepares a corpus, as JSON values."""
-        return self.definition
-
-    @property
-    def definition_to_save(self) -> str | None:
-        """What a checkpoint must hold to get this tokenizer back."""
         return self.definition
 
     @property

@@ -13,9 +13,9 @@ from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from revformer.allocator import limit_compiled_products
-from revformer.errors import ConfigError
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.logits import Logits, defer_logits
+from revformer.hf.quantized import drop_unused_inputs, keep_trainable
 from revformer.hf.rows import DROPOUT, has_dropout, may_split, on_rows
 from revformer.hf.trl import narrow_tiles, restore_tiles
 from revformer.kernels.linear import is_bare
@@ -41,6 +41,7 @@ def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
     """Returns what it has done, and what it has left whole."""
     limit_compiled_products()
     keep_trainable(model)
+    drop_unused_inputs(model)
     keep_attention_fused(model)
     for layer in layers:
         _Unchecked(layer)
@@ -70,20 +71,6 @@ def mlps_stay_whole(model: nn.Module) -> bool:
     """As far as that shows without running them."""
     mlps = [*_mlps(model)]
     return not mlps or any(_routes(mlp) or has_dropout(mlp) for mlp in mlps)
-
-
-def keep_trainable(model: nn.Module) -> None:
-    """On some CPUs, evaluation makes bitsandbytes repack 4-bit weights for a kernel that only
-    runs forward. Gradients would be wrong from then on."""
-    module: Any
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-            if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
-                raise ConfigError(
-                    "bitsandbytes has repacked this model's weights for evaluation, so it can no "
-                    "longer be trained; load it again, and call rewind before you evaluate."
-                )
 
 
 def has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -186,4 +173,6 @@ def _for_output(value: Any) -> Any:
         return value.for_output()
     if isinstance(value, ModelOutput) and any(isinstance(x, Logits) for x in value.values()):
         return type(value)(**{name: _for_output(x) for name, x in value.items()})
-    return tuple(map(_for_output, value)) if type(value) is tuple else value
+    if type(value) is dict:
+        return {name: _for_output(x) for name, x in value.items()}
+    return type(value)(map(_for_output, value)) if type(value) in (tuple, list) else value

@@ -85,16 +85,27 @@ def merged_model(model: Any, is_quantized: bool) -> Any:
     from peft.tuners.lora import LoraLayer
     from peft.utils.integrations import dequantize_module_weight
 
+    layers: Any = dict(model.named_modules()) if is_quantized else {}
+    for name, layer in layers.items():
+        base = layer.base_layer if (is_adapted := isinstance(layer, LoraLayer)) else layer
+        if name.endswith(".base_layer") or not _is_quantized(base):
+            continue
+        weight = dequantize_module_weight(base).float()
+        weight = weight + layer.get_delta_weight("default") if is_adapted else weight
+        is_transposed = getattr(base, "source_cls", None) is Conv1D
+        with torch.device("meta"):
+            plain = Conv1D(*weight.shape) if is_transposed else nn.Linear(*weight.T.shape)
+        plain.weight = nn.Parameter(weight.T.contiguous() if is_transposed else weight)
+        plain.bias = base.bias
+        model.set_submodule(name, plain)
     if is_quantized:
-        adapted: Any = [(n, m) for n, m in model.named_modules() if isinstance(m, LoraLayer)]
-        for name, layer in adapted:
-            weight = dequantize_module_weight(layer.base_layer).float()
-            plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
-            plain.weight = nn.Parameter(weight + layer.get_delta_weight("default"))
-            plain.bias = layer.base_layer.bias
-            model.set_submodule(name, plain)
         model.get_base_model().hf_quantizer.remove_quantization_config(model.get_base_model())
     return model.merge_and_unload().float()
+
+
+def _is_quantized(layer: nn.Module) -> bool:
+    is_linear = isinstance(layer, nn.Linear)
+    return is_linear and (type(layer.weight) is not nn.Parameter or layer.weight.itemsize == 1)
 
 
 @torch.no_grad()

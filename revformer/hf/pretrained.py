@@ -6,24 +6,27 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from revformer.errors import ConfigError
-from revformer.hf.adapter import keep_trainable
 from revformer.hf.attention import declare_unpacked, keep_attention_fused
 from revformer.hf.hub import Source
 from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens, with_lora
+from revformer.hf.quantized import keep_trainable
 from revformer.hf.weights import Placement, is_saved_quantized, load_weights
+from revformer.kernels.linear import is_bare
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.models.decoding import Sampling
 from revformer.models.documents import Packed, check_documents, find_documents
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.token_model import checked_targets, reduce
 from revformer.reversible.auxiliary import add_auxiliary_loss
+from revformer.reversible.forwards import Forward
 from revformer.reversible.guards import Guarded
 from revformer.reversible.replay.saved import store_all
-from revformer.reversible.replay.undo import undoing
+from revformer.reversible.replay.undo import defer, undoing
 from revformer.torch_private import is_sharded
 
 
@@ -47,7 +50,10 @@ class PretrainedLM(Guarded):
         self.base = load_weights(source, config, placement or Placement())
         keep_trainable(self.base)
         keep_attention_fused(self.base)
-        self._packs = _isolates_by_positions(self.base)
+        self._packs, self._longest_packed = (
+            _isolates_by_positions(self.base),
+            longest_packed(self.base),
+        )
         self._unsaved: set[str] = set()
         if config.lora_rank:
             if chat_tokenizer:
@@ -72,7 +78,7 @@ class PretrainedLM(Guarded):
         if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
         has_shards = any(map(is_sharded, self.parameters()))
-        is_short = tokens.shape[1] <= longest_packed(self.base.config) or has_shards
+        is_short = tokens.shape[1] <= self._longest_packed or has_shards
         is_packed = self._packs and mask is None and is_short
         # To look for rows of one document waits for a GPU, so only where it changes the call.
         if documents is not None and (not is_packed or _router_weight(self.base.config)):
@@ -133,6 +139,7 @@ class PretrainedLM(Guarded):
         decoder = self.base.get_decoder()
         return decoder(input_ids=tokens, attention_mask=mask, use_cache=False).last_hidden_state
 
+    @undoing
     def generate(
         self,
         prompt: Tensor,
@@ -151,6 +158,8 @@ class PretrainedLM(Guarded):
             raise ConfigError(f"The prompt is {-room} tokens too long for this model; shorten it.")
         if min(max_new_tokens, room) < 1:
             return prompt
+        if is_bare(head := self.base.get_output_embeddings()) and head.weight.is_cpu:
+            defer(_InParts(head).remove)
         ends = [*self.tokenizer.stop_tokens, stop_token]
         drawing = {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p or 1.0}
         return self.base.generate(
@@ -164,6 +173,15 @@ class PretrainedLM(Guarded):
         )
 
 
+class _InParts(Forward):
+    """For a product in 16 bits, oneDNN would first copy the whole head."""
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        head: Any = self.module
+        logits = torch.cat([F.linear(args[0], part) for part in head.weight.split(4096)], -1)
+        return logits if head.bias is None else logits + head.bias
+
+
 def longest_input(config: Any) -> int | None:
     """Rotary positions have no end. Others have a table."""
     config = config.get_text_config()
@@ -171,10 +189,10 @@ def longest_input(config: Any) -> int | None:
     return None if is_rotary else getattr(config, "max_position_embeddings", None)
 
 
-def longest_packed(config: Any) -> int:
+def longest_packed(model: Any) -> int:
     """Documents in one row need a mask of the length squared. Beyond this it outweighs a layer's
     activations, so they go apart."""
-    return 4 * config.get_text_config().hidden_size
+    return 4 * model.get_input_embeddings().embedding_dim
 
 
 def _router_weight(config: Any) -> float:

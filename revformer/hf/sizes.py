@@ -1,17 +1,19 @@
 """What a pretrained model's config tells of its size, without its weights."""
 
+from collections.abc import Iterable
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from revformer.errors import ConfigError
-from revformer.hf.adapter import mlps_stay_whole
+from revformer.hf.adapter import LAYER_CLASS, mlps_stay_whole
 from revformer.hf.hub import Source
 from revformer.hf.lora import adapted_layers, linear_layers
 from revformer.hf.pretrained import longest_packed
+from revformer.hf.weights import is_saved_quantized
 from revformer.models.config import ModelConfig
 
 
@@ -19,11 +21,13 @@ class Sizes(NamedTuple):
     """In numbers, not bytes."""
 
     parameters: int
-    linear: int  # of those, in the layers that can be quantized
+    in_layers: int  # of those, all but embeddings and the head
+    quantized: int  # that `model.base_dtype` can quantize, or that come quantized
     embeddings: int  # in tables, a tied head among them
     head: int
     adapter: int  # for each unit of LoRA's rank
-    saved_bits: int | None  # of a linear weight, if the model comes quantized
+    saved_bits: int | None  # of a quantized weight, if the model comes so
+    is_saved_in_bf16: bool
     dim: int
     depth: int
     width: int  # that a position has inside its MLP, or inside all its experts
@@ -32,29 +36,44 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, settings: ModelConfig) -> "Sizes":
-        config = source.config()
-        model, text = random_model(source, torch.float32, "meta"), config.get_text_config()
+        config, model = source.config(), random_model(source, torch.float32, "meta")
+        text, head = config.get_text_config(), model.get_output_embeddings().weight
         tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        shapes = [layer.weight.shape for layer in linear_layers(model).values()]
-        adapted = adapted_layers(model, settings.lora_targets)
-        quantization = getattr(config, "quantization_config", None)
-        bits = quantization and (
-            4 if quantization.get("load_in_4bit") else quantization.get("bits", 8)
-        )
-        width = getattr(text, "moe_intermediate_size", None) or max(map(max, shapes))
+        inner = [p for p in model.parameters() if p not in tables | {head}]
+        linear = [layer.weight for layer in linear_layers(model).values()]
+        adapted = [p for m in adapted_layers(model, settings.lora_targets) for p in m.parameters()]
+        if not settings.lora_targets:  # peft then adapts fused experts too
+            adapted += [p for n, p in model.named_parameters() if "expert" in n and p.dim() == 3]
+        quantized, bits = linear, None
+        if is_saved_quantized(source, settings):  # where it does not say, the least that is usual
+            how = config.quantization_config
+            bits = 8 if how.get("load_in_8bit") else how.get("bits") or 4
+            quantized = linear if how.get("quant_method") == "bitsandbytes" else inner
+        widths = (getattr(text, f"{kind}intermediate_size", None) for kind in ("moe_", ""))
+        width = next((w for w in widths if isinstance(w, int)), max(max(p.shape) for p in linear))
         return cls(
-            parameters=sum(p.numel() for p in model.parameters()),
-            linear=sum(shape.numel() for shape in shapes),
-            embeddings=sum(table.numel() for table in tables),
-            head=model.get_output_embeddings().weight.numel(),
-            adapter=sum(sum(m.weight.shape) for m in adapted if hasattr(m, "weight")),
-            saved_bits=bits or None,
-            dim=text.hidden_size,
-            depth=text.num_hidden_layers,
+            parameters=_count(model.parameters()),
+            in_layers=_count(inner),
+            quantized=_count(quantized),
+            embeddings=_count(tables),
+            head=head.numel(),
+            adapter=sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in adapted if p.dim() > 1),
+            saved_bits=bits,
+            is_saved_in_bf16=config.dtype == torch.bfloat16,
+            dim=model.get_input_embeddings().embedding_dim,
+            depth=count_layers(model),
             width=width * (getattr(text, "num_experts_per_tok", None) or 1),
             is_mlp_whole=mlps_stay_whole(model),
-            longest_packed=longest_packed(config),
+            longest_packed=longest_packed(model),
         )
+
+
+def _count(tensors: Iterable[Tensor]) -> int:
+    return sum(x.numel() for x in tensors)
+
+
+def count_layers(model: Any) -> int:
+    return sum(isinstance(module, LAYER_CLASS) for module in model.get_decoder().modules()) or 1
 
 
 def random_model(source: Source, dtype: torch.dtype, device: Any, depth: int | None = None) -> Any:

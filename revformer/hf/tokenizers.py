@@ -28,7 +28,7 @@ class PretrainedTokenizer(FileTokenizer):
     """The model's end-of-text token separates documents. If the model expects a token at the start
     of a text, each document gets it."""
 
-    definition_to_save = None  # the model's revision names it
+    comes_with_model = True
 
     def __init__(self, source: Source) -> None:
         self.source = source

@@ -10,21 +10,19 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from revformer.kernels.head import TILE
 from revformer.torch_private import never_compiled
 
 _MODULE, _WIDTH = "trl.trainer.utils", "_CHUNKED_LOGPROB_CHUNK_SIZE"
-_POSITIONS = 4096
+_ON_CPU, _ON_OTHERS = 256, 8192  # tokens
 _original: dict[str, int] = {}
 
 
 @never_compiled
 def narrow_tiles(inputs: Sequence[Tensor]) -> None:
-    """To the size of our own on the device of `inputs`, which changes nothing but rounding."""
+    """For the device of `inputs`. This changes nothing but rounding."""
     if hasattr(module := sys.modules.get(_MODULE), _WIDTH):
         _original.setdefault(_WIDTH, getattr(module, _WIDTH))
-        size = TILE["cpu" if all(x.is_cpu for x in inputs) else "other"]
-        setattr(module, _WIDTH, max(1, size // _POSITIONS))
+        setattr(module, _WIDTH, _ON_CPU if all(x.is_cpu for x in inputs) else _ON_OTHERS)
 
 
 def restore_tiles() -> None:

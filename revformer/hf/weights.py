@@ -15,13 +15,15 @@ from revformer.reversible.replay.undo import defer, undoing
 
 
 class Placement(NamedTuple):
-    """Where a model is quantized, and whether all that stays unquantized may be bf16 there."""
+    """Where a model is quantized, and whether all that stays unquantized stays in bf16."""
 
     device: torch.device = torch.device("cpu")
-    has_bf16: bool = False
+    keeps_bf16: bool = False
 
     def float_dtype(self, config: ModelConfig) -> torch.dtype:
-        is_narrow = self.has_bf16 if config.base_dtype in QUANTIZED else config.base_dtype == "bf16"
+        is_narrow = (
+            self.keeps_bf16 if config.base_dtype in QUANTIZED else config.base_dtype == "bf16"
+        )
         return torch.bfloat16 if is_narrow else torch.float32
 
 

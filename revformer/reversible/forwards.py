@@ -4,6 +4,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -33,7 +34,8 @@ class Forward(ABC):
     @property
     def inner(self) -> Callable[..., Any]:
         """The `forward` that the module would have without this one."""
-        return self._before or type(self.module).forward.__get__(self.module)
+        # Not a bound method, which a compiler would look up on the module again and so find us.
+        return self._before or partial(type(self.module).forward, self.module)
 
     @property
     def is_innermost(self) -> bool:

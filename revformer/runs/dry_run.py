@@ -33,7 +33,7 @@ from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.budget import parse_budget
 from revformer.runs.config import RunConfig
 from revformer.runs.fitting import Fitting
-from revformer.runs.pretrained import shallow_model, with_base_dtype
+from revformer.runs.pretrained import check_length, shallow_model, with_base_dtype
 from revformer.runs.registry import construct_model, task_class
 from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
@@ -140,7 +140,7 @@ def _estimate_pretrained(config: RunConfig) -> Estimate:
     from revformer.hf.lora import import_peft
 
     trainer, world = config.trainer, World(0, 1, pick_device(config.trainer.device))
-    config = with_base_dtype(config)
+    check_length(config := with_base_dtype(config))
     fitting = Fitting.of(config, world, _count_ranks(trainer))
     need, free = fitting.need(config), _share_of(free_memory(world.device), world, trainer)
     if config.model.lora_rank:
@@ -149,7 +149,7 @@ def _estimate_pretrained(config: RunConfig) -> Estimate:
     fits = free is None or need.total <= free
     with tuned_process(world.device, _count_threads(trainer), trainer.deterministic):
         a_pass = _time_pass(config, fitting, world) if fits else 0
-    seconds, steps = _step_and_steps(trainer, a_pass, 0) if fits else (0, None)
+    seconds, steps = _step_and_steps(trainer, a_pass, 0) if a_pass else (0, None)
     return Estimate(
         f"{fitting.ranks} x {world.device.type}, {fitting.precision}",
         fitting.sizes.parameters,
@@ -164,12 +164,13 @@ def _estimate_pretrained(config: RunConfig) -> Estimate:
 
 
 def _time_pass(config: RunConfig, fitting: Fitting, world: World) -> float:
-    """From unquantized models of one and three layers, on at most 1,024 tokens."""
+    """From unquantized models of one and three layers, on at most 1,024 tokens; 0 without those."""
     sizes, length, short = fitting.sizes, config.data.seq_len, min(config.data.seq_len, 1024)
     tokens = torch.zeros(1, short, dtype=torch.long, device=world.device)
 
     def seconds(depth: int) -> float:
-        model = shallow_model(config, depth)
+        if (model := shallow_model(config, depth, world.device)) is None:
+            return 0
 
         def a_pass() -> None:
             with world.autocast(fitting.precision):
@@ -179,7 +180,9 @@ def _time_pass(config: RunConfig, fitting: Fitting, world: World) -> float:
         return min(_seconds(a_pass, world.device) for _ in range(2))
 
     one, three = seconds(1), seconds(min(3, sizes.depth))
-    layer, products = max((three - one) / 2, three / 10), sizes.linear / sizes.depth / sizes.dim
+    if not (one and three):
+        return 0
+    layer, products = max((three - one) / 2, three / 10), sizes.in_layers / sizes.depth / sizes.dim
     # Attention grows with the length, and most layers run forward once more than the probes' do.
     layers = sizes.depth * layer * 1.15 * (products + length) / (products + short)
     rows = min(config.trainer.micro_batch_size, config.trainer.batch_size)

@@ -86,15 +86,20 @@ class Fitting:
         ways: list[dict[str, Any]] = [{}]
         is_sharded = config.trainer.strategy == "fsdp"
         ways += [] if model.lora_rank or is_sharded else [{"optim.name": "adamw8bit"}]
-        dtypes = "fp32", "bf16", *([] if is_sharded or self.sizes.saved_bits else QUANTIZED)
-        for dtype in dtypes[dtypes.index(model.base_dtype) + 1 :]:
-            ways.append({"model.lora_rank": model.lora_rank or 8, "model.base_dtype": dtype})
+        dtypes = ["fp32", "bf16", *([] if is_sharded or self.sizes.saved_bits else QUANTIZED)]
+        adapter = {} if model.lora_rank else {"model.lora_rank": 8}
+        for dtype in dtypes[dtypes.index(model.base_dtype) + bool(model.lora_rank) :]:
+            if dtype != "bf16" or self.precision == "bf16":
+                ways.append(adapter | {"model.base_dtype": dtype})
         savings: list[dict[str, Any]] = [{}, {"model.memory": "reversible"}]
         savings.append({"trainer.micro_batch_size": 1})
-        savings += [{"data.seq_len": 2**n} for n in range(30, 7, -1) if 2**n < keys["data.seq_len"]]
+        lengths = ((config.data.start_len or 256) * 2**n for n in reversed(range(23)))
+        savings += [{"data.seq_len": n} for n in lengths if n < config.data.seq_len]
         for changes in ways:
             for saving in savings:
-                changes = {k: v for k, v in (changes | saving).items() if keys[k] != v}
+                changes = changes | {
+                    key: value for key, value in saving.items() if keys[key] != value
+                }
                 size = self.need(RunConfig.from_keys(keys | changes)).total
                 if changes and size * _MARGIN <= free:
                     yield changes, size
@@ -102,12 +107,13 @@ class Fitting:
 
     def _float_bytes(self, config: RunConfig) -> int:
         dtype = config.model.base_dtype
-        return 2 if dtype == "bf16" or (dtype in QUANTIZED and self.precision == "bf16") else 4
+        keeps_bf16 = self.precision == "bf16" and self.sizes.is_saved_in_bf16
+        return 2 if dtype == "bf16" or (dtype in QUANTIZED and keeps_bf16) else 4
 
     def _state(self, config: RunConfig) -> float:
         sizes, model, floats = self.sizes, config.model, self._float_bytes(config)
         bits = sizes.saved_bits or _BITS.get(model.base_dtype, 8 * floats)
-        weights = sizes.linear * bits / 8 + (sizes.parameters - sizes.linear) * floats
+        weights = sizes.quantized * bits / 8 + (sizes.parameters - sizes.quantized) * floats
         trained = sizes.adapter * model.lora_rank if model.lora_rank else sizes.parameters
         in_tables = 0 if model.lora_rank else sizes.embeddings
         moments = {"adamw8bit": 2, "muon": 4}.get(config.optim.name, 8)
@@ -117,7 +123,7 @@ class Fitting:
             return total
         if config.trainer.strategy == "ddp":
             return total + 4 * trained  # its buckets
-        gathered = 2 * floats * (sizes.embeddings + 2 * sizes.linear / sizes.depth)
+        gathered = 2 * floats * (sizes.embeddings + 2 * sizes.in_layers / sizes.depth)
         return max(total / self.ranks + gathered, weights * (self.device.type == "cpu"))
 
     def _activations(self, config: RunConfig) -> float:
@@ -141,10 +147,11 @@ class Fitting:
             held = min(held, parse_budget(model.memory_budget) or held)
         is_packed = config.data.isolate_documents and config.task.name == "lm"
         mask = tokens * length * (1 + products) * (is_packed and length <= sizes.longest_packed)
-        head = 4 * products * TILE["cpu" if self.device.type == "cpu" else "other"]
+        tile = TILE["cpu" if self.device.type == "cpu" else "other"]
+        head = products * min(tile, tokens * tile**0.5) + 4 * 4 * tokens * sizes.dim
         # A layer's weights in the dtype of the products, if they are not held in it.
         is_converted = products != floats or model.base_dtype in QUANTIZED
-        weights = sizes.linear / sizes.depth * products * is_converted
+        weights = sizes.in_layers / sizes.depth * products * is_converted
         # Beside the sum so far, the head and the embeddings each make a whole gradient.
         whole_gradients = 0 if model.lora_rank else 8 * sizes.head
         return held + mask + max(layer + weights, head) + whole_gradients

@@ -48,7 +48,8 @@ def restore_model(checkpoint: Checkpoint, config: RunConfig, device: torch.devic
             config,
             trainer=replace(config.trainer, device="cuda" if device.type == "cuda" else "cpu"),
         )
-    with torch.random.fork_rng([]):  # seeded as in training, for tensors that are not saved
+    # Seeded as in training, for tensors that are not saved.
+    with torch.random.fork_rng([]), torch.cuda.device(device if device.type == "cuda" else -1):
         torch.default_generator.manual_seed(mix(config.seed))
         return _restore(construct_model(config), checkpoint).to(device)
 

@@ -1,8 +1,8 @@
 """What `model.pretrained` changes in a run. Only such a run imports transformers."""
 
 import logging
-import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from revformer.models.config import ModelConfig
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.rewinding import rewind
 from revformer.runs.config import RunConfig
-from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import has_bf16, pick_device
 
 
@@ -47,8 +46,7 @@ def with_base_dtype(config: RunConfig) -> RunConfig:
     model = config.model
     if model.base_dtype != "auto":
         return config
-    is_narrow = model.lora_rank and placement_of(config.trainer).has_bf16
-    is_narrow = is_narrow and _source(config).config().dtype == torch.bfloat16
+    is_narrow = model.lora_rank and _placement(config).keeps_bf16
     return replace(config, model=replace(model, base_dtype="bf16" if is_narrow else "fp32"))
 
 
@@ -65,12 +63,13 @@ def _source(config: RunConfig) -> Any:
     return Source.find(config.model.pretrained, config.model.revision)
 
 
-def check_length(tokenizer: Any, length: int) -> None:
+def check_length(config: RunConfig) -> None:
     from revformer.hf.pretrained import longest_input
 
-    if (most := longest_input(tokenizer.source.config())) and length > most:
+    source, length = _source(config), config.data.seq_len
+    if (most := longest_input(source.config())) and length > most:
         raise ConfigError(
-            f"{tokenizer.source.name} has positions for {most} tokens, fewer than {length}; use "
+            f"{source.name} has positions for {most} tokens, fewer than {length}; use "
             f"data.seq_len={most} or less."
         )
 
@@ -81,18 +80,22 @@ def pretrained_model(config: RunConfig) -> nn.Module:
 
     is_open = config.task.name == "chat" and config.model.trained_tokens is None
     tokenizer = pretrained_tokenizer(config) if is_open else None
-    return PretrainedLM(config.model, tokenizer, placement_of(config.trainer))
+    return PretrainedLM(config.model, tokenizer, _placement(config))
 
 
 @undoing
-def shallow_model(config: RunConfig, depth: int) -> nn.Module:
-    """A stand-in with random weights and few layers, of which each runs forward twice."""
+def shallow_model(config: RunConfig, depth: int, device: torch.device) -> nn.Module | None:
+    """A stand-in with random weights and few layers, if the architecture allows one."""
     from revformer.hf.lora import with_lora
-    from revformer.hf.sizes import random_model
+    from revformer.hf.sizes import count_layers, random_model
 
-    placement = placement_of(config.trainer)
-    dtype = placement.float_dtype(config.model)
-    model = random_model(_source(config), dtype, placement.device, depth)
+    build = partial(random_model, _source(config), _placement(config).float_dtype(config.model))
+    try:
+        if count_layers(build("meta", depth)) != depth:
+            return None
+    except Exception:  # its config may have further settings for each layer
+        return None
+    model = build(device, depth)
     if config.model.lora_rank:
         model = with_lora(model, replace(config.model, lora_targets=None))
     defer(logging.disable, logging.root.manager.disable)
@@ -100,11 +103,14 @@ def shallow_model(config: RunConfig, depth: int) -> nn.Module:
     return rewind(model.train(), snapshots=depth)
 
 
-def placement_of(trainer: TrainerConfig) -> Any:
+def _placement(config: RunConfig) -> Any:
     from revformer.hf.weights import Placement
 
-    device = pick_device(trainer.device, int(os.environ.get("LOCAL_RANK", 0)))
-    return Placement(device, trainer.precision in ("auto", "bf16") and has_bf16(device))
+    device = pick_device(config.trainer.device)
+    if device.type == "cuda":  # this rank's
+        device = torch.device("cuda", torch.cuda.current_device())
+    computes_in_bf16 = config.trainer.precision in ("auto", "bf16") and has_bf16(device)
+    return Placement(device, computes_in_bf16 and _source(config).config().dtype == torch.bfloat16)
 
 
 def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -152,11 +152,12 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
 
 def _prepare_for_weights(opened: OpenTask, world: World) -> None:
     """Refuses a pretrained model that cannot fit."""
-    config, tokenizer = opened.config, cast(Any, opened.tokenizer)
+    config, tokenizer = opened.config, opened.tokenizer
     if isinstance(opened.task, Chat):  # whose rows may all be shorter
         length = min(config.data.seq_len, opened.task.val.record_store.longest)
         config = replace(config, data=replace(config.data, seq_len=length))
-    tokenizer.unload()
+    if hasattr(tokenizer, "unload"):  # a user's task may have put another in its place
+        tokenizer.unload()
     world.on_each_rank(partial(Fitting.of(config, world, world.size).require, config))
 
 

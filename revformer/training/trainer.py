@@ -319,14 +319,16 @@ class Trainer:
                 self._reporter.sync()
 
         world.on_each_rank(prepare)
-        tokenizer = getattr(getattr(self.model, "tokenizer", None), "definition_to_save", None)
+        tokenizer = getattr(self.model, "tokenizer", None)
+        is_named = self._run_config and getattr(tokenizer, "comes_with_model", False)
+        definition = None if is_named else getattr(tokenizer, "definition", None)
         # Attributes that training changes, such as counters, do not identify a run.
         identity = dict(sorted(self._identity.items() & self._identify().items()))
         self._saved = Checkpoint.write(
             checkpoint_path(self.directory, self._step),
             world,
             own_files(tensors, world, stepper.parallel.is_sharded),
-            {TOKENIZER: tokenizer} if tokenizer else {},
+            {TOKENIZER: definition} if definition else {},
             step=self._step,
             seconds=self._seconds,
             cleared_at=self._cleared_at,

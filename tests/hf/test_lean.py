@@ -13,7 +13,8 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError, DataError, UnsupportedError
 from revformer.hf import pretrained
 from revformer.hf.export import export_peft, export_transformers
-from revformer.hf.weights import Placement
+from revformer.hf.hub import Source
+from revformer.hf.sizes import Sizes
 from revformer.kernels.head import TILE
 from revformer.models.config import ModelConfig
 from revformer.registry import find_part
@@ -73,6 +74,57 @@ def test_a_quantized_base_holds_that_many_bits(dtype, bits, base, tmp_path):
     keys = settings(base, write_text(tmp_path), "model.lora_rank=2", f"model.base_dtype={dtype}")
     layers = build_model(open_task(configure(*keys))).base.get_decoder().layers
     assert layers[0].mlp.up_proj.base_layer.weight.nbytes == 64 * 128 * bits // 8
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("gpt2", "model.base_dtype=nf4 model.lora_targets=[c_attn]"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("llama", "model.base_dtype=int8 model.lora_targets=[q_proj,embed_tokens,lm_head]"),
+                ("mixtral", "model.base_dtype=nf4"),
+            ]
+        ),
+    ],
+)
+def test_a_quantized_base_exports_whichever_layers_have_adapters(name, keys, tmp_path):
+    base = save_base(tmp_path / "base", name, hidden_size=64, num_hidden_layers=2)
+    keys = "model.lora_rank=2", *keys.split()
+    finetune(tmp_path / "run", base, write_text(tmp_path), *LEARNING, *keys)
+    assert export_transformers(revformer.load(tmp_path / "run"), tmp_path / "out") < 0.03
+    assert all(
+        x.is_floating_point() for x in load_file(tmp_path / "out/model.safetensors").values()
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "mamba"])
+def test_the_sizes_from_a_config_are_those_of_the_loaded_model(name, tmp_path):
+    config = ModelConfig(pretrained=str(save_base(tmp_path, name)), lora_rank=2)
+    sizes, model = (
+        Sizes.of(Source.find(str(tmp_path), None), config),
+        pretrained.PretrainedLM(config),
+    )
+    trained, total = model.base.get_nb_trainable_parameters()
+    assert (sizes.parameters, sizes.dim, sizes.depth) == (total - trained, 16, 5)
+    # peft gives fused experts twice the rank, and leaves out some of Mamba's layers.
+    assert 2 * sizes.adapter == pytest.approx(trained, rel=0 if name in ("llama", "gpt2") else 0.9)
+
+
+@pytest.mark.parametrize("is_training", [True, *slow(False)], ids=["the CPU's form", "the GPU's"])
+def test_eight_bit_layers_hold_no_input_until_the_backward_pass(is_training, tmp_path):
+    def held(depth):
+        base = save_base(
+            tmp_path / str(depth), hidden_size=64, num_hidden_layers=depth, attention_dropout=0.0
+        )
+        config = ModelConfig(pretrained=str(base), lora_rank=2, base_dtype="int8", snapshots=1)
+        model = pretrained.PretrainedLM(config).train(is_training)
+        rewind_for_training(model, config, CPU.device)
+        return peak_tensor_bytes(lambda: model(tokens, targets=tokens).backward())
+
+    tokens = torch.randint(200, (4, 128))
+    assert held(6) < 1.1 * held(3)
 
 
 def test_eight_bit_adamw_keeps_two_bytes_for_a_weight(base, tmp_path):
@@ -202,8 +254,7 @@ def test_the_expected_tensors_of_a_step_are_near_the_real_ones(keys, tmp_path, m
     config = configure(*settings(folder, write_text(tmp_path), *more, *keys.split()))
     expected, tokens = dry_run.estimate(config), torch.randint(2000, (1, 1024))
 
-    placement = Placement(CPU.device, config.trainer.precision == "bf16")
-    model = pretrained.PretrainedLM(config.model, None, placement).train()
+    model = pretrained.PretrainedLM(config.model).train()
     rewind_for_training(model, config.model, CPU.device)
     held = sum(parameter.nbytes for parameter in model.parameters())
 

@@ -183,6 +183,23 @@ def test_evaluation_generation_saving_and_the_signature_stay_as_they_were(tmp_pa
     assert run(undo_rewind(model).train(), batch)[0].logits is not None
 
 
+@pytest.mark.slow
+def test_a_compiled_model_may_be_called_without_labels():
+    model, tokens = build("llama", num_hidden_layers=1).eval(), batch_for("llama")["input_ids"]
+    expected = model(tokens).logits
+    assert_equal(torch.compile(rewind(model), backend="eager")(tokens).logits, expected)
+
+
+def test_logits_in_a_plain_dict_are_tensors_too():
+    class Own(tf.LlamaForCausalLM):
+        def forward(self, input_ids, labels):
+            return dict(super().forward(input_ids, labels=labels))
+
+    model, tokens = rewind(Own(build("llama").config)).eval(), batch_for("llama")["input_ids"]
+    with torch.no_grad():
+        assert isinstance(model(tokens, tokens)["logits"], torch.Tensor)
+
+
 def test_without_labels_the_logits_are_returned_and_tuples_work():
     model, batch = rewind(build("llama")), batch_for("llama")
     assert model(batch["input_ids"]).logits.shape == (3, 24, VOCABULARY)

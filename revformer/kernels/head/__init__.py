@@ -25,8 +25,8 @@ from revformer.kernels.linear import product, product_gradients
 from revformer.kernels.operators import needs_plain, operator, plain_gradients
 from revformer.torch_private import graph_is_retained, never_compiled
 
-# In logits. The CPU's tile stays in its cache, and a GPU's is worth its launches.
-TILE = {"cpu": 1 << 20, "other": 1 << 25}
+# In logits. Smaller tiles are slower than whole logits.
+TILE = {"cpu": 1 << 22, "other": 1 << 25}
 # With fewer rows, reading the weights takes about as long as multiplying by them. By the item size.
 _LEAST_ROWS = {2: 512, 4: 256, 8: 256}
 

@@ -39,7 +39,7 @@ class ConfiguredTask(Task):
             if value and key.partition(".")[2] not in self.extras:
                 raise ConfigError(f"task={config.task.name} has no use for {key}; unset it.")
         if config.model.pretrained:
-            check_length(tokenizer, data.seq_len)
+            check_length(config)
         if data.start_len and not data.growth_steps:  # saved, so that more steps make no jump
             if config.trainer.max_minutes or not config.trainer.steps:
                 raise ConfigError(
