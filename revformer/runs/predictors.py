@@ -19,9 +19,10 @@ from revformer.runs.config import RunConfig
 from revformer.runs.registry import task_class
 from revformer.runs.tasks.base import padded
 from revformer.runs.tasks.chat import Chat, batch_of
+from revformer.runs.tasks.classification import Classification
 from revformer.runs.tasks.language import NextToken, scoring_rows, started
 from revformer.runs.tasks.masked import MaskedTokens
-from revformer.runs.tasks.records import Classification, SequenceToSequence
+from revformer.runs.tasks.seq2seq import SequenceToSequence
 from revformer.training.distributed.world import World
 
 T = TypeVar("T")
