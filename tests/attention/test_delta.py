@@ -139,3 +139,15 @@ def test_flash_linear_attention_matches_the_twin():
         inputs[:3] = [x.bfloat16() for x in inputs[:3]]
         assert library.takes(Rule(*inputs))
         assert_matches_the_twin(inputs, 3e-2)
+
+
+def test_both_ways_is_a_causal_scan_in_each_direction_whatever_the_padding(kernels):
+    both, causal = (DeltaAttention(8, 2, causal=flag).eval() for flag in (False, True))
+    causal.load_state_dict(both.state_dict())
+    both.output = causal.output = torch.nn.Identity()
+    x, signs = torch.randn(1, 70, 8), torch.tensor([1, -1] * 4)
+    expected = (causal(x) + signs * causal(x.flip(1)).flip(1)) / 2**0.5
+    torch.testing.assert_close(both(x), expected, atol=1e-5, rtol=1e-4)
+    padded = torch.cat([torch.full((1, 9, 8), torch.nan), x, torch.randn(1, 60, 8)], 1)
+    mask = (torch.arange(139) >= 9) & (torch.arange(139) < 79)
+    torch.testing.assert_close(both(padded, mask[None])[:, 9:79], both(x), atol=1e-5, rtol=1e-4)

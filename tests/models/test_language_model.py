@@ -32,10 +32,6 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def small(kind, **options):
-    if kind == "delta" and not options.get("causal", True):
-        with pytest.raises(ConfigError, match="is causal"):
-            ReformerLM(pattern=["delta"], causal=False)
-        pytest.skip("the delta rule is causal")
     sizes = {"dim": 16, "depth": 2, "heads": 2, "max_len": 200, "n_hashes": 2, "bucket_size": 4}
     sizes |= {"n_buckets": 6, "n_features": 16, "window": 9, "local_heads": 0}
     return with_filled_tables(ReformerLM(50, **sizes | KINDS[kind] | options))

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.delta import delta_attention
-from revformer.errors import ConfigError, require_at_least
+from revformer.errors import require_at_least
 from revformer.kernels.gates import gates
+from revformer.kernels.layout import along
 from revformer.kernels.linear import linears
 from revformer.kernels.previous import add_previous_query
 from revformer.models.attention.base import SelfAttention, shared_options
@@ -24,10 +25,13 @@ _FORGET_ALL = -104.0
 
 
 class DeltaAttention(SelfAttention):
-    """The gated delta rule. It is always causal, and needs no positions.
+    """The gated delta rule. It needs no positions.
 
     A token's key is the query of the token before it, plus a projection of its own that starts
     small. So from the first step, a query finds what followed a like context earlier on.
+
+    With `causal=False`, a second scan reads each row backwards, with the same projections. Half of
+    a head's channels get the sum of the two, and half the difference, which tells left from right.
 
     Args:
         gate_noise: The standard deviation of noise on the gates' logits, in training. A gate that
@@ -46,8 +50,7 @@ class DeltaAttention(SelfAttention):
         **options: Any,
     ) -> None:
         super().__init__(dim, heads, rotary=rotary, **options)
-        if not self.causal:
-            raise ConfigError("The delta rule is causal; use lsh, favor, local or full attention.")
+        self.can_pack &= self.causal
         require_at_least(0, gate_noise=gate_noise)
         self.gate_noise = gate_noise
         self.gates = nn.Linear(dim, 2 * heads, bias=False)
@@ -60,6 +63,16 @@ class DeltaAttention(SelfAttention):
     def reset_parameters(self) -> None:
         """The heads start with memories from several hundred tokens long down to two."""
         self.gate_bias.zero_()[: self.heads] = torch.linspace(-6, 0, self.heads)
+
+    def attend(self, heads: list[Tensor], mask: Tensor | None, dropout: float) -> Tensor:
+        if self.causal:
+            return self.step(heads, Carry(0, {}, {}), None, dropout)
+        # Padding stays at the end of a mirrored row, where the scan cannot see it.
+        both = [torch.cat([x, _mirrored(x, mask)]) for x in heads]
+        out = self.step(both, Carry(0, {}, {}), None, dropout)
+        forwards, backwards = out.unflatten(0, (2, -1)).unbind()
+        signs = 1 - 2 * (torch.arange(out.shape[3], device=out.device) % 2).to(out.dtype)
+        return torch.addcmul(forwards, _mirrored(backwards, mask), signs) * 0.5**0.5
 
     def step(
         self, heads: list[Tensor], carry: Carry, mask: Tensor | None, dropout: float
@@ -97,6 +110,15 @@ class DeltaAttention(SelfAttention):
             *self._as_heads(projections, positions),
             *gates(logits, self.gate_bias, noise, self.gate_noise),
         ]
+
+
+def _mirrored(x: Tensor, mask: Tensor | None) -> Tensor:
+    """[batch, heads, length, ...] with each row's real tokens, which come first, in reverse."""
+    if mask is None:
+        return x.flip(2)
+    places = torch.arange(x.shape[2], device=x.device)
+    order = torch.where(mask, mask.sum(1, keepdim=True) - 1 - places, places)
+    return x.gather(2, along(order, x, 2).expand_as(x))
 
 
 def _normalised(heads: Tensor) -> Tensor:
