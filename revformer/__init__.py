@@ -20,7 +20,7 @@ from revformer.models.attention.favor import FavorAttention, redraw_features
 from revformer.models.attention.full import FullAttention
 from revformer.models.attention.local import LocalAttention
 from revformer.models.attention.lsh import LSHAttention
-from revformer.models.classifier import SequenceClassifier
+from revformer.models.classifier import SequenceClassifier, SequenceRegressor, TokenTagger
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import DeltaLM, MaskedLM, PerformerLM, ReformerLM
 from revformer.models.stack import Performer, Reformer
@@ -36,6 +36,7 @@ from revformer.reversible.replay.recording import is_replaying
 from revformer.rewinding import rewind, undo_rewind
 
 if TYPE_CHECKING:
+    from revformer.data.examples import read_examples
     from revformer.runs.load import load
     from revformer.training.config import TrainerConfig
     from revformer.training.dataset_task import DatasetTask
@@ -74,8 +75,10 @@ __all__ = [
     "RevformerError",
     "SelfAttention",
     "SequenceClassifier",
+    "SequenceRegressor",
     "StreamOverflowError",
     "Task",
+    "TokenTagger",
     "Trainer",
     "TrainerConfig",
     "WandbConfig",
@@ -88,6 +91,7 @@ __all__ = [
     "gather_ranks",
     "is_replaying",
     "load",
+    "read_examples",
     "redraw_features",
     "register",
     "rewind",
@@ -105,6 +109,7 @@ _TRAINING = {
     "TrainerConfig": "training.config",
     "WandbConfig": "training.reporting.wandb",
     "load": "runs.load",
+    "read_examples": "data.examples",
 }
 
 

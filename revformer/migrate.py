@@ -81,7 +81,7 @@ def _checkpoint_2_to_3(manifest: Json) -> Json:
 def lift_store(meta: Json, checksum: Callable[[Json], str]) -> Json:
     if meta["format"] != 1:
         return meta
-    meta = {"formats": ["jsonl", "text"]} | meta | {"format": 2}
+    meta = {"formats": ["jsonl", "text"], "label_kind": "class"} | meta | {"format": 2}
     return meta | {"sha256": checksum(meta)}
 
 

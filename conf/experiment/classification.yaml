@@ -3,7 +3,6 @@
 defaults:
   - override /task: classification
   - override /data: modules
-  - override /optim: muon
 
 data:
   seq_len: 256

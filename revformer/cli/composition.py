@@ -132,7 +132,7 @@ def _tuned_keys(values: dict[str, Any], saved: dict[str, Any], named: set[str]) 
         return {key for key in keys if not RULES[key].of_task}
     if is_new_data and task == "chat":  # the new data decides between text and conversations
         return keys
-    return keys | section("task") - ({"task.labels"} if is_new_data else set())
+    return keys | section("task") - ({"task.labels", "task.scaling"} if is_new_data else set())
 
 
 def _is_users(choice: str) -> bool:

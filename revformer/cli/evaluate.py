@@ -20,8 +20,11 @@ from revformer.errors import ConfigError, RevformerError
 from revformer.runs.evaluate import EvaluationOptions, Scores, evaluate, evaluate_contexts
 from revformer.runs.sweep import runs_in
 from revformer.training.distributed.world import is_first_rank
+from revformer.training.reporting.metrics import printable
 
 logger = logging.getLogger(__name__)
+
+_MOST_SHOWN = 30  # classes in a confusion matrix. --json has larger ones too
 
 
 def main() -> None:
@@ -69,7 +72,11 @@ def _report(path: Path, options: EvaluationOptions, as_json: bool, plot: Path | 
         record = _strict(result := evaluate(path, options))
         if isinstance(bins := result.pop("by_position", None), list):
             points = {(part["first"] + part["last"]) / 2: part["loss"] for part in bins}
+        matrix: Any = result.pop("confusion", None)
         text = "\n".join(f"{key:<11} {cell(value)}" for key, value in result.items())
+        if isinstance(matrix, dict) and len(matrix) <= _MOST_SHOWN:
+            rows = [[printable(name), *row.values()] for name, row in matrix.items()]
+            text += "\n\n" + table(["true \\ predicted", *map(printable, matrix)], rows)
     if not is_first_rank():
         return
     print(json.dumps(record) if as_json else text)
@@ -82,7 +89,7 @@ def _report(path: Path, options: EvaluationOptions, as_json: bool, plot: Path | 
 
 
 def _table(results: list[Scores]) -> str:
-    columns = [key for key in results[0] if key != "checkpoint"]
+    columns = [key for key in results[0] if key not in ("checkpoint", "confusion")]
     return table(columns, [[result.get(key) for key in columns] for result in results])
 
 

@@ -12,13 +12,18 @@ import torch
 from torch import Tensor
 
 from revformer.cli.console import add_import_flag, run_command
+from revformer.data.images import is_image
 from revformer.data.tokenizer import Tokenizer
-from revformer.errors import ConfigError
+from revformer.drafts import replacing
+from revformer.errors import ConfigError, require_at_least, require_at_most
 from revformer.models.decoding import Sampling
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import LanguageModel
+from revformer.runs.config import RunConfig
 from revformer.runs.load import load
 from revformer.runs.registry import import_modules
+from revformer.runs.tasks.language import sample_images
+from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.distributed.world import pick_device, tuned_process
 from revformer.training.reporting.metrics import printable
 
@@ -35,6 +40,8 @@ def main() -> None:
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that sum to P")
     add("--stop-token", type=int, metavar="ID", help="stop when this token is drawn")
     add("--seed", type=int, metavar="N", help="makes the text repeatable")
+    add("--output", type=Path, metavar="FILE", help="for a model of images: a .png of samples")
+    add("--samples", type=int, default=16, metavar="N", help="the number of those images")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add_import_flag(parser)
     flags = parser.parse_args()
@@ -51,6 +58,9 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     seed = torch.seed() if flags.seed is None else flags.seed
     sampling = Sampling(flags.temperature, flags.top_k, flags.top_p, flags.stop_token, seed)
     model = load(flags.path, best=flags.best, device=device)
+    if flags.output:
+        _draw(model, flags, seed)
+        return
     if isinstance(model, EncoderDecoder):
         _translate(model, flags, sampling)
         return
@@ -75,6 +85,24 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
     sys.stdout.write(printable(flags.prompt))
     _print(tokenizer, prompt, steps, flags.stop_token)
+
+
+def _draw(model: Any, flags: argparse.Namespace, seed: int) -> None:
+    checkpoint = find_checkpoint(flags.path.expanduser(), flags.best, "settings")
+    shape, output = RunConfig.from_checkpoint(checkpoint).data.row_shape, flags.output.expanduser()
+    if not (isinstance(model, LanguageModel) and model.config.causal and shape and is_image(shape)):
+        raise ConfigError(
+            "--output needs task=lm on an array of images. For flat rows, train with their shape, "
+            "as in data.row_shape=[28,28]."
+        )
+    if flags.prompt or output.suffix.lower() != ".png" or not output.parent.is_dir():
+        raise ConfigError("--output takes a .png file in an existing folder, and no --prompt.")
+    require_at_least(1, samples=flags.samples)
+    require_at_most(4096, samples=flags.samples)
+    how = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
+    with replacing(output) as draft:
+        sample_images(model, shape, flags.samples, seed=seed, **how).save(draft, "PNG")
+    print(output)
 
 
 def _ask_own_model(model: Any, flags: argparse.Namespace, device: torch.device) -> None:

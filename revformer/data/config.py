@@ -4,7 +4,10 @@ from revformer.errors import ConfigError, require_choice
 from revformer.settings import Rules, Section, setting
 
 _PLACE = Rules(is_path=True, resume="free")  # the fingerprint guards the data, not its place
-FORMATS = "auto", "text", "jsonl", "csv", "raw_tsv", "parquet", "arrow", "fasta", "tokens", "bytes"
+FORMATS = (
+    *("auto", "text", "jsonl", "csv", "raw_tsv", "parquet", "arrow", "fasta", "conll"),
+    *("tokens", "bytes"),
+)
 BPE = "bpe"  # as `tokenizer`: train one
 _ID_TYPES = "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"
 
@@ -34,6 +37,7 @@ class DataConfig(Section):
     separator: str | None = setting(None, Rules(is_text=True))
     token_dtype: str | None = None
     vocab_size: int | None = setting(None, Rules(least=256, most=2**18))
+    row_shape: list[int] | None = setting(None, Rules(resume="free"))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,18 +12,19 @@ from pathlib import Path
 
 import numpy as np
 
+from revformer.data import arrays
 from revformer.data.bpe import train_bpe
 from revformer.data.built_in import GENERATED, generated_corpus, standard_library
 from revformer.data.config import BPE, DataConfig
 from revformer.data.download import named_corpus
 from revformer.data.files import find_files
 from revformer.data.formats.base import Reading
-from revformer.data.id_store import IdStore, id_files, id_records
+from revformer.data.id_store import IdStore, id_files
 from revformer.data.members import plain_name
 from revformer.data.prepared import file_stats, named, try_open
 from revformer.data.store import TokenStore
 from revformer.data.store_writer import open_store, shuffled_store
-from revformer.data.tokenizer import Tokenizer
+from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
 from revformer.errors import DataError
 from revformer.migrate import earlier_store_keys
 
@@ -38,8 +39,8 @@ Store = TokenStore | IdStore
 def check_options(formats: set[str], label: str, given: dict[str, str]) -> None:
     """Refuse an option that none of the formats has a use for. `given` has the flag of each."""
     takers = {
-        "text_field": _WITH_FIELDS | {"fasta"},
-        "encoding": {"text", "jsonl", "csv", "raw_tsv", "fasta"},
+        "text_field": _WITH_FIELDS | {"fasta", "conll", "rows"},
+        "encoding": {"text", "jsonl", "csv", "raw_tsv", "fasta", "conll"},
         "token_dtype": {"tokens"},
     }
     for name, flag in given.items():
@@ -87,6 +88,16 @@ class Split:
             counts.update(dict(zip(store.label_names, np.bincount(part).tolist(), strict=False)))
         return +counts
 
+    def numbers(self) -> np.ndarray:
+        """[records, numbers], if those are the labels."""
+        store = self.record_store
+        return store.labels.reshape(store.n_records, -1)[self.records.start : self.records.stop]
+
+    def tags(self, record: int) -> np.ndarray:
+        """For each token of this split's record, its place in the store's `label_names`, or -1."""
+        store, number = self.record_store, self.records[record]
+        return store.labels[store.document_start(number) : store.document_start(number + 1) - 1]
+
     def document(self, record: int, field: int = 0) -> np.ndarray:
         """The tokens of one field of this split's record, without the separator."""
         store = self.record_store
@@ -102,6 +113,7 @@ class Corpus:
     splits: dict[str, Split]  # train, val, test and all
     reading: Reading
     tokenizer: Tokenizer
+    row_shape: list[int] | None = None  # of an example in an array
 
     @property
     def formats(self) -> set[str]:
@@ -120,12 +132,14 @@ class Corpus:
         ):
             shares = "/".join(f"{size:,}" for size in sizes)
             parts.append(f"{sum(sizes):,} {noun} ({shares})" if sum(sizes) else "1 document")
-        if self.reading.label_field is not None:
+        if self.reading.label_field is not None and self.reading.label_kind == "class":
             counts = sum((split.labels() for split in splits), Counter[str]())
             shown = [f"{name[:60]!r} {count:,}" for name, count in sorted(counts.items())[:50]]
             parts.append(
                 f"{len(counts)} classes: {', '.join(shown + ['...'] * (len(counts) > 50))}"
             )
+        if isinstance(self.tokenizer, LevelTokenizer):
+            parts.append(f"rounded to {self.tokenizer.base_size} levels")
         return f"Read {self.label}: {', '.join(parts)}"
 
     @property
@@ -166,7 +180,7 @@ def open_corpus(
     config: DataConfig,
     tokenizer: Tokenizer,
     reading: Reading | None = None,
-    for_ids: Callable[[int], Tokenizer] | None = None,
+    for_ids: Callable[[IdTokenizer], Tokenizer] | None = None,
     trained_on: str = "",
 ) -> Corpus:
     """Prepare the stores that `config` names, if need be, and divide them.
@@ -174,33 +188,39 @@ def open_corpus(
     Args:
         tokenizer: With `data.tokenizer=bpe`, bytes stand for one that is still to be trained.
         reading: Names the fields of a task's records. By default there is one, of text.
-        for_ids: Gives the tokenizer of a corpus of token ids, from the largest among them.
+        for_ids: Gives the tokenizer of a corpus of numbers, from one that would fit them.
         trained_on: The corpus's fingerprint in a run that goes on. If that run's stores of these
             files are still there, they are used, however the files would be read now.
     """
     reading, root = reading_of(config, reading), Path(config.dir, ".prepared")
     labels, sources = zip(*_sources(config), strict=True)
     ids = [id_files(files, reading) for files in sources]
-    id_stores = [IdStore(files, config.token_dtype, root) if files else None for files in ids]
+    are_rows = any(arrays.has_rows(file, reading) for files in ids for file in files)
+    id_stores = [IdStore(f, config.token_dtype, root) if f and not are_rows else None for f in ids]
     is_untrained = config.tokenizer == BPE and not tokenizer.definition
     if is_untrained and any(ids):
         raise DataError(f"{labels[0]} holds token ids already; set data.tokenizer to null.")
-    if for_ids and any(ids):
-        tokenizer = for_ids(max(store.largest for store in id_stores if store is not None))
+    if for_ids and are_rows:
+        tokenizer = for_ids(arrays.tokenizer_of([*itertools.chain(*ids)], reading))
+    elif for_ids and any(ids):
+        tokenizer = for_ids(IdTokenizer(1 + max(s.largest for s in id_stores if s is not None)))
+    shape = arrays.row_shape(ids[0][0], reading) if are_rows and ids[0] else None
 
     def corpus_of(stores: Sequence[Store]) -> Corpus:
         for label, store in zip(labels, stores, strict=True):
             if len(store) <= 1:
                 raise DataError(f"{label} is empty; give a corpus that holds some text.")
-        return _split_up(labels[0], stores, config, reading, tokenizer)
+        return replace(_split_up(labels[0], stores, config, reading, tokenizer), row_shape=shape)
 
     def open_one(files: list[Path], found_ids: list[Path], store: IdStore | None) -> Store:
-        if store is None:
-            return open_store(files, as_published(files, config, reading), tokenizer, root)
-        store.check(tokenizer)
-        if not store.has_rows or reading.format == "tokens":
+        if store is not None:
+            store.check(tokenizer)
             return store
-        return open_store(found_ids, replace(reading, format="rows"), tokenizer, root, id_records)
+        if not found_ids:
+            return open_store(files, as_published(files, config, reading), tokenizer, root)
+        beside = [*filter(None, map(arrays.labels_beside, found_ids))]
+        rows = replace(reading, format="rows")
+        return open_store(found_ids, rows, tokenizer, root, arrays.array_records, beside)
 
     if is_untrained:  # the splits hold the same text under every tokenizer
         train = corpus_of([*map(open_one, sources, ids, id_stores)]).split("train")

@@ -5,13 +5,14 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from revformer.data.arrays import without_labels
 from revformer.data.formats.base import Reading, Row
 from revformer.data.formats.tokens import IdFile, open_ids
 from revformer.data.prepared import file_stats, named, prepared
@@ -35,7 +36,6 @@ class IdStore:
         self._mapped: dict[int, np.ndarray] = {}
         self.widths: np.ndarray | None = None  # the bytes of text of each id, if they are known
         folder = named(root, ["ids", FORMAT, file_stats(files), dtype])
-        self.has_rows = any(file.row_length for file in self._files)
         facts = prepared(folder, self._scan, lambda at: json.loads((at / "ids.json").read_bytes()))
         self.fingerprint: str = facts["fingerprint"]
         self.largest: int = facts["largest"]
@@ -93,9 +93,10 @@ class IdStore:
 
 
 def id_files(files: list[Path], reading: Reading) -> list[Path]:
-    """Those of `files` that hold token ids, if ids are what they are about."""
-    if reading.format not in ("auto", "tokens") or reading.needs_fields:
+    """Those of `files` that hold token ids or other arrays, if those are what they are about."""
+    if reading.format != "auto" and (reading.format != "tokens" or reading.needs_fields):
         return []
+    files = without_labels(files) if reading.format == "auto" else files
     named_so = [file for file in files if file.suffix.lower() in (".bin", ".npy")]
     if reading.format == "tokens":
         ids = named_so or [file for file in files if not is_description(file.name)]
@@ -106,6 +107,7 @@ def id_files(files: list[Path], reading: Reading) -> list[Path]:
     else:
         found = survey(named_so, reading)
         ids = [s.member.path for s, name in found if name == "tokens" and s.member.path]
+        ids = sorted(ids + [file for file in files if file.suffix.lower() == ".npz"])
     if not ids:
         return []
     others = sorted(set(files) - set(ids))
@@ -124,28 +126,11 @@ def id_files(files: list[Path], reading: Reading) -> list[Path]:
     return ids
 
 
-def id_records(
-    files: list[Path],
-    reading: Reading,
-    on_read: Callable[[int], Any] = lambda _: None,
-    dtype: str | None = None,
-) -> Iterator[Record]:
-    """Each row of an array is a record. So is a whole file of ids without rows."""
-    row_length = None
-    for file in (open_ids(path, dtype) for path in files):
-        name = str(file.path)
-        if reading.format == "tokens" or not (file.row_length or row_length):
-            yield Record([file.blocks()], None, Row(name, {"file": name}), "tokens")
-        elif file.length:
-            if (file.row_length or file.length) != (row_length := row_length or file.row_length):
-                raise DataError(
-                    f"{name} has rows of {file.row_length or file.length} ids, and an earlier file "
-                    f"of {row_length}; make them alike, or join all with data.format=tokens."
-                )
-            for number, ids in enumerate(file.mapped().reshape(-1, row_length)):
-                row = Row(f"{name}, row {number}", {"file": name, "row": number})
-                yield Record([[ids]], None, row, "rows")
-        on_read(file.path.stat().st_size)
+def id_records(files: list[Path], dtype: str | None) -> Iterator[Record]:
+    """Each file is a record."""
+    for path in files:
+        blocks = open_ids(path, dtype).blocks()
+        yield Record([blocks], None, Row(str(path), {"file": str(path)}, blocks), "tokens")
 
 
 def check_ids(file: IdFile, size: int) -> None:

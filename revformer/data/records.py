@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from revformer.data import text
 from revformer.data.formats import FORMATS, format_of
-from revformer.data.formats.base import LeftOut, Reading, Row, Source, get
+from revformer.data.formats.base import LeftOut, Reading, Row, Source
 from revformer.data.members import open_members
 from revformer.errors import DataError
 
@@ -27,7 +26,7 @@ _DESCRIPTION = re.compile(
 
 class Record(NamedTuple):
     documents: list[Iterable[Any]]  # one for each field, in blocks of text, bytes or token ids
-    label: str | None
+    label: Any  # of the reading's `label_kind`, or None
     row: Row
     format: str
 
@@ -54,7 +53,7 @@ def read_records(
         source.wants_all, place = wants_all, source.member.label
         try:
             for row in FORMATS[name].read(source):
-                record = _record(row, name, reading)
+                record = record_of(row, name, reading)
                 if wants_all or reading.needs_fields or record.documents != [[""]]:
                     yield record
                 place = row.place
@@ -119,7 +118,7 @@ def _data_sources(
         if name == "tokens":
             name = LeftOut(
                 f"{source.member.label} seems to hold token ids. They are read only by themselves, "
-                "unpacked, for task=lm or task=mlm; if they are, set data.format=tokens."
+                "and unpacked; if they are, set data.format=tokens."
             )
         if isinstance(name, str):
             first_of.setdefault(name, source.member.label)
@@ -141,7 +140,7 @@ def _data_sources(
         logger.warning("Left out: %d more files.", n_left_out - len(reasons))
 
 
-def _record(row: Row, name: str, reading: Reading) -> Record:
+def record_of(row: Row, name: str, reading: Reading) -> Record:
     try:
         documents: list[Any] = [] if row.body is None else [row.body]
         for field in reading.fields[len(documents) :]:
@@ -149,21 +148,9 @@ def _record(row: Row, name: str, reading: Reading) -> Record:
             if not value.isascii() and re.search("[\ud800-\udfff]", value):
                 raise ValueError("the text holds half of a surrogate pair; mend or remove it.")
             documents.append([value])
-        label = None if reading.label_field is None else _label(row, reading.label_field)
+        label = None if reading.label_field is None else reading.label_of(row)
     except (ValueError, TypeError) as error:
         raise DataError(f"{row.place}: {error}") from None
     if any(isinstance(d, list) and len(d[0]) > text.LONGEST_RECORD for d in documents):
         raise text.too_long(row.place)
     return Record(documents, label, row, name)
-
-
-def _label(row: Row, field: str) -> str:
-    value = get(row.values, field, str, int, float)
-    if not (label := plain_label(str(value))) or value != value:
-        raise ValueError(f'"{field}" is empty; give the record a label, or remove it.')
-    return label
-
-
-def plain_label(name: str) -> str:
-    """One spelling for what formats and editors write differently, such as "1" and "1.0"."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", name).strip())

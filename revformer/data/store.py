@@ -37,7 +37,8 @@ class TokenStore:
         self.separator: int | None = meta["separator"]  # as it is stored
         self.tokens = _map(folder / "tokens.bin", meta["dtype"])
         self.widths = _map(folder / "widths.bin", "<u2")
-        self.labels = _map(folder / "labels.bin", "<i4")
+        self.label_kind: str = meta["label_kind"]
+        self.labels = _map(folder / "labels.bin", "<f8" if self.label_kind == "numbers" else "<i4")
         # For each document, the count of tokens and of bytes up to its end.
         self.document_ends = _map(folder / "documents.bin", "<i8").reshape(-1, 2)
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -14,11 +14,13 @@ from tqdm import tqdm
 
 from revformer.data.files import json_digest
 from revformer.data.formats.base import Reading
+from revformer.data.labels import Tags, last_tokens
 from revformer.data.prepared import file_stats, named, prepared
 from revformer.data.records import Record, read_records
 from revformer.data.sampling import shuffled
 from revformer.data.store import FILES, FORMAT, TokenStore
 from revformer.data.tokenizer import Tokenizer
+from revformer.errors import DataError
 
 _BYTE_SEPARATOR = 0xFF  # no UTF-8 text holds it, so documents of bytes need only one byte a token
 
@@ -31,27 +33,27 @@ def open_store(
     tokenizer: Tokenizer,
     root: Path,
     read: Reader = read_records,
+    also_read: Sequence[Path] = (),
 ) -> TokenStore:
     """Open the store of these files under `root`. The first process to ask prepares it."""
-    stats = file_stats(files)
+    stats = file_stats([*files, *also_read])
     are_bytes = not tokenizer.definition and reading.format != "rows"
 
     def write(folder: Path) -> None:
         size = sum(size for _, size, _ in stats)
         with ExitStack() as stack:
             bar = tqdm(desc="preparing", total=size, unit="B", unit_scale=True, delay=1)
-            writer = _Writer(folder, None if are_bytes else tokenizer.base_size, stack)
+            writer = _Writer(
+                folder, None if are_bytes else tokenizer.base_size, reading.label_kind, stack
+            )
             formats = set()
             for record in read(files, reading, stack.enter_context(bar).update):
                 formats.add(record.format)
-                for document in record.documents:
-                    writer.add_document(document, record.row.place, tokenizer)
-                if record.label is not None:
-                    writer.add_label(record.label)
+                writer.add_record(record, tokenizer)
             is_single = writer.n_documents <= 1 and not reading.needs_fields
             writer.finish(is_single, fields=len(reading.fields), formats=sorted(formats))
 
-    key = [FORMAT, stats, asdict(reading), tokenizer.key]
+    key = [FORMAT, stats, asdict(reading), reading.label_kind, tokenizer.key]
     return prepared(named(root, key), write, TokenStore.verified)
 
 
@@ -60,7 +62,9 @@ def shuffled_store(store: TokenStore, seed: int) -> TokenStore:
 
     def write(folder: Path) -> None:
         with ExitStack() as stack:
-            writer = _Writer(folder, store.separator if len(store.widths) else None, stack)
+            writer = _Writer(
+                folder, store.separator if len(store.widths) else None, store.label_kind, stack
+            )
             for index in tqdm(range(store.n_records), "shuffling", unit=" records", delay=1):
                 record = shuffled(index, store.n_records, seed)
                 for document in range(record * store.n_fields, (record + 1) * store.n_fields):
@@ -69,18 +73,24 @@ def shuffled_store(store: TokenStore, seed: int) -> TokenStore:
                         store.tokens[start : stop - 1], store.widths[start : stop - 1]
                     )
                     writer.end_document()
-                if store.label_names:
+                if store.label_kind == "tags":
+                    writer.add_tags(store.label_names, store.labels[start : stop - 1])
+                elif store.label_kind == "numbers":
+                    writer.add_numbers(store.labels.reshape(store.n_records, -1)[record], "")
+                elif store.label_names:
                     writer.add_label(store.label_names[store.labels[record]])
             writer.finish(False, fields=store.n_fields, formats=store.formats)
 
-    key = [FORMAT, store.fingerprint, store.label_names, store.formats, seed]
+    key = [FORMAT, store.fingerprint, store.label_kind, store.label_names, store.formats, seed]
     return prepared(named(store.folder.parent, key), write, TokenStore.verified)
 
 
 class _Writer:
     """`separator` is the id above the vocabulary, or None if the tokens are bytes of text."""
 
-    def __init__(self, folder: Path, separator: int | None, stack: ExitStack) -> None:
+    def __init__(
+        self, folder: Path, separator: int | None, label_kind: str, stack: ExitStack
+    ) -> None:
         self._files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         self._digests = {name: hashlib.sha256() for name in FILES}
         self._are_bytes = separator is None
@@ -90,11 +100,36 @@ class _Writer:
         self._n_tokens, self._n_bytes, self.n_documents = 0, -1, 0
         self._folder, self._longest = folder, 0
         self._labels: dict[str, int] = {}
+        self._label_kind, self._n_numbers = label_kind, 0
         self._add_separator()
+        if label_kind == "tags":  # which line up with the tokens
+            self.add_tags([], np.empty(0, int))
 
     def write(self, name: str, data: bytes) -> None:
         self._files[name].write(data)
         self._digests[name].update(data)
+
+    def add_record(self, record: Record, tokenizer: Tokenizer) -> None:
+        place, label = record.row.place, record.label
+        if isinstance(label, Tags):
+            ids, widths = tokenizer.encode_whole(record.documents[0], place)
+            if len(tagged := last_tokens(widths, label.ends, place)) != len(label.names):
+                raise DataError(
+                    f"{place}: there are {len(label.names)} tags for {len(ids)} tokens; give one "
+                    "for each."
+                )
+            self.add_tokens(ids, widths[:0] if self._are_bytes else widths)
+            self.end_document()
+            names, numbers = np.unique(label.names, return_inverse=True)
+            (tags := np.full(len(ids), -1))[tagged] = numbers
+            self.add_tags(names.tolist(), tags)
+            return
+        for document in record.documents:
+            self.add_document(document, place, tokenizer)
+        if isinstance(label, np.ndarray):
+            self.add_numbers(label, place)
+        elif label is not None:
+            self.add_label(label)
 
     def add_document(self, blocks: Iterable[Any], place: str, tokenizer: Tokenizer) -> None:
         if self._are_bytes:  # without numpy, which costs more than a short record does
@@ -125,6 +160,20 @@ class _Writer:
             "labels.bin", struct.pack("<i", self._labels.setdefault(name, len(self._labels)))
         )
 
+    def add_numbers(self, numbers: np.ndarray, place: str) -> None:
+        self._n_numbers = self._n_numbers or len(numbers)
+        if len(numbers) != self._n_numbers:
+            raise DataError(
+                f"{place}: this record has {len(numbers)} numbers to predict, and earlier ones "
+                f"have {self._n_numbers}; make them alike."
+            )
+        self.write("labels.bin", numbers.astype("<f8").tobytes())
+
+    def add_tags(self, names: list[str], tags: np.ndarray) -> None:
+        """`tags` has a place in `names`, or -1, for each token. The separator gets -1."""
+        numbers = [self._labels.setdefault(name, len(self._labels)) for name in names]
+        self.write("labels.bin", np.array([*numbers, -1], "<i4")[np.append(tags, -1)].tobytes())
+
     def finish(self, single_text: bool, **facts: Any) -> None:
         separator: int | None = self._separator
         if single_text:
@@ -142,6 +191,7 @@ class _Writer:
             "format": FORMAT,
             **facts,
             "labels": [*self._labels],
+            "label_kind": self._label_kind,
             "dtype": self._dtype.str,
             "separator": separator,
             "bytes": self._n_bytes,

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -28,6 +29,7 @@ class Tokenizer:
     base_size = 256
     takes_any_bytes = True  # and not only UTF-8
     definition: str | None = None  # the contents of the tokenizer's file
+    frame: tuple[list[int], list[int]] = [], []  # what a model with a head reads around a record
     comes_with_model = False  # so that a config which names the model names it too
     start: int | None = None  # the token that a model expects at the start of a text
     own_separator: int | None = None  # an id below `base_size` that takes the separator's place
@@ -62,7 +64,9 @@ class Tokenizer:
         blocks = chain([first := next(rest, "")], rest)
         if isinstance(first, np.ndarray):
             widths = self.widths
-            yield from ((ids, 0 * ids if widths is None else widths[ids]) for ids in blocks)
+            for block in blocks:
+                ids = self.ids_of(block, place)
+                yield ids, 0 * ids if widths is None else widths[ids]
             return
         if not self.takes_any_bytes:
             utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -72,6 +76,26 @@ class Tokenizer:
         except DataError as error:
             is_placed = str(error).startswith(place.rstrip("0123456789"))
             raise error if is_placed else DataError(f"{place}: {error}") from None
+
+    def encode_whole(self, blocks: Iterable[Any], place: str) -> tuple[np.ndarray, np.ndarray]:
+        """All that `encode_document` yields, joined."""
+        dtype = np.min_scalar_type(self.vocab_size)
+        parts = [(np.empty(0, dtype), np.empty(0, np.uint16))]
+        parts += [
+            (a.astype(dtype), b.astype(np.uint16)) for a, b in self.encode_document(blocks, place)
+        ]
+        ids, widths = map(np.concatenate, zip(*parts, strict=True))
+        return ids, widths
+
+    def ids_of(self, numbers: np.ndarray, place: str) -> np.ndarray:
+        """The tokens for the numbers of an array."""
+        exact = numbers.astype(np.float64)
+        if not (is_id := (exact >= 0) & (exact < self.base_size) & (exact == exact.round())).all():
+            raise DataError(
+                f"{place}: {numbers[is_id.argmin()]} is outside the vocabulary, which has "
+                f"the ids 0 to {self.base_size - 1:,}; mend it, or check model.vocab_size."
+            )
+        return numbers.astype(np.int64)
 
     def encode_blocks(self, blocks: Iterable[Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield ids, and the bytes of text that each stands for."""
@@ -221,6 +245,36 @@ class IdTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return "".join(f" {id}" for id in ids)
+
+
+class LevelTokenizer(IdTokenizer):
+    """For measurements: each becomes the number of the nearest of some `levels`, which rise."""
+
+    def __init__(self, levels: list[float]) -> None:
+        super().__init__(len(levels))
+        self.levels, self.definition = np.array(levels), json.dumps({"format": 1, "levels": levels})
+
+    @classmethod
+    def fitted(cls, sample: np.ndarray, count: int) -> "LevelTokenizer":
+        """At quantiles of a sample of `count` numbers. Few numbers could not teach many levels."""
+        size = min(256, max(16, math.isqrt(count) // 8))
+        if len(levels := np.unique(sample)) > size:
+            levels = np.unique(np.quantile(sample, (np.arange(size) + 0.5) / size))
+        return cls(levels.tolist() or [0.0])
+
+    def ids_of(self, numbers: np.ndarray, place: str) -> np.ndarray:
+        if not (is_finite := np.isfinite(numbers)).all():
+            raise DataError(f"{place}: found {numbers[is_finite.argmin()]}; give finite numbers.")
+        return np.searchsorted((self.levels[1:] + self.levels[:-1]) / 2, numbers)
+
+    def _id_of(self, name: str) -> int:
+        try:
+            return int(self.ids_of(np.array([float(name)]), "")[0])
+        except ValueError:
+            raise DataError(f"{name[:40]!r} is no number; give some with spaces between.") from None
+
+    def _decode(self, ids: list[int]) -> str:
+        return "".join(f" {level:.4g}" for level in self.levels[ids])
 
 
 def read_tokenizer(path: str | None) -> Tokenizer:

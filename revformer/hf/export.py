@@ -60,8 +60,8 @@ def export_peft(model: Any, folder: Path) -> float:
     """The adapter alone. Uses `model` up, and returns what `export_transformers` does."""
     if not (isinstance(model, PretrainedLM) and model.config.lora_rank):
         raise UnsupportedError(
-            "This run has no adapter, since it was trained without model.lora_rank; try --format "
-            "transformers."
+            "This run has no adapter of a language model, which comes from model.lora_rank; try "
+            "--format transformers."
         )
     _require_free(folder)
     adapted, tokens = model.base, _probe(model)

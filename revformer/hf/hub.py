@@ -67,7 +67,7 @@ class Source(NamedTuple):
                 ) from None
             raise ConfigError(
                 f"model.pretrained={self.name} cannot be loaded with {kind} "
-                f"({_gist(error)}); give a whole causal language model with its tokenizer."
+                f"({_gist(error)}); give a whole model that fits the task, with its tokenizer."
             ) from error
 
     def tokenizer(self) -> Any:

@@ -33,7 +33,7 @@ def with_lora(model: Any, config: ModelConfig) -> Any:
     is_transposed = any(isinstance(layer, Conv1D) for layer in layers)  # GPT-2
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
     settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=None if model.get_output_embeddings() is None else "CAUSAL_LM",
         r=config.lora_rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as servers of adapters want it
         target_modules=[*map(str, targets)] if isinstance(targets, list) else targets or _ALL,
@@ -126,6 +126,8 @@ def untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
 
 def _token_tables(model: Any, tokens: list[int]) -> dict[str, list[int]] | None:
     """peft follows a head that is tied to the embeddings by itself."""
+    if not tokens:
+        return None
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     trained = [table] if head.weight is table.weight else [table, head]
-    return {name: tokens for name, m in model.named_modules() if m in trained} if tokens else None
+    return {name: tokens for name, m in model.named_modules() if m in trained}

@@ -10,59 +10,36 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from revformer.errors import ConfigError
-from revformer.hf.attention import declare_unpacked, keep_attention_fused
-from revformer.hf.hub import Source
+from revformer.hf.attention import declare_unpacked
+from revformer.hf.body import Pretrained
 from revformer.hf.logits import defer_logits
-from revformer.hf.lora import untrained_tokens, with_lora
-from revformer.hf.quantized import keep_trainable
-from revformer.hf.weights import Placement, is_saved_quantized, load_weights
+from revformer.hf.lora import untrained_tokens
+from revformer.hf.weights import Placement
 from revformer.kernels.linear import is_bare
-from revformer.models.config import QUANTIZED, ModelConfig
+from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
 from revformer.models.documents import Packed, check_documents, find_documents
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.token_model import checked_targets, reduce
 from revformer.reversible.auxiliary import add_auxiliary_loss
 from revformer.reversible.forwards import Forward
-from revformer.reversible.guards import Guarded
 from revformer.reversible.replay.saved import store_all
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.torch_private import is_sharded
 
 
-class PretrainedLM(Guarded):
-    """`base` is the transformers or peft model. The state dict holds only what is trained.
-
-    Args:
-        chat_tokenizer: Given one, LoRA also trains the tokens of its template that need it.
-    """
-
-    tokenizer: Any  # attached by whoever builds or loads it
+class PretrainedLM(Pretrained):
+    """Given a `chat_tokenizer`, LoRA also trains the tokens of its template that need it."""
 
     def __init__(
         self, config: ModelConfig, chat_tokenizer: Any = None, placement: Placement | None = None
     ) -> None:
-        super().__init__()
-        assert config.pretrained is not None
-        self.config, source = config, Source.find(config.pretrained, config.revision)
-        self.source_dtype = source.config().dtype or torch.float32
-        self.is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
-        self.base = load_weights(source, config, placement or Placement())
-        keep_trainable(self.base)
-        keep_attention_fused(self.base)
-        self._packs, self._longest_packed = (
-            _isolates_by_positions(self.base),
-            longest_packed(self.base),
-        )
-        self._unsaved: set[str] = set()
-        if config.lora_rank:
-            if chat_tokenizer:
-                config.trained_tokens = untrained_tokens(self.base, chat_tokenizer)
-            self.base = with_lora(self.base, config)
-            state = self.state_dict(keep_vars=True)
-            self._unsaved = {name for name, tensor in state.items() if not tensor.requires_grad}
-        self.register_state_dict_post_hook(_drop_unsaved)
-        self.register_load_state_dict_post_hook(_excuse_unsaved)
+        super().__init__(config, placement, generates=True)
+        self._packs = _isolates_by_positions(self.base)
+        self._longest_packed = longest_packed(self.base)
+        if config.lora_rank and chat_tokenizer:
+            config.trained_tokens = untrained_tokens(self.base, chat_tokenizer)
+        self._adapt()
 
     def forward(
         self,
@@ -186,7 +163,9 @@ def longest_input(config: Any) -> int | None:
     """Rotary positions have no end. Others have a table."""
     config = config.get_text_config()
     is_rotary = getattr(config, "rope_parameters", None)
-    return None if is_rotary else getattr(config, "max_position_embeddings", None)
+    most = None if is_rotary else getattr(config, "max_position_embeddings", None)
+    is_shifted = any(name in config.model_type for name in ("roberta", "camembert", "mpnet", "esm"))
+    return most - 2 if most and is_shifted else most  # their positions begin after that of padding
 
 
 def longest_packed(model: Any) -> int:
@@ -213,12 +192,3 @@ def _isolates_by_positions(model: Any) -> bool:
     positions = torch.tensor([[0, 1, 0, 1]] * 2, device=model.device)
     one, other = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 2:]
     return torch.allclose(one, other, rtol=1e-5, atol=1e-7)
-
-
-def _drop_unsaved(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name in model._unsaved:
-        state.pop(prefix + name, None)
-
-
-def _excuse_unsaved(model: Any, keys: Any) -> None:
-    keys.missing_keys[:] = [name for name in keys.missing_keys if name not in model._unsaved]

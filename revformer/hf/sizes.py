@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from revformer.errors import ConfigError
 from revformer.hf.adapter import LAYER_CLASS, mlps_stay_whole
 from revformer.hf.hub import Source
 from revformer.hf.lora import adapted_layers, linear_layers
 from revformer.hf.pretrained import longest_packed
-from revformer.hf.weights import is_saved_quantized
+from revformer.hf.weights import auto_class, body_of, is_saved_quantized
 from revformer.models.config import ModelConfig
 
 
@@ -35,9 +34,10 @@ class Sizes(NamedTuple):
     longest_packed: int
 
     @classmethod
-    def of(cls, source: Source, settings: ModelConfig) -> "Sizes":
-        config, model = source.config(), random_model(source, torch.float32, "meta")
-        text, head = config.get_text_config(), model.get_output_embeddings().weight
+    def of(cls, source: Source, settings: ModelConfig, generates: bool = True) -> "Sizes":
+        config, model = source.config(), random_model(source, generates, torch.float32, "meta")
+        text, head = config.get_text_config(), model.get_output_embeddings() if generates else None
+        head = torch.empty(0) if head is None else head.weight
         tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
         inner = [p for p in model.parameters() if p not in tables | {head}]
         linear = [layer.weight for layer in linear_layers(model).values()]
@@ -73,10 +73,12 @@ def _count(tensors: Iterable[Tensor]) -> int:
 
 
 def count_layers(model: Any) -> int:
-    return sum(isinstance(module, LAYER_CLASS) for module in model.get_decoder().modules()) or 1
+    return sum(isinstance(module, LAYER_CLASS) for module in model.modules()) or 1
 
 
-def random_model(source: Source, dtype: torch.dtype, device: Any, depth: int | None = None) -> Any:
+def random_model(
+    source: Source, generates: bool, dtype: torch.dtype, device: Any, depth: int | None = None
+) -> Any:
     """Of the same make, with only the first `depth` layers."""
     config = deepcopy(source.config())
     if depth:
@@ -87,9 +89,10 @@ def random_model(source: Source, dtype: torch.dtype, device: Any, depth: int | N
     options = {"dtype": dtype, "attn_implementation": None, "trust_remote_code": False}
     try:
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(config, **options)
+            model = auto_class(source, generates).from_config(config, **options)
     except ValueError:
         raise ConfigError(
             f"model.pretrained={source.name} is a {config.model_type}, which transformers cannot "
-            "run as a causal language model; give one that it can."
+            "run for this task; give one that it can."
         ) from None
+    return model if generates else body_of(model)

@@ -24,26 +24,20 @@ _BREAK = "\U0010fffc"
 _PLAIN_TEMPLATE = "{{ bos_token if with_start }}{% for m in messages %}{{ m.content }}{% endfor %}"
 
 
-class PretrainedTokenizer(FileTokenizer):
-    """The model's end-of-text token separates documents. If the model expects a token at the start
-    of a text, each document gets it."""
+class SourceTokenizer(FileTokenizer):
+    """That of a pretrained model."""
 
     comes_with_model = True
 
     def __init__(self, source: Source) -> None:
         self.source = source
         original = self.original
-        if not hasattr(original, "backend_tokenizer") or original.eos_token_id is None:
+        if not hasattr(original, "backend_tokenizer"):
             raise ConfigError(
-                f"The tokenizer of {source.name} has no tokenizer.json or no end-of-text token; "
-                "save one that has both into a folder with the model."
+                f"The tokenizer of {source.name} has no tokenizer.json; save one that has into a "
+                "folder with the model."
             )
         super().__init__(original.backend_tokenizer.to_str())
-        self._end = original.eos_token_id
-        if original("a").input_ids[:1] == [original.bos_token_id]:
-            self.start = original.bos_token_id
-        # Those on which generation ends.
-        self.stop_tokens = [*dict.fromkeys([self._end, *source.stop_tokens()])]
         if len(original) > (rows := source.config().get_text_config().vocab_size):
             raise ConfigError(
                 f"The tokenizer of {source.name} has {len(original):,} tokens, and the model only "
@@ -66,6 +60,35 @@ class PretrainedTokenizer(FileTokenizer):
         for name in "original", "template", "_backend":
             vars(self).pop(name, None)
         gc.collect()
+
+
+class FramingTokenizer(SourceTokenizer):
+    """For a model with a new head. Its `frame` holds such tokens as BERT's [CLS] and [SEP]."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        found = self.original("a", return_special_tokens_mask=True)
+        own = [n for n, is_added in enumerate(found.special_tokens_mask) if not is_added]
+        self.frame = found.input_ids[: own[0]], found.input_ids[own[-1] + 1 :]
+
+
+class PretrainedTokenizer(SourceTokenizer):
+    """The model's end-of-text token separates documents. If the model expects a token at the start
+    of a text, each document gets it."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        original = self.original
+        if original.eos_token_id is None:
+            raise ConfigError(
+                f"The tokenizer of {source.name} has no end-of-text token, as a language model's "
+                "has. For an encoder, set task=classification, regression or tagging."
+            )
+        self._end = original.eos_token_id
+        if original("a").input_ids[:1] == [original.bos_token_id]:
+            self.start = original.bos_token_id
+        # Those on which generation ends.
+        self.stop_tokens = [*dict.fromkeys([self._end, *source.stop_tokens()])]
 
     @property
     def key(self) -> Any:

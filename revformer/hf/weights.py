@@ -4,7 +4,14 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, modeling_utils
+from transformers import (
+    MODEL_FOR_TEXT_ENCODING_MAPPING,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForTextEncoding,
+    BitsAndBytesConfig,
+    modeling_utils,
+)
 
 from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError
@@ -43,8 +50,24 @@ def is_saved_quantized(source: Source, config: ModelConfig) -> bool:
     return True
 
 
+def auto_class(source: Source, generates: bool) -> Any:
+    """Unless the model `generates`, one without a head, and if it can be, without a decoder."""
+    if generates:
+        return AutoModelForCausalLM
+    is_known = type(source.config()) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    return AutoModelForTextEncoding if is_known else AutoModel
+
+
+def body_of(model: Any) -> Any:
+    """All that leads to the last hidden states. DDP would wait for any other part's gradient."""
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None
+    has_both = hasattr(model, "encoder") and hasattr(model, "decoder")
+    return model.get_encoder() if has_both else model
+
+
 @undoing
-def load_weights(source: Source, config: ModelConfig, placement: Placement) -> Any:
+def load_weights(source: Source, config: ModelConfig, placement: Placement, generates: bool) -> Any:
     dtype = placement.float_dtype(config)
     # A model's files may name attention kernels to download, which would be code.
     options: dict[str, Any] = {
@@ -67,11 +90,13 @@ def load_weights(source: Source, config: ModelConfig, placement: Placement) -> A
         *args, **kwargs | {"backend": "pread"}
     )
     with cpu_pool():  # or the temporaries would leave holes, several times the size of the weights
-        model, report = source.load(AutoModelForCausalLM, **options)
-    if missing := sorted(report["missing_keys"]):
+        model, report = source.load(auto_class(source, generates), **options)
+    model = model if generates else body_of(model)
+    if missing := sorted(key for key in report["missing_keys"] if "pooler." not in key):
+        whole = "causal language model" if generates else "model"
         raise ConfigError(
             f"model.pretrained={source.name} has no weights for {missing[0]}, so it is no "
-            "whole causal language model; give one that is."
+            f"whole {whole}; give one that is."
         )
     model.name_or_path = model.config.name_or_path = source.name  # not the cache's folder
     return model

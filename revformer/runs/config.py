@@ -33,6 +33,8 @@ class TaskConfig(Section):
     pairs: int = setting(16, Rules(least=1, most=2**16))
     pair_span: float = setting(0.0, Rules(least=0, most=1))
     query_span: float = setting(0.5, Rules(least=0, most=1))
+    label_fields: list[str] | None = None
+    scaling: list[list[float]] | None = None  # the means of a regression, and the deviations
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -33,7 +33,7 @@ from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.budget import parse_budget
 from revformer.runs.config import RunConfig
 from revformer.runs.fitting import Fitting
-from revformer.runs.pretrained import check_length, shallow_model, with_base_dtype
+from revformer.runs.pretrained import check_length, generates, shallow_model, with_base_dtype
 from revformer.runs.registry import construct_model, task_class
 from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
@@ -174,8 +174,8 @@ def _time_pass(config: RunConfig, fitting: Fitting, world: World) -> float:
 
         def a_pass() -> None:
             with world.autocast(fitting.precision):
-                loss = model(input_ids=tokens, labels=tokens).loss
-            loss.backward()
+                output = model(input_ids=tokens, **{"labels": tokens} if generates(config) else {})
+            output[0].sum().backward()
 
         return min(_seconds(a_pass, world.device) for _ in range(2))
 

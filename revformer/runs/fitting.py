@@ -17,6 +17,7 @@ from revformer.models.config import QUANTIZED
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.snapshots import fewest_for_one_repeat
 from revformer.runs.config import RunConfig
+from revformer.runs.pretrained import generates
 from revformer.training.distributed.world import World
 
 _BITS = {"int8": 8, "nf4": 4.5}  # with a scale in fp32 for every 64 weights
@@ -54,7 +55,8 @@ class Fitting:
         from revformer.hf.sizes import Sizes
 
         assert config.model.pretrained is not None
-        sizes = Sizes.of(Source.find(config.model.pretrained, config.model.revision), config.model)
+        source = Source.find(config.model.pretrained, config.model.revision)
+        sizes = Sizes.of(source, config.model, generates(config))
         return cls(sizes, world.device, world.resolve_precision(config.trainer.precision), ranks)
 
     def need(self, config: RunConfig) -> Need:

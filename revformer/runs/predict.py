@@ -5,33 +5,29 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import getattr_static
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from tqdm import tqdm
 
 from revformer.data.config import DataConfig
-from revformer.data.corpus import as_published, reading_of
+from revformer.data.examples import Example, read_examples
 from revformer.data.files import find_files
-from revformer.data.formats.base import Reading
-from revformer.data.formats.tokens import open_ids
-from revformer.data.id_store import check_ids, id_files, id_records
-from revformer.data.records import Record, read_records
 from revformer.data.tokenizer import Tokenizer
 from revformer.drafts import replacing
-from revformer.errors import ConfigError, DataError, DivergedError, require_at_least
+from revformer.errors import ConfigError, DataError, DivergedError, InputTypeError, require_at_least
 from revformer.models.decoding import evaluating
 from revformer.runs.config import RunConfig
 from revformer.runs.evaluate import slice_long_inputs
 from revformer.runs.load import restore_model
 from revformer.runs.options import CheckpointOptions
-from revformer.runs.predictors import Item, Predictor, Results, batches, predictor_class
-from revformer.runs.registry import import_modules
+from revformer.runs.registry import import_modules, task_class
+from revformer.runs.tasks.inputs import Results, batches
 from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.distributed.launch import on_ranks
@@ -52,52 +48,44 @@ class PredictionOptions(CheckpointOptions):
         require_at_least(1, seq_len=self.seq_len)
 
 
-@dataclass(frozen=True)
-class _Input:
-    """The records, which each rank reads for itself."""
-
-    files: list[Path]
-    reading: Reading
-    token_dtype: str | None
-    are_ids: bool
-
-    def records(self) -> Iterator[Record]:
-        if self.are_ids:
-            return id_records(self.files, self.reading, dtype=self.token_dtype)
-        return read_records(self.files, self.reading, wants_all=True)
-
-    def item(self, record: Record, tokenizer: Tokenizer) -> Item:
-        place = record.row.place
-        dtype = np.min_scalar_type(tokenizer.base_size)
-        parts, size = [np.empty(0, dtype)], 0
-        for ids, widths in tokenizer.encode_document(record.documents[0], place):
-            parts.append(ids.astype(dtype))
-            size += int(widths.sum())
-        return Item(place, np.concatenate(parts), size)
-
-
 def predict(path: Path, options: PredictionOptions) -> int:
-    """Returns the number of records. All are checked before the model sees the first."""
+    """Returns the number of records. All are read and checked before the model sees the first."""
     checkpoint = find_checkpoint(path, options.best)
     import_modules(options.imports)
     config = _with_flags(RunConfig.from_checkpoint(checkpoint), options)
-    kind, files = predictor_class(config, options.embeddings), find_files(options.data, "--data")
-    _check_output(options.output, files)
-    reading = as_published(files, config.data, reading_of(config.data, kind.reading(config)))
-    ids = id_files(files, reading)
-    for file in ids:
-        check_ids(open_ids(file, config.data.token_dtype), saved_tokenizer(checkpoint).base_size)
-    source = _Input(ids or files, reading, config.data.token_dtype, bool(ids))
-    count, formats, tokenizer = 0, set(), saved_tokenizer(checkpoint)
-    for record in tqdm(source.records(), "checking", unit=" records", delay=1):
-        kind.check(source.item(record, tokenizer), config)
+    _parts_of(config, options)
+    _check_output(options.output, find_files(options.data, "--data"))
+    count, formats = 0, set()
+    examples = _examples(config, saved_tokenizer(checkpoint))
+    for example in tqdm(examples, "checking", unit=" records", delay=1):
         count += 1
-        formats.add(record.format)
+        formats |= {example.format} if isinstance(example, Example) else set()
     if not count:
         raise DataError(f"--data {options.data} holds no records; give some.")
-    options.check_other_data(options.data, formats)
-    on_ranks(partial(_predict, checkpoint, config, source, count, options), options.ranks)
+    if formats:
+        options.check_other_data(options.data, formats)
+    on_ranks(partial(_predict, checkpoint, config, count, options), options.ranks)
     return count
+
+
+def _examples(config: RunConfig, tokenizer: Tokenizer) -> Iterable[Any]:
+    if read := getattr(task_class(config), "read_inputs", None):
+        return read(config, tokenizer)
+    data = config.data
+    return read_examples(data.path or "", format=data.format, encoding=data.encoding)
+
+
+def _parts_of(config: RunConfig, options: PredictionOptions) -> list[Callable[..., Any]]:
+    """The task's methods that each give some fields of a row."""
+    kind, names = task_class(config), ["predict", "embed"][: 1 + options.embeddings]
+    for name in names:
+        if not isinstance(getattr_static(kind, name, None), staticmethod | classmethod):
+            raise ConfigError(
+                f"The task {config.task.name} has no static method {name}(model, config, "
+                "examples); give it one, or call the model that revformer.load returns."
+            )
+    is_left_out = options.embeddings and not getattr(kind, "predicts_beside_embeddings", True)
+    return [getattr(kind, name) for name in names[is_left_out:]]
 
 
 def _with_flags(config: RunConfig, options: PredictionOptions) -> RunConfig:
@@ -107,13 +95,13 @@ def _with_flags(config: RunConfig, options: PredictionOptions) -> RunConfig:
     if field := options.text_field:
         data = replace(data, text_field=field)
         config = replace(config, task=replace(config.task, source_field=field))
-    return replace(config, data=data)
+    size = options.batch_size or config.trainer.micro_batch_size
+    return replace(config, data=data, trainer=replace(config.trainer, micro_batch_size=size))
 
 
 def _predict(
     checkpoint: Checkpoint,
     config: RunConfig,
-    source: _Input,
     count: int,
     options: PredictionOptions,
 ) -> None:
@@ -121,15 +109,12 @@ def _predict(
     world, trainer = World.join(options.device), config.trainer
     model = restore_model(checkpoint, config, world.device)
     slice_long_inputs(model, world)
-    size = options.batch_size or trainer.micro_batch_size
-    predictor = predictor_class(config, options.embeddings)(model, config, world, size)
+    size, parts = trainer.micro_batch_size, _parts_of(config, options)
     precision = world.resolve_precision(options.precision or trainer.precision)
-
-    def own_items() -> Iterator[tuple[dict[str, Any], Item] | None]:
-        for number, record in enumerate(source.records()):
-            is_own = number // size % world.size == world.rank
-            yield (record.row.values, source.item(record, model.tokenizer)) if is_own else None
-
+    own_examples = (
+        example if number // size % world.size == world.rank else None
+        for number, example in enumerate(_examples(config, model.tokenizer))
+    )
     with (
         tuned_process(world.device, deterministic=trainer.deterministic),
         evaluating(model),
@@ -137,32 +122,35 @@ def _predict(
         _replacing(options.output) if world.rank == 0 else nullcontext() as file,
         tqdm(desc="predicting", total=count, unit=" records", disable=world.rank > 0) as bar,
     ):
-        for turn in batches(own_items(), size * world.size):  # a batch for each rank
-            own = [pair for pair in turn if pair]
-            work = partial(_results, predictor, [item for _, item in own], options.embeddings)
+        for turn in batches(own_examples, size * world.size):  # a batch for each rank
+            own = [example for example in turn if example is not None]
+            work = partial(_results, parts, model, config, own)
             results, is_finite = within_range(model, world, work)
             if not is_finite:
                 raise DivergedError(
                     f"The model in {checkpoint.path} gives values that are not finite, from record "
                     f"{bar.n + 1} on; try an earlier checkpoint, or --precision fp32."
                 )
-            lines = [_line(values, new) for (values, _), new in zip(own, results, strict=True)]
+            lines = [_line(example, new) for example, new in zip(own, results, strict=True)]
             for part in world.gather(lines):
                 if file:
                     file.writelines(part)
             bar.update(len(turn))
 
 
-def _results(predictor: Predictor, items: list[Item], embeddings: bool) -> Results:
-    results = predictor.predict(items) if items else []
-    if embeddings:
-        results = [a | b for a, b in zip(results, predictor.embed(items), strict=True)]
+def _results(parts: list[Any], model: Any, config: RunConfig, examples: list[Any]) -> Results:
+    results: Results = [{} for _ in examples]
+    for part in parts if examples else ():
+        rows = [*part(model, config, examples)]
+        if len(rows) != len(examples) or not all(isinstance(row, dict) for row in rows):
+            raise InputTypeError(f"{part.__qualname__} must return one dict for each example.")
+        results = [a | b for a, b in zip(results, rows, strict=True)]
     return results
 
 
-def _line(values: dict[str, Any], results: dict[str, Any]) -> str:
+def _line(example: Any, results: dict[str, Any]) -> str:
     """A field that has the name of a result stays, with "input_" before it."""
-    kept = {}
+    kept, values = {}, example if isinstance(example, dict) else {}
     for key, value in values.items():
         name = key
         while name in results or (name != key and (name in values or name in kept)):
@@ -175,6 +163,8 @@ def _plain(value: Any) -> Any:
     """JSON has no NaN, dates or bytes."""
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):  # tensors, arrays and their numbers
+        return _plain(value.tolist())
     if isinstance(value, list | tuple):
         return [*map(_plain, value)]
     if isinstance(value, float):

@@ -16,6 +16,8 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget
 from revformer.models.config import ModelConfig
+from revformer.models.readouts import Readout
+from revformer.registry import find_part
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.rewinding import rewind
 from revformer.runs.config import RunConfig
@@ -51,9 +53,21 @@ def with_base_dtype(config: RunConfig) -> RunConfig:
 
 
 def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
-    from revformer.hf.tokenizers import ChatTokenizer, PretrainedTokenizer
+    from revformer.hf.tokenizers import ChatTokenizer, FramingTokenizer, PretrainedTokenizer
 
-    return (ChatTokenizer if config.task.name == "chat" else PretrainedTokenizer)(_source(config))
+    kind = PretrainedTokenizer if generates(config) else FramingTokenizer
+    return (ChatTokenizer if config.task.name == "chat" else kind)(_source(config))
+
+
+def generates(config: RunConfig) -> bool:
+    """Otherwise the task puts a new head on the model's body."""
+    return not hasattr(find_part("task", config.task.name, "task.name"), "readout")
+
+
+def pretrained_with_head(config: RunConfig, readout: Readout) -> nn.Module:
+    from revformer.hf.body import PretrainedWithHead
+
+    return PretrainedWithHead(config.model, readout, _placement(config))
 
 
 def _source(config: RunConfig) -> Any:
@@ -89,7 +103,8 @@ def shallow_model(config: RunConfig, depth: int, device: torch.device) -> nn.Mod
     from revformer.hf.lora import with_lora
     from revformer.hf.sizes import count_layers, random_model
 
-    build = partial(random_model, _source(config), _placement(config).float_dtype(config.model))
+    dtype = _placement(config).float_dtype(config.model)
+    build = partial(random_model, _source(config), generates(config), dtype)
     try:
         if count_layers(build("meta", depth)) != depth:
             return None
@@ -120,4 +135,6 @@ def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:
     elif config.memory == "reversible":
         rewind(model.base, snapshots=config.snapshots)
     else:
-        rewind(model.base, snapshots=model.base.config.get_text_config().num_hidden_layers)
+        from revformer.hf.sizes import count_layers
+
+        rewind(model.base, snapshots=count_layers(model.base))

@@ -20,6 +20,7 @@ from revformer.migrate import lift_job
 from revformer.runs.config import RULES, RunConfig
 from revformer.runs.registry import OpenTask
 from revformer.runs.train import objective_of, open_task, run_task
+from revformer.settings import flatten
 from revformer.training.checkpoints.files import write_atomically
 from revformer.training.checkpoints.format import as_json, list_checkpoints, newest_manifest
 from revformer.training.checkpoints.identity import changed_settings
@@ -28,6 +29,7 @@ from revformer.training.limits import Limits
 logger = logging.getLogger(__name__)
 
 FORMAT = 2
+_MOST_IN_LABEL = 4  # settings
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,19 @@ def job_labels(jobs: list[Job]) -> list[str]:
     shared = set.intersection(*(set(job.overrides) for job in jobs)) if jobs else set()
     own = ([o for o in job.overrides if o not in shared] for job in jobs)
     return [" ".join(o[1:] if o.startswith("++") else o for o in overrides) for overrides in own]
+
+
+def labels_by_settings(runs: list[Path]) -> dict[Path, str]:
+    """The settings in which each run differs from another, or its path where they do not tell."""
+    last = {run: newest_manifest(run) for run in runs}
+    settings = {run: flatten(found.config, RULES) for run, found in last.items() if found}
+    keys = sorted({key for own in settings.values() for key in own} - {"resume"})
+    differing = [key for key in keys if len({str(own.get(key)) for own in settings.values()}) > 1]
+    labels = {
+        run: " ".join(f"{key}={own.get(key)}" for key in differing) for run, own in settings.items()
+    }
+    tell = len(differing) <= _MOST_IN_LABEL and len({*labels.values()}) == len(runs) > 1
+    return labels if tell else {run: str(run) for run in runs}
 
 
 def runs_in(path: Path) -> dict[Path, str]:

@@ -1,12 +1,18 @@
 """Which tokenizer a run has: a new one that its config names, or that of its checkpoint."""
 
-import re
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from revformer.data.bpe import BpeTokenizer, is_our_bpe
 from revformer.data.config import BPE, DataConfig
-from revformer.data.tokenizer import FileTokenizer, IdTokenizer, Tokenizer, read_tokenizer
+from revformer.data.tokenizer import (
+    FileTokenizer,
+    IdTokenizer,
+    LevelTokenizer,
+    Tokenizer,
+    read_tokenizer,
+)
 from revformer.errors import ConfigError
 from revformer.runs.config import RunConfig, is_on_hub
 from revformer.runs.pretrained import pinned, pretrained_tokenizer
@@ -74,8 +80,9 @@ def _names_another(data: DataConfig, saved: Tokenizer, checkpoint: Checkpoint) -
 
 
 def _from_definition(definition: str) -> Tokenizer:
-    if bare := re.fullmatch(r'\{"format": 1, "bare_ids": (\d+)\}', definition):
-        return IdTokenizer(int(bare[1]))
+    if definition.startswith('{"format": 1, '):
+        own = json.loads(definition)
+        return LevelTokenizer(own["levels"]) if "levels" in own else IdTokenizer(own["bare_ids"])
     return BpeTokenizer(definition) if is_our_bpe(definition) else FileTokenizer(definition)
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from revformer.data.config import BPE
 from revformer.data.sampling import mix
 from revformer.errors import CheckpointError, ConfigError
+from revformer.models.convolution import ShortConvolution
 from revformer.runs.config import RunConfig, Scoring, saved_keys
 from revformer.runs.fitting import Fitting
 from revformer.runs.load import attach_tokenizer
@@ -29,6 +30,7 @@ from revformer.runs.registry import (
 )
 from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
 from revformer.runs.tasks.chat import Chat
+from revformer.runs.tasks.records import RecordTask
 from revformer.runs.tokenizer import tokenizer_for
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -102,6 +104,8 @@ def build_model(opened: OpenTask, world: World | None = None) -> Any:
         saved, tensors = saved_keys(checkpoint), checkpoint.tensors(MODEL)
         if (saved["task.name"], saved["task.labels"]) != (config.task.name, config.task.labels):
             tensors = _for_another_task(model, tensors, checkpoint)
+        if saved["model.causal"] and not config.model.causal:
+            tensors = _centred(model, tensors)
         load_model(model, tensors, str(checkpoint.path))
     return model
 
@@ -122,6 +126,15 @@ def _for_another_task(
     if known is not None and table is not None and known.shape[1:] == table.shape[1:]:
         body["embedding.weight"] = torch.cat([known[...], table[known.shape[0] :]])[: len(table)]
     return fresh | body
+
+
+def _centred(model: nn.Module, tensors: dict[str, Any]) -> dict[str, Any]:
+    """A causal convolution's last tap is the token itself, and a two-sided one's middle tap is."""
+    for name, module in model.named_modules():
+        if isinstance(module, ShortConvolution) and (key := f"{name}.weight") in tensors:
+            ahead, weight = len(module.weight) - 1 - module.before, tensors[key][...]
+            tensors = tensors | {key: torch.cat([weight[ahead:], torch.zeros_like(weight[:ahead])])}
+    return tensors
 
 
 def _train(opened: OpenTask, directory: Path, began: float) -> float:
@@ -153,7 +166,7 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
 def _prepare_for_weights(opened: OpenTask, world: World) -> None:
     """Refuses a pretrained model that cannot fit."""
     config, tokenizer = opened.config, opened.tokenizer
-    if isinstance(opened.task, Chat):  # whose rows may all be shorter
+    if isinstance(opened.task, Chat | RecordTask):  # whose rows may all be shorter
         length = min(config.data.seq_len, opened.task.val.record_store.longest)
         config = replace(config, data=replace(config.data, seq_len=length))
     if hasattr(tokenizer, "unload"):  # a user's task may have put another in its place

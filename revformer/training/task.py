@@ -46,16 +46,18 @@ class Task(ABC):
     def val_batch(self, indices: range) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has a val_size, so it needs a val_batch.")
 
-    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
-        """Totals for one validation batch, which are added up over all batches and ranks."""
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        """Totals for one validation batch. Over all batches and ranks, numbers are added up, and
+        lists are joined in the order of the examples."""
         loss, count = loss_and_count(self, model, batch)
         return {"loss": loss, "count": count}
 
-    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+    def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
+        """A run logs those that are numbers. `evaluate` shows the others too."""
         return {"loss": totals["loss"] / max(totals["count"], 1)}
 
-    def sample(self, model: nn.Module) -> str | None:
-        """Something for people to look at, such as generated text."""
+    def sample(self, model: nn.Module) -> Any:
+        """Something for people to look at: a text, or a PIL image."""
         return None
 
     def _planned(self, seed: int, upcoming: Iterator[range]) -> AbstractContextManager[Any]:

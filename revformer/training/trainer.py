@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.allocator import return_free_memory
+from revformer.drafts import replacing
 from revformer.errors import InputTypeError
 from revformer.models.causality import check_causal
 from revformer.models.decoding import evaluating
@@ -273,7 +274,8 @@ class Trainer:
         stepper, world = self._stepper, self._world
         how = self.config.micro_batch_size, stepper.precision, stepper.parallel.is_sharded
         with uncompiled(self.config.compile):
-            self._metrics = metrics = validate(self.model, self.task, world, *how)
+            found = validate(self.model, self.task, world, *how)
+        self._metrics = metrics = {k: x for k, x in found.items() if isinstance(x, int | float)}
         score = metrics.get(self.task.objective)
         if score is not None and not math.isfinite(score):
             if self._saved:  # so that `resume` takes the last good one
@@ -300,7 +302,12 @@ class Trainer:
         try:
             torch.manual_seed(self.seed % 2**64)
             with evaluating(self.model), uncompiled(self.config.compile):
-                return self.task.sample(self.model)
+                sample = self.task.sample(self.model)
+            if hasattr(sample, "save") and self._world.rank == 0:  # an image
+                with replacing(path := self.directory / "sample.png") as draft:
+                    sample.save(draft, "PNG")
+                return str(path)
+            return sample if isinstance(sample, str) else None
         except Exception as error:  # the run is worth more
             self._say(f"step {self._step}: no sample, because of {error!r}")
             return None

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,17 +20,17 @@ from revformer.training.task import Task
 
 def validate(
     model: nn.Module, task: Task, world: World, batch_size: int, precision: str, even: bool = False
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """`even` gives all ranks the same number of forward passes, as a sharded model needs."""
     if not task.val_size():
         return {}
 
-    def measure() -> Iterator[dict[str, float]]:
+    def measure() -> Iterator[tuple[int, dict[str, Any]]]:
         for number, indices, is_real in world.deal(range(task.val_size()), batch_size, even):
             torch.manual_seed(number)
             totals = task.measure(model, world.move(task.val_batch(indices)))
             if is_real and world.rank % world.sequence_ranks == 0:
-                yield {key: float(value) for key, value in totals.items()}
+                yield number, {k: x if isinstance(x, list) else float(x) for k, x in totals.items()}
 
     # A wider range lasts only for this validation, which must not change the training.
     with (
@@ -37,12 +40,14 @@ def validate(
         sharing_sequences(model, world),
     ):
         measured, is_finite = within_range(model, world, lambda: list(measure()))
-    batches = [totals for part in world.gather(measured) for totals in part]
+    batches = [totals for _, totals in sorted(chain(*world.gather(measured)), key=itemgetter(0))]
     sums = {key: _sum([batch[key] for batch in batches]) for key in batches[0]}
     metrics = task.metrics(sums)
     return as_json(metrics if is_finite else dict.fromkeys(metrics, math.nan))
 
 
-def _sum(values: list[float]) -> float:
-    """Exact, so that it does not matter which rank scored which batch."""
+def _sum(values: list[Any]) -> Any:
+    """Lists are joined, and numbers added exactly."""
+    if isinstance(values[0], list):
+        return [*chain(*values)]
     return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

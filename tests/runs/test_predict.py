@@ -12,9 +12,9 @@ import torch
 
 import revformer
 from revformer.errors import ConfigError, DataError
-from revformer.runs import predictors
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.predict import PredictionOptions, predict
+from revformer.runs.tasks.classification import Classification
 from tests.data.files import as_csv, as_jsonl, as_parquet, save
 from tests.support import sample_text, write_tokenizer
 from tests.tiny_runs import command, train
@@ -118,14 +118,14 @@ def test_an_existing_output_outlasts_any_failure(classifier, tmp_path, monkeypat
         )
     with pytest.raises(ConfigError, match="is part of --data"):
         predict(run, PredictionOptions(str(tmp_path), output))
-    original = predictors.Labels.predict
+    original = Classification.predict
 
-    def interrupted(self, items):
+    def interrupted(model, config, items):
         if items[0].place.endswith(":9"):
             raise KeyboardInterrupt
-        return original(self, items)
+        return original(model, config, items)
 
-    monkeypatch.setattr(predictors.Labels, "predict", interrupted)
+    monkeypatch.setattr(Classification, "predict", staticmethod(interrupted))
     with pytest.raises(KeyboardInterrupt):
         predict(run, PredictionOptions(str(data), output))
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [
@@ -139,13 +139,14 @@ def test_a_row_says_whether_its_text_was_cut(classifier):
 
 
 def _die_after_a_batch():
-    original = predictors.Labels.predict
+    original = Classification.predict
 
-    def predict_once(self, items):
-        predictors.Labels.predict = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        return original(self, items)
+    def predict_once(model, config, items):
+        if not items[0].place.endswith(":1"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(model, config, items)
 
-    predictors.Labels.predict = predict_once
+    Classification.predict = staticmethod(predict_once)
 
 
 def test_not_even_a_kill_leaves_a_part_of_the_output(classifier, tmp_path):

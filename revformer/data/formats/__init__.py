@@ -7,13 +7,13 @@ else matches, and token ids are mapped rather than read.
 import re
 from typing import Any
 
-from revformer.data.formats import arrow, csv, fasta, jsonl, parquet, text, tokens
+from revformer.data.formats import arrow, conll, csv, fasta, jsonl, parquet, text, tokens
 from revformer.data.formats.base import LeftOut, Source
 from revformer.data.text import is_binary
 from revformer.errors import DataError
 
 _BINARY: dict[str, Any] = {"parquet": parquet, "arrow": arrow, "tokens": tokens}
-_TEXTUAL: dict[str, Any] = {"jsonl": jsonl, "csv": csv, "fasta": fasta}
+_TEXTUAL: dict[str, Any] = {"jsonl": jsonl, "csv": csv, "fasta": fasta, "conll": conll}
 FORMATS = _BINARY | _TEXTUAL | {"raw_tsv": csv, "text": text}  # the last two are never matched
 
 _FASTQ = "is FASTQ; convert it to FASTA"

@@ -1,5 +1,7 @@
 """What a format is given, and what it gives."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +26,7 @@ class Reading:
     fields: tuple[str, ...] = ("text",)  # each gives a document
     label_field: str | None = None
     optional: ClassVar[tuple[str, ...]] = ()  # further fields that are read if a record has them
+    label_kind: ClassVar[str] = "class"  # or "numbers" or "tags", as in data/labels.py
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -42,13 +45,22 @@ class Reading:
     def text_of(self, row: "Row", field: str) -> str:
         return get(row.values, field, str)
 
+    def label_of(self, row: "Row") -> Any:
+        assert self.label_field is not None
+        value = get(row.values, self.label_field, str, int, float)
+        if not (label := plain_label(str(value))) or value != value:
+            raise DataError(
+                f'"{self.label_field}" is empty; give the record a label, or remove it.'
+            )
+        return label
+
 
 class Row(NamedTuple):
     """A record as its file has it."""
 
     place: str  # the file and the line or row, for messages
     values: dict[str, Any]
-    body: Iterator[str] | None = None  # a text of any length, in place of the value of `fields[0]`
+    body: Iterator[Any] | None = None  # blocks of text or numbers, in place of `fields[0]`
 
 
 class LeftOut(DataError):
@@ -85,6 +97,11 @@ def get(values: dict[str, Any], field: str, *types: type) -> Any:
         wanted = describe(types[0]())
         raise DataError(f'"{field}" is {describe(values[field])}; it must be {wanted}.')
     return values[field]
+
+
+def plain_label(name: str) -> str:
+    """One spelling for what formats and editors write differently, such as "1" and "1.0"."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", name).strip())
 
 
 def is_preference(fields: Iterable[str]) -> bool:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from revformer.data import text
+from revformer.data.formats import conll
 from revformer.data.formats.base import Row, Source, no_field
 from revformer.errors import DataError
 
@@ -25,6 +26,8 @@ class _Header(NamedTuple):
 
 def matches(source: Source) -> bool:
     """Under another suffix, it must begin as a table of several columns, with the wanted ones."""
+    if source.reading.label_kind == "tags" and conll.matches(source):
+        return False
     if source.member.name.endswith(_SUFFIXES):
         return True
     if not all(_folded(name) in source.preview[:8192].casefold() for name in source.reading.names):

@@ -21,7 +21,6 @@ class IdFile(NamedTuple):
     dtype: str
     offset: int
     length: int
-    row_length: int | None = None  # of an array of several dimensions, whose first counts its rows
 
     def mapped(self) -> np.ndarray:
         return np.memmap(self.path, self.dtype, "r", self.offset, (self.length,))
@@ -75,8 +74,7 @@ def _open_npy(path: Path, dtype: str | None) -> IdFile:
         raise DataError(f"{path} holds {array.dtype.name}, and says so; unset data.token_dtype.")
     if array.dtype.kind not in "iub" or not array.flags.c_contiguous:
         raise DataError(
-            f"{path} holds {array.dtype.name} of shape {array.shape}; token ids are integers, in "
-            "one row or in rows that follow each other. For other data, write a task of your own."
+            f"{path} holds {array.dtype.name} of shape {array.shape}; a stream of token ids has "
+            "integers that follow each other. Give measurements a row for each example."
         )
-    row = array.size // len(array) if sum(size > 1 for size in array.shape) > 1 else None
-    return IdFile(path, array.dtype.str.replace("b", "u"), array.offset, array.size, row)
+    return IdFile(path, array.dtype.str.replace("b", "u"), array.offset, array.size)

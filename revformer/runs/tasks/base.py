@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from revformer.data.config import DataConfig
 from revformer.data.corpus import Corpus, Split, check_options, open_corpus
 from revformer.data.formats.base import Reading
 from revformer.data.sampling import length_at
-from revformer.data.tokenizer import IdTokenizer, Tokenizer
+from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.slices import Slices
@@ -53,9 +54,9 @@ class ConfiguredTask(Task):
         self.config = replace(config, data=data, model=model)
         self.tokenizer, self.scoring = tokenizer, scoring
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def build_model(config: RunConfig) -> nn.Module: ...
+    def build_model(cls, config: RunConfig) -> nn.Module: ...
 
     @staticmethod
     def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
@@ -71,7 +72,7 @@ class ConfiguredTask(Task):
     def check_trainable(self) -> None:
         """Raise if the data, or the options for it, will not do for training."""
 
-    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
+    def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
         metrics = super().metrics(totals)
         if "correct" in totals:
             metrics["accuracy"] = totals["correct"] / totals["count"]
@@ -119,6 +120,15 @@ class CorpusTask(ConfiguredTask):
         self.tokenizer, self.fingerprint = self.corpus.tokenizer, self.corpus.fingerprint
         if self.tokenizer.own_separator is None:
             self.tokenizer.use_separator(data.separator)
+        if found := self.corpus.row_shape:
+            if math.prod(shape := data.row_shape or found) != math.prod(found):
+                shape = found  # another array than the run was trained on
+                if not self.scoring.trained_on:
+                    raise ConfigError(
+                        f"data.row_shape={data.row_shape} does not fit the rows of "
+                        f"{self.corpus.label}, which have {math.prod(found)} numbers."
+                    )
+            self.config = replace(self.config, data=replace(data, row_shape=shape))
         if (model := self.config.model).ngrams:
             rows = model.count_ngram_rows(len(self.corpus.splits["train"].tokens))
             self.config = replace(self.config, model=replace(model, ngram_rows=rows))
@@ -135,17 +145,24 @@ class CorpusTask(ConfiguredTask):
         """What has been read, for the start of a run."""
         return self.corpus.describe()
 
-    def _tokenizer_for_ids(self, largest: int) -> Tokenizer:
+    def _tokenizer_for_ids(self, fitting: IdTokenizer) -> Tokenizer:
         config = self.config
         if self.tokenizer.definition or config.resume or config.init_from:
             return self.tokenizer
-        size = config.model.vocab_size
-        return IdTokenizer(max(1, size - self.n_special) if size else largest + 1)
+        size = None if isinstance(fitting, LevelTokenizer) else config.model.vocab_size
+        return IdTokenizer(max(1, size - self.n_special)) if size else fitting
 
 
 def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
     device = next(model.parameters()).device
     return torch.randint(config.model.vocab_size or 1, (batch_size, length), device=device)
+
+
+def marked_sample(model: Any, tokenizer: Tokenizer, prompt: Tensor, count: int) -> str:
+    """The prompt, and in ⟦brackets⟧ what the model adds."""
+    whole = tokenizer.decode(model.generate(prompt, count, temperature=0.7)[0])
+    given = commonprefix([tokenizer.decode(prompt), whole])  # noqa: RUF071 (these are no paths)
+    return f"{given}⟦{whole[len(given) :]}⟧"
 
 
 def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]:

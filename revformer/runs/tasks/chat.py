@@ -1,6 +1,7 @@
 """Conversations, scored on the assistant's turns."""
 
 import textwrap
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model
-from revformer.runs.tasks.base import CorpusTask, padded
+from revformer.runs.tasks.base import CorpusTask, marked_sample, padded
+from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, summed_losses
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens, and which of them are scored
 
@@ -32,7 +34,7 @@ class _Rows(NamedTuple):
 
 
 @register("task", "chat")
-class Chat(CorpusTask):
+class Chat(ReadsTokens, CorpusTask):
     """An example is one row of a conversation, cut to `data.seq_len` tokens."""
 
     extras = "pretrained", "isolate_documents"  # each row is one document anyway
@@ -91,7 +93,32 @@ class Chat(CorpusTask):
     def sample(self, model: Any) -> str:
         tokens, is_scored = self._row(self._val, 0)
         question = torch.from_numpy(tokens[: is_scored.argmax()])
-        return self.tokenizer.decode(model.generate(question, 100, 0.7)[0])
+        return marked_sample(model, self.tokenizer, question, 100)
+
+    @staticmethod
+    def input_reading(config: RunConfig) -> ChatReading:
+        return ChatReading.of(config.data.text_field)
+
+    @staticmethod
+    def rows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> list[np.ndarray]:
+        rows = decode_rows(tokens.astype(np.int64), tokenizer.base_size)
+        return [tokens[: config.data.seq_len] for tokens, _ in rows[-1:]]
+
+    @staticmethod
+    def predict(model: Any, config: RunConfig, items: list[Item]) -> Results:
+        """The loss on the assistant's turns."""
+        tokenizer, end = model.tokenizer, config.data.seq_len + 1
+        chats = [decode_rows(item.tokens.astype(np.int64), tokenizer.base_size) for item in items]
+        cut: Any = [[(tokens[:end], scored[:end]) for tokens, scored in rows] for rows in chats]
+        totals = summed_losses(model, config, cut, partial(batch_of, tokenizer=tokenizer))
+        return [
+            {
+                "loss": loss / count if count else None,
+                "tokens": count,
+                "truncated": any(scored[end:].any() for _, scored in rows),
+            }
+            for rows, (loss, count) in zip(chats, totals, strict=True)
+        ]
 
     def _usable(self, split: Split, purpose: str) -> _Rows:
         places, n_cut, n_skipped, end = [], 0, 0, self.config.data.seq_len + 1

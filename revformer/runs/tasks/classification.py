@@ -10,26 +10,74 @@ import torch
 from torch import Tensor, nn
 
 from revformer.data.corpus import Corpus, Split
-from revformer.data.formats.base import Reading
-from revformer.data.records import plain_label
+from revformer.data.formats.base import Reading, plain_label
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
 from revformer.models.classifier import SequenceClassifier
+from revformer.models.head import cross_entropy
+from revformer.models.readouts import Classes
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.base import padded, random_tokens, token_accuracy
+from revformer.runs.tasks.heads import WholeRecordTask
+from revformer.runs.tasks.inputs import room_in_row, short
 from revformer.runs.tasks.records import RecordTask
 
 logger = logging.getLogger(__name__)
 
+_MOST_IN_MATRIX = 1000  # classes, above which there is no confusion matrix
+
+
+class ClassTask(WholeRecordTask):
+    """All but the data. `task.labels` names the classes."""
+
+    @staticmethod
+    def readout(config: RunConfig) -> Classes:
+        return Classes(config.task.labels or 2)
+
+    @classmethod
+    def own_model(cls, config: RunConfig) -> SequenceClassifier:
+        return SequenceClassifier(cls.readout(config).labels, **vars(config.model))
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+        return model(**batch, reduction="sum"), len(batch["targets"])
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        logits, targets = model(batch["tokens"], batch["mask"]), batch["targets"]
+        loss = cross_entropy(logits, targets, "sum")
+        return {"loss": loss, "true": targets.tolist(), "said": logits.argmax(1).tolist()}
+
+    def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
+        from sklearn import metrics
+
+        true, said, names = totals["true"], totals["said"], self.readout(self.config).labels
+        scores = {
+            "loss": totals["loss"] / len(true),
+            "accuracy": metrics.accuracy_score(true, said),
+            "macro_f1": metrics.f1_score(true, said, average="macro", zero_division=0),
+            "examples": len(true),
+        }
+        if len(names) <= _MOST_IN_MATRIX:
+            counts = metrics.confusion_matrix(true, said, labels=range(len(names))).tolist()
+            rows = (dict(zip(names, row, strict=True)) for row in counts)
+            scores["confusion"] = dict(zip(names, rows, strict=True))
+        return scores
+
+    @staticmethod
+    def answer(outputs: Tensor, config: RunConfig) -> dict[str, Any]:
+        chances, names = outputs.softmax(0), config.task.labels or []
+        return {
+            "label": names[chances.argmax()] if chances.isfinite().all() else None,
+            "probabilities": dict(zip(names, short(chances), strict=True)),
+        }
+
 
 @register("task", "classification")
-class Classification(RecordTask):
-    """A text and its label. Texts are cut to `data.seq_len` tokens."""
+class Classification(ClassTask, RecordTask):
+    """A text and its label."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         reading = Reading(fields=(config.data.text_field,), label_field=config.task.label_field)
-        super().__init__(config, tokenizer, scoring, reading)
+        RecordTask.__init__(self, config, tokenizer, scoring, reading)
         stores = [split.record_store for split in self.corpus.splits.values()]
         found = {name for store in stores for name in store.label_names}
         labels = config.task.labels or sorted(found)
@@ -45,7 +93,7 @@ class Classification(RecordTask):
         if len(labels) < 2:
             raise DataError(f"{self.corpus.label} has only the label {labels[0]!r}; add another.")
         self.config = replace(self.config, task=replace(config.task, labels=labels))
-        self.complete_model(n_special=1, causal=None)
+        self.complete_body()
 
     def check_trainable(self) -> None:
         super().check_trainable()
@@ -57,41 +105,13 @@ class Classification(RecordTask):
             )
 
     def describe(self) -> str:
-        length = self.config.data.seq_len
-        splits = (self.corpus.splits[name] for name in ("train", "val", "test"))
-        n_cut = sum(int((split.lengths() > length).sum()) for split in splits)
-        cut = (
-            f"\n{n_cut:,} texts are cut to data.seq_len={length}; the longest has {self.longest:,}."
-        )
-        return super().describe() + (cut if n_cut else "")
-
-    @staticmethod
-    def build_model(config: RunConfig) -> nn.Module:
-        # Without labels, as in a dry run, there are two classes.
-        return SequenceClassifier(config.task.labels or ["0", "1"], **vars(config.model))
-
-    @staticmethod
-    def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
-        tokens = random_tokens(model, config, batch_size, length)
-        return model(tokens, targets=tokens[:, 0] * 0)
+        return super().describe() + self.describe_cuts(room_in_row(self.config, self.tokenizer))
 
     def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
         records, store = list(records), split.record_store
-        tokens, mask = padded([split.document(i)[: self.config.data.seq_len] for i in records])
         names = [store.label_names[store.labels[split.records[i]]] for i in records]
-        return {
-            "tokens": tokens,
-            "mask": mask,
-            "targets": torch.tensor([self._classes[n] for n in names]),
-        }
-
-    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
-        return token_accuracy(model(batch["tokens"], batch["mask"]), batch["targets"])
-
-    def metrics(self, totals: dict[str, float]) -> dict[str, float]:
-        metrics = super().metrics(totals)
-        metrics["examples"] = metrics.pop("tokens")
-        return metrics
+        inputs = self.inputs_of(map(split.document, records), self.config, self.tokenizer)
+        return inputs | {"targets": torch.tensor([self._classes[name] for name in names])}
 
 
 def _check_classes(corpus: Corpus, labels: list[str]) -> None:
@@ -104,7 +124,7 @@ def _check_classes(corpus: Corpus, labels: list[str]) -> None:
     if len(numbers) == len(labels) and (has_fractions or is_scattered):
         raise DataError(
             f"{corpus.label} has labels such as {labels[len(labels) // 2]}, which are numbers and "
-            f"no classes. Predicting a number is regression: see examples/time_series.py. {advice}"
+            f"no classes. To predict a number, set task=regression. {advice}"
         )
     if is_scattered:
         raise DataError(

@@ -1,6 +1,7 @@
 """Next-token prediction."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revformer.data.images import image_grid, is_image
 from revformer.data.sampling import (
     ContextWindows,
     RowWindows,
@@ -24,13 +26,15 @@ from revformer.models.language_model import LanguageModel
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model
-from revformer.runs.tasks.base import CorpusTask
+from revformer.runs.tasks.base import CorpusTask, marked_sample
+from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, summed_losses
 
 _CONTEXT_WINDOWS = 128
+_LARGEST_SAMPLE = 4096  # tokens of an image that a run still draws by itself
 
 
 @register("task", "lm")
-class NextToken(CorpusTask):
+class NextToken(ReadsTokens, CorpusTask):
     objective = "bpb"
     extras: tuple[str, ...] = ("start_len", "isolate_documents", "pretrained")
 
@@ -186,17 +190,52 @@ class NextToken(CorpusTask):
         ends = (round(2 ** (n / 2)) for n in range(2 * self.length.bit_length() + 1))
         return [*pairwise(sorted({0, *(min(end, self.length) for end in ends)}))]
 
-    def sample(self, model: Any) -> str | None:
+    def sample(self, model: Any) -> Any:
+        shape = self.config.data.row_shape
+        if shape and is_image(shape) and math.prod(shape) == self.length <= _LARGEST_SAMPLE:
+            return sample_images(model, shape, 16, temperature=1.0)
         room = self.length if self.config.model.pretrained or model.stack.positions else math.inf
         shown = self.val.tokens[: max(1, min(64, self.length // 4))]
-        prompt, count = (
-            self.read(shown.start, shown.stop),
-            int(min(256, self.length, room - len(shown))),
+        count = int(min(256, self.length, room - len(shown)))
+        return marked_sample(model, self.tokenizer, self.read(shown.start, shown.stop), count)
+
+    @classmethod
+    def predict(cls, model: Any, config: RunConfig, items: list[Item]) -> Results:
+        """A record is scored as `evaluate` scores a file that holds it alone."""
+        tokenizer = model.tokenizer
+
+        def scored_rows(item: Item) -> Iterator[tuple[Tensor, int]]:
+            before = tokenizer.separator if tokenizer.definition else ord("\n")
+            for window in cls.rows_of(item.tokens, config, tokenizer):
+                yield torch.from_numpy(np.append(before, window)), len(window)
+                before = int(window[-1])
+
+        totals = summed_losses(
+            model,
+            config,
+            [*map(scored_rows, items)],
+            lambda rows: started(tokenizer, *scoring_rows(rows)),
         )
-        return self.tokenizer.decode(model.generate(prompt, count, temperature=0.7)[0])
+        sizes = (int(item.widths.sum()) for item in items)
+        return [
+            {
+                "loss": loss / count if count else None,
+                "bpb": loss / math.log(2) / size if count and size else None,
+                "tokens": count,
+                "bytes": size or None,
+            }
+            for size, (loss, count) in zip(sizes, totals, strict=True)
+        ]
 
     def read(self, start: int, stop: int) -> Tensor:
         return torch.from_numpy(self.val.store.read(start, stop, self.tokenizer.separator))
+
+
+def sample_images(model: Any, shape: list[int], count: int, **sampling: Any) -> Any:
+    """A grid of them, from a model that was trained on the rows of an array."""
+    start = torch.full((count, 1), model.tokenizer.separator)
+    rows = model.generate(start, math.prod(shape), **sampling)[:, 1:]
+    return image_grid(rows.cpu().numpy(), shape, model.tokenizer)
 
 
 def scoring_rows(rows: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:

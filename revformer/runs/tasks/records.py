@@ -46,5 +46,14 @@ class RecordTask(CorpusTask):
     def val_batch(self, indices: range) -> dict[str, Tensor]:
         return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
 
+    def describe_cuts(self, room: int) -> str:
+        splits = (self.corpus.splits[name] for name in ("train", "val", "test"))
+        if not (count := sum(int((split.lengths() > room).sum()) for split in splits)):
+            return ""
+        length = self.config.data.seq_len
+        return (
+            f"\n{count:,} texts are cut to data.seq_len={length}; the longest has {self.longest:,}."
+        )
+
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         return model(**batch, reduction="sum"), (batch["targets"] != IGNORED).sum()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from revformer.data.corpus import Split
 from revformer.data.formats.base import Reading
+from revformer.data.records import Record
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
 from revformer.models.encoder_decoder import EncoderDecoder
@@ -15,11 +16,12 @@ from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import padded, random_tokens, token_accuracy
+from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, to_device_of
 from revformer.runs.tasks.records import RecordTask
 
 
 @register("task", "seq2seq")
-class SequenceToSequence(RecordTask):
+class SequenceToSequence(ReadsTokens, RecordTask):
     """A source and its target. A separator ends the source, and starts and ends the target."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
@@ -76,3 +78,32 @@ class SequenceToSequence(RecordTask):
         return "\n".join(
             f"{decode(source[:-1])} -> {decode(out[out != end])}" for source, out in pairs
         )
+
+    @staticmethod
+    def input_reading(config: RunConfig) -> Reading:
+        return Reading(fields=(config.task.source_field,))
+
+    @classmethod
+    def item_of(cls, record: Record, config: RunConfig, tokenizer: Tokenizer) -> Item:
+        if len((item := super().item_of(record, config, tokenizer)).tokens) >= config.data.seq_len:
+            raise DataError(
+                f"{item.place}: this source has {len(item.tokens)} tokens, and the model takes "
+                f"{config.data.seq_len - 1}; shorten it, or raise --seq-len."
+            )
+        return item
+
+    @staticmethod
+    def rows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> list[np.ndarray]:
+        return [np.append(tokens.astype(np.int64), tokenizer.separator)]
+
+    @classmethod
+    def predict(cls, model: Any, config: RunConfig, items: list[Item]) -> Results:
+        """By greedy decoding, up to the length of training."""
+        tokenizer, end = model.tokenizer, model.tokenizer.separator
+        sources = [cls.rows_of(item.tokens, config, tokenizer)[0] for item in items]
+        source, mask = to_device_of(model, padded(sources))
+        rows = model.generate(source, end, config.data.seq_len, source_mask=mask, stop_token=end)
+        return [
+            {"target": tokenizer.decode(row[row != end]), "truncated": bool((row != end).all())}
+            for row in rows
+        ]

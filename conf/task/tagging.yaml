@@ -1,0 +1,5 @@
+# @package _global_
+task:
+  name: tagging
+model:
+  causal: false

@@ -1,0 +1,90 @@
+"""A pretrained model inside one of ours, and such a model with a new head."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from revformer.attention.padding import Packing, as_mask
+from revformer.hf.attention import keep_attention_fused
+from revformer.hf.hub import Source
+from revformer.hf.lora import with_lora
+from revformer.hf.quantized import keep_trainable
+from revformer.hf.weights import Placement, is_saved_quantized, load_weights
+from revformer.models.config import QUANTIZED, ModelConfig
+from revformer.models.readouts import Readout
+from revformer.reversible.guards import Guarded
+from revformer.reversible.replay.saved import store_all
+from revformer.reversible.replay.undo import undoing
+
+
+class Pretrained(Guarded):
+    """`base` is the transformers or peft model. The state dict holds only what is trained."""
+
+    tokenizer: Any  # attached by whoever builds or loads it
+
+    def __init__(self, config: ModelConfig, placement: Placement | None, generates: bool) -> None:
+        super().__init__()
+        assert config.pretrained is not None
+        self.config, source = config, Source.find(config.pretrained, config.revision)
+        self.source_dtype = source.config().dtype or torch.float32
+        self.is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
+        self.base = load_weights(source, config, placement or Placement(), generates)
+        keep_trainable(self.base)
+        keep_attention_fused(self.base)
+        self._unsaved: set[str] = set()
+        self.register_state_dict_post_hook(_drop_unsaved)
+        self.register_load_state_dict_post_hook(_excuse_unsaved)
+
+    def _adapt(self) -> None:
+        if self.config.lora_rank:
+            self.base = with_lora(self.base, self.config)
+            state = self.state_dict(keep_vars=True)
+            self._unsaved = {name for name, tensor in state.items() if not tensor.requires_grad}
+
+
+class PretrainedWithHead(Pretrained):
+    """An encoder, the encoder of a pair, or a language model without its own head."""
+
+    def __init__(
+        self, config: ModelConfig, readout: Readout, placement: Placement | None = None
+    ) -> None:
+        super().__init__(config, placement, generates=False)
+        self._is_causal = any(getattr(m, "is_causal", False) for m in self.base.modules())
+        with torch.no_grad():
+            width = self.hidden_states(torch.full((1, 4), 5, device=self.base.device)).shape[2]
+        self._adapt()
+        self.readout, self.labels = readout, readout.labels
+        self.head = nn.Linear(width, len(self.labels))
+        # Hidden states may be large. From zero, the head sends no noise into the body.
+        nn.init.zeros_(self.head.weight)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        targets: Tensor | None = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        return self.readout.on(self, tokens, mask, targets, reduction)
+
+    @undoing
+    def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[batch, length, dim] in fp32, with zeros at padding."""
+        if self.config.memory == "store":
+            store_all()
+        if (mask := as_mask(mask, tokens.shape)) is None:
+            return self.base(input_ids=tokens, use_cache=False).last_hidden_state.float()
+        packing = Packing(mask)  # at the end, padding shifts no position, and causality hides it
+        given = None if self._is_causal else packing.mask
+        output = self.base(input_ids=packing.pack(tokens), attention_mask=given, use_cache=False)
+        return packing.unpack(output.last_hidden_state.float())
+
+
+def _drop_unsaved(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name in model._unsaved:
+        state.pop(prefix + name, None)
+
+
+def _excuse_unsaved(model: Any, keys: Any) -> None:
+    keys.missing_keys[:] = [name for name in keys.missing_keys if name not in model._unsaved]

@@ -1,0 +1,89 @@
+"""A new head on a pretrained body. The oracle is plain transformers."""
+
+import pytest
+import torch
+import transformers as tf
+
+import revformer
+from revformer.reversible.layers import rewound_layers
+from revformer.runs import dry_run
+from revformer.runs.evaluate import evaluate
+from revformer.runs.pretrained import rewind_for_training
+from revformer.runs.train import build_model, open_task, run
+from tests.data.files import as_jsonl, save
+from tests.hf.tiny import save_base
+from tests.runs.test_heads import ALL, sentences, words
+from tests.runs.test_predict import lines
+from tests.support import assert_equal, slow
+from tests.tiny_runs import configure, weights
+
+RECORDS = {
+    "classification": [{"text": " ".join(w), "label": "c" in w} for w in words()],
+    "regression": [{"text": " ".join(w), "label": 100 * w.count("a") / len(w)} for w in words()],
+    "tagging": sentences(),
+}
+
+
+def base_of(folder, name):
+    """With BERT's tokenizer, which has tokens around a text and none for its end."""
+    save_base(folder, name, **{} if name == "t5" else {"num_hidden_layers": 2})
+    pieces = "[PAD] [UNK] [CLS] [SEP] [MASK] a b c the see ##s An ##n Bö".split()
+    vocabulary = {piece: n for n, piece in enumerate(pieces)}
+    tf.BertTokenizer(vocabulary, do_lower_case=False).save_pretrained(folder)
+    return folder
+
+
+def settings(folder, name, task, *more):
+    data, base = save(folder, {"a.jsonl": as_jsonl(RECORDS[task])}), base_of(folder / "base", name)
+    places = f"model.pretrained={base}", f"data.path={data}", f"data.dir={folder / 'data'}"
+    sizes = "data.seq_len=16 trainer.micro_batch_size=8 trainer.precision=fp32 trainer.steps=40"
+    return f"task={task}", *places, *sizes.split(), "optim.lr=0.01", *more
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", *slow("gpt2", "t5")])
+def test_the_body_is_rewound_and_reads_a_padded_batch_as_transformers_reads_each_text(
+    name, tmp_path
+):
+    opened = open_task(config := configure(*settings(tmp_path, name, "classification")))
+    model, texts = build_model(opened).eval(), ["a b the sees", "c"]
+    rewind_for_training(model, config.model, torch.device("cpu"))
+    assert rewound_layers(model)
+    ids = [opened.tokenizer.encode(text) for text in texts]
+    hidden = model.hidden_states(**opened.task.inputs_of(ids, config, opened.tokenizer))
+    plain = tf.AutoModel.from_pretrained(tmp_path / "base")
+    plain = plain.encoder if name == "t5" else plain
+    for row, text in zip(hidden, texts, strict=True):
+        expected = plain(torch.tensor([opened.tokenizer.original.encode(text)]))[0][0]
+        torch.testing.assert_close(row[: len(expected)], expected)
+    assert dry_run.estimate(config).seconds > 0
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "bert tagging",
+        *slow("llama regression model.lora_rank=8 trainer.nproc=2 trainer.batch_size=16"),
+        *slow("bert classification trainer.nproc=2 trainer.batch_size=16"),
+    ],
+)
+def test_a_pretrained_body_learns_each_task_resumes_and_predicts(case, tmp_path):
+    name, task, *more = case.split()
+    run(
+        configure(*settings(tmp_path, name, task, *more, "trainer.save_every=35")), tmp_path / "run"
+    )
+    run(configure(f"resume={tmp_path}/run/checkpoints/step-00000035"), tmp_path / "again")
+    assert_equal(weights(tmp_path / "again"), weights(tmp_path / "run"))
+    scores, rows = evaluate(tmp_path / "run", ALL), lines(tmp_path / "run", tmp_path / "a.jsonl")
+    if task == "regression":
+        errors = [abs(row["label"] - row["input_label"]) for row in rows]
+        assert scores["r2"] > 0.5
+        assert scores["mae"] == pytest.approx(sum(errors) / len(errors), 1e-4)
+        assert all("lora_" in key or "head" in key for key in weights(tmp_path / "run"))
+    else:
+        pairs = [
+            ([r["label"]], [str(r["input_label"])]) if "label" in r else (r["tags"], r["ner_tags"])
+            for r in rows
+        ]
+        hits = [a == b for pair in pairs for a, b in zip(*pair, strict=True)]
+        assert 0.75 < scores["accuracy"] == pytest.approx(sum(hits) / len(hits))
+    assert revformer.load(tmp_path / "run").labels
