@@ -6,8 +6,10 @@ from pathlib import Path
 from revformer.cli.console import run_command
 from revformer.cli.figures import new_figure, save_figure
 from revformer.errors import RevformerError
-from revformer.runs.sweep import runs_in
+from revformer.runs.sweep import labels_by_settings, runs_in
 from revformer.training.reporting.metrics import read_metrics
+
+_AXES = {"steps": ("step", "step"), "time": ("train/seconds", "seconds")}  # a key and a label
 
 
 def main() -> None:
@@ -16,20 +18,26 @@ def main() -> None:
     add("paths", type=Path, nargs="+", metavar="DIR", help="runs or sweeps")
     add("-o", "--output", type=Path, default=Path("curves.png"), help="a .png, .svg or .pdf file")
     add("--metric", action="append", metavar="KEY", help="a key of metrics.jsonl; may be repeated")
+    add("--against", choices=_AXES, default="steps", help="what the horizontal axis shows")
     flags = parser.parse_args()
-    run_command(lambda: _plot(flags.paths, flags.metric, flags.output))
+    run_command(lambda: _plot(flags.paths, flags.metric, flags.output, flags.against))
 
 
-def _plot(paths: list[Path], metrics: list[str] | None, output: Path) -> None:
-    figure, curves = new_figure(), []
+def _plot(paths: list[Path], metrics: list[str] | None, output: Path, against: str) -> None:
+    figure, logs = new_figure(), dict[Path, list[dict]]()
     for path in paths:
-        found = [
-            (label, read_metrics(run))
-            for run, label in (runs_in(path) or {path: str(path)}).items()
-        ]
-        if not any(rows for _, rows in found):
+        found = {run: read_metrics(run) for run in runs_in(path) or [path]}
+        if not any(found.values()):
             raise RevformerError(f"{path} holds no metrics.jsonl; give a run or a sweep directory.")
-        curves += [(label, rows) for label, rows in found if rows]
+        logs |= {run: rows for run, rows in found.items() if rows}
+    labels = runs_in(paths[0]) if len(paths) == 1 else labels_by_settings([*logs])
+    curves, (x_key, x_label) = (
+        [(labels.get(run, str(run)), logs[run]) for run in logs],
+        _AXES[against],
+    )
+    for label, rows in curves:
+        if not any(x_key in row for row in rows):
+            raise RevformerError(f"{label} has not logged its time; use --against steps.")
     keys = {key for _, rows in curves for row in rows for key in row}
     validation = [key for key in ("val/bpb", "val/loss") if key in keys]
     metrics = metrics or ["train/loss", *validation[:1]]
@@ -42,10 +50,10 @@ def _plot(paths: list[Path], metrics: list[str] | None, output: Path) -> None:
     ):
         lines = []
         for _, rows in curves:
-            logged = [row for row in rows if row.get(metric) is not None]
-            steps, values = [row["step"] for row in logged], [row[metric] for row in logged]
+            logged = [row for row in rows if row.get(metric) is not None and x_key in row]
+            steps, values = [row[x_key] for row in logged], [row[metric] for row in logged]
             lines += axes.plot(steps, values, marker="." if len(logged) < 30 else None)
-        axes.set(xlabel="step", ylabel=metric)
+        axes.set(xlabel=x_label, ylabel=metric)
         axes.grid(alpha=0.3)
     legend = figure.legend(lines, [label for label, _ in curves], loc="outside lower center")
     for text in legend.get_texts():
