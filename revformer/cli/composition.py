@@ -1,6 +1,8 @@
 """From Hydra's composed YAML to a checked `RunConfig`."""
 
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from revformer.cli.overrides import CONF, GROUPS, key_of, setting_of, unknown_key
-from revformer.errors import ConfigError
+from revformer.data import arrays
+from revformer.data.files import find_files
+from revformer.data.formats.base import Reading
+from revformer.data.images import is_image
+from revformer.errors import ConfigError, DataError
 from revformer.migrate import EARLIER_DEFAULTS
+from revformer.registry import find_part
 from revformer.runs.config import RULES, RunConfig, saved_keys
 from revformer.runs.registry import import_modules
+from revformer.runs.tasks.base import CorpusTask
 from revformer.settings import flatten
 from revformer.training.checkpoints.format import find_checkpoint, newest_manifest
 
@@ -46,11 +54,35 @@ def to_run_config(
             saved = saved_keys(last)
             kept = [key for key, old in EARLIER_DEFAULTS.items() if saved[key] == old]
             _inherit(values, saved, kept, given | _written_by(choices).keys())
+    is_fresh = not (values["resume"] or values["init_from"] or values["model.pretrained"])
+    if (
+        is_fresh
+        and _has_fixed_places(values)
+        and "model.positions" not in given | _written_by(choices).keys()
+    ):
+        values["model.positions"] = "learned"
     if values["trainer.max_minutes"] or values["trainer.max_epochs"]:
         _drop_default_steps(values, choices, given)
     if values["model.pretrained"]:
         _refuse_unused_by_pretrained(overrides)
     return RunConfig.from_keys(values)
+
+
+def _has_fixed_places(values: dict[str, Any]) -> bool:
+    """In an image or a short row of an array, a number means something else at each place. Rotary
+    positions know only distances."""
+    kind = find_part("task", values["task.name"], "task.name")
+    if not (values["data.path"] and isinstance(kind, type) and issubclass(kind, CorpusTask)):
+        return False
+    reading = Reading(values["data.format"], fields=(values["data.text_field"],))
+    with suppress(DataError):  # which the task reports
+        for file in arrays.without_labels(find_files(values["data.path"])):
+            if arrays.has_rows(file, reading):
+                shape = values["data.row_shape"] or arrays.row_shape(file, reading)
+                return math.prod(shape) <= min(
+                    values["data.seq_len"], math.inf if is_image(shape) else 256
+                )
+    return False
 
 
 def _drop_default_steps(values: dict[str, Any], choices: list[str], given: set[str]) -> None:

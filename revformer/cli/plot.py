@@ -30,7 +30,11 @@ def _plot(paths: list[Path], metrics: list[str] | None, output: Path, against: s
         if not any(found.values()):
             raise RevformerError(f"{path} holds no metrics.jsonl; give a run or a sweep directory.")
         logs |= {run: rows for run, rows in found.items() if rows}
-    labels = runs_in(paths[0]) if len(paths) == 1 else labels_by_settings([*logs])
+    of_sweeps = {run: label for path in paths for run, label in runs_in(path).items()}
+    are_told_apart = of_sweeps.keys() >= logs.keys() and len({*of_sweeps.values()}) == len(
+        of_sweeps
+    )
+    labels = of_sweeps if are_told_apart else labels_by_settings([*logs])
     curves, (x_key, x_label) = (
         [(labels.get(run, str(run)), logs[run]) for run in logs],
         _AXES[against],

@@ -1,9 +1,11 @@
 """Arrays whose rows are examples, in .npy or .npz, with their labels beside them."""
 
+import logging
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,16 @@ import numpy as np
 from revformer.data.formats.base import Reading, Row
 from revformer.data.members import check_expansion, unreadable
 from revformer.data.records import Record, record_of
-from revformer.data.tokenizer import LARGEST_VOCABULARY, IdTokenizer, LevelTokenizer
+from revformer.data.tokenizer import IdTokenizer, LevelTokenizer
 from revformer.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 # The usual names of examples, and of their labels. Either may be part of a name, as in x_train.
 _EXAMPLES = "x", "data", "images", "inputs", "features", "signals", "tokens", "arr_0"
 _LABELS = "y", "labels", "label", "targets", "target", "tags", "arr_1"
+# Above these, whole numbers are measurements: in an array of integers, and in one of floats.
+_LARGEST_ID, _LARGEST_FLOAT_ID = 300_000, 4095
 _BLOCK = 1 << 20  # numbers that are looked at together
 
 
@@ -60,7 +66,10 @@ def array_records(
         for number, example in enumerate(examples):
             values = {"file": str(path), "row": number}
             for name, array in labels.items():
-                label = array[number].reshape(-1).tolist()
+                own = array[number].reshape(-1)
+                label = (
+                    np.char.decode(own, errors="replace") if own.dtype.kind == "S" else own
+                ).tolist()
                 values[name] = label[0] if len(label) == 1 else label
             row = Row(f"{path}, row {number}", values, iter([example.reshape(-1)]))
             yield record_of(row, "rows", reading)
@@ -85,11 +94,12 @@ def tokenizer_of(files: list[Path], reading: Reading) -> IdTokenizer:
             )  # the rest is refused later
             are_ids &= bool((block == block.round()).all())
             largest = block.max(initial=largest)
+            are_ids &= largest <= (_LARGEST_FLOAT_ID if examples.dtype.kind == "f" else _LARGEST_ID)
             negatives |= {*np.unique(block[block < 0])[:2].tolist()}
             kept = np.random.default_rng(0).permutation(len(block))
             samples.append(block[kept[: max(1, _BLOCK * len(block) // examples.size)]])
-    # A single negative number among ids is padding, and is refused too.
-    if are_ids and len(negatives) < 2 and largest < LARGEST_VOCABULARY:
+    # One negative number among many others is padding, which is refused later too.
+    if are_ids and (not negatives or (len(negatives) == 1 and largest > 16)):
         return IdTokenizer(int(largest) + 1)
     return LevelTokenizer.fitted(np.concatenate(samples), count)
 
@@ -113,6 +123,11 @@ def _open(path: Path, reading: Reading) -> tuple[np.ndarray, dict[str, np.ndarra
             "row for each example."
         )
     for array in labels.values() if wanted else ():
+        if reading.label_kind == "class" and array.size > len(examples) == len(array):
+            raise DataError(
+                f"{path} has labels of shape {array.shape}; give one class for each example, as "
+                ".argmax(1) makes of one-hot rows."
+            )
         if array.shape[:1] != examples.shape[:1]:
             raise DataError(
                 f"{path} has {len(examples):,} examples, and labels of shape {array.shape}; give "
@@ -141,13 +156,23 @@ def _open_npz(path: Path, field: str, wanted: list[str]) -> tuple[np.ndarray, di
     name = first(
         [field, *usual, *lone] if field == "text" else [field], "examples in data.text_field"
     )
-    beside = [n for n in names if n in (*_label_names(name), *_LABELS)]
+    beside = [n for n in (*_label_names(name), *_LABELS) if n in names]
     sources = {
         key: first([key, *beside] if key == "label" else [key], "labels in task.label_field")
         for key in wanted
     }
     sources = sources or dict(zip(["label"], beside, strict=False))
+    if held_out := [n for n in usual if n != name and "train" in name]:
+        _warn_once(
+            f"Of {path}, only {name} is read. To score {held_out[0]}, evaluate with --data {path} "
+            f"--text-field {held_out[0]}."
+        )
     return _load(path, name), {key: _load(path, source) for key, source in sources.items()}
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 def _name_parts(name: str) -> set[str]:
@@ -173,6 +198,7 @@ def _load(path: Path, name: str | None = None) -> np.ndarray:
         if "object" in str(error).lower():
             raise DataError(
                 f"{path} cannot be read: {name or 'it'} holds Python objects, as an array with "
-                "rows of different lengths does. Make the rows alike, or save them as JSON Lines."
+                "rows of different lengths does. Make the rows alike, or save them as JSON Lines; "
+                "save names with .astype(str)."
             ) from None
         raise unreadable(str(path), error) from None

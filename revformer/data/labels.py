@@ -2,6 +2,7 @@
 
 import ast
 import math
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -102,7 +103,13 @@ class TagReading(Reading):
         for number, word in enumerate(words if isinstance(words, list) else (), 1):
             if not (isinstance(word, str) and word):
                 raise DataError(f'word {number} in "{field}" is no text; mend or remove it.')
-        return words
+        return words if isinstance(words, str) else [*map(_visible, words)]
+
+
+def _visible(word: str) -> str:
+    """Tokenizers drop such words as a zero-width space, whose tag would then have no token."""
+    is_shown = any(unicodedata.category(x)[0] not in "CMZ" and x != "\ufffd" for x in word)
+    return word if is_shown else "_"
 
 
 def last_tokens(widths: np.ndarray, ends: np.ndarray | None, place: str) -> np.ndarray:

@@ -258,8 +258,14 @@ class LevelTokenizer(IdTokenizer):
     def fitted(cls, sample: np.ndarray, count: int) -> "LevelTokenizer":
         """At quantiles of a sample of `count` numbers. Few numbers could not teach many levels."""
         size = min(256, max(16, math.isqrt(count) // 8))
-        if len(levels := np.unique(sample)) > size:
-            levels = np.unique(np.quantile(sample, (np.arange(size) + 0.5) / size))
+
+        def quantiles(values: np.ndarray, count: int) -> np.ndarray:
+            return np.unique(np.quantile(values, (np.arange(count) + 0.5) / max(count, 1)))
+
+        if len(levels := (distinct := np.unique(sample))) > size:
+            levels = quantiles(sample, size)
+            # Where one value is most of the data, as 0 is among spikes, its quantiles coincide.
+            levels = np.union1d(levels, quantiles(distinct, size - len(levels)))
         return cls(levels.tolist() or [0.0])
 
     def ids_of(self, numbers: np.ndarray, place: str) -> np.ndarray:

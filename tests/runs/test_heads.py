@@ -114,6 +114,7 @@ TAGGED = {
     ),
     "pandas.csv": lambda rs: as_csv([{k: str(v) for k, v in r.items()} for r in rs]),
     "a.conll": lambda rs: b"-DOCSTART- -X- O\r\n\r\n" + as_conll(rs).replace(b"\n", b"\r\n"),
+    "a.iob2": lambda rs: b"# sent_id = 1\n" + as_conll(rs, "{0}\t{1}\t{2}\t-\tsomeone"),
     "a.tsv": lambda rs: as_conll(rs, "{1}\t{2}"),
     "a.conllu": lambda rs: (
         b"# sent_id = 1\n1-2\tx" + b"\t_" * 8 + b"\n" + as_conll(rs, "{0}\t{1}\t_\t{2}" + "\t_" * 6)
@@ -131,6 +132,55 @@ def test_each_file_of_tags_puts_them_on_the_last_byte_of_their_words(name, tmp_p
     assert bytes(batch["tokens"][0].tolist()) == text[:-1]
     tags = iter(map(NAMES.index, records[0]["ner_tags"]))
     assert batch["targets"][0].tolist() == [next(tags) if x == 32 else -100 for x in text[1:]]
+
+
+def test_odd_words_keep_their_tags(tmp_path):
+    text = "#newparents\tX\n#\tO\n\u200b\tO\n1\tX\n\n" * 30
+    batch = task_of(tmp_path, save(tmp_path, {"a.txt": text.encode()}), "task=tagging").train_batch(
+        range(1)
+    )
+    assert batch["targets"][batch["targets"] >= 0].tolist() == [1, 0, 0, 1]
+
+
+def test_numbers_stand_only_for_tags_whose_order_the_user_gave(tmp_path):
+    names, numbers = (
+        save(tmp_path, {n: TAGGED[n](sentences(30))}) for n in ("a.jsonl", "numbers.jsonl")
+    )
+    run = train(tmp_path / "run", "task=tagging", f"data.path={names}", "trainer.steps=1")
+    with pytest.raises(DataError, match="has the tag '0'"):
+        evaluate(run, EvaluationOptions(data=str(numbers)))
+    with pytest.raises(DataError, match="both numbers and names"):
+        task_of(tmp_path, names, "task=tagging", f"data.val_path={numbers}")
+    totals = {"true": [-1, 0], "said": [-1, 0], "loss": 0}
+    assert "span_f1" not in task_of(tmp_path, numbers, "task=tagging").metrics(totals)
+
+
+@pytest.mark.parametrize("kind", ["spikes", "signs", "counts"])
+def test_measurements_keep_their_order_and_their_rare_values(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    noise = rng.random((100, 50))
+    x = {
+        "spikes": noise * (noise > 0.98),
+        "signs": (3 * noise).astype(int) - 1,
+        "counts": (noise * 1e6).round(),
+    }[kind]
+    np.save(tmp_path / "a.npy", x)
+    tokenizer = task_of(tmp_path, tmp_path / "a.npy").tokenizer
+    ids = tokenizer.ids_of(np.sort(x.ravel()), "")
+    assert (np.diff(ids) >= 0).all()
+    assert len(set(ids)) == tokenizer.base_size == min(16, len(np.unique(x)))
+
+
+def test_rows_of_another_width_are_refused_where_each_place_has_its_meaning(tmp_path):
+    for name, rows in {"a": ROWS, "b": ROWS[:, 0]}.items():
+        np.savez(tmp_path / name, x=rows, y=LABELS)
+    run = train(
+        tmp_path / "run", "task=regression", f"data.path={tmp_path}/a.npz", "trainer.steps=1"
+    )
+    with pytest.raises(DataError, match="a row has 3 numbers"):
+        evaluate(run, EvaluationOptions(data=f"{tmp_path}/b.npz"))
+    with pytest.raises(DataError, match="row 0: a row has 3 numbers"):
+        lines(run, tmp_path / "b.npz")
 
 
 def test_a_string_has_a_tag_for_each_character(tmp_path):
@@ -168,7 +218,15 @@ ROWS, LABELS = np.arange(240).reshape(40, 2, 3) % 7, np.arange(40) % 2
     "arrays",
     [
         {"a.npz": {"x": ROWS.astype(float), "y": LABELS[:, None]}},
-        {"a.npz": {"x_test": ROWS[:3], "y_test": LABELS[:3], "x_train": ROWS, "y_train": LABELS}},
+        {
+            "a.npz": {
+                "labels": 1 - LABELS,
+                "x_test": ROWS[:3],
+                "y_test": LABELS[:3],
+                "x_train": ROWS,
+                "y_train": LABELS,
+            }
+        },
         {"a.npz": {"arr_0": np.asfortranarray(ROWS), "arr_1": LABELS.astype(str)}},
         {"X_train.npy": ROWS, "y_train.npy": LABELS},
         {"images.npy": ROWS.astype(">u2"), "labels.npy": LABELS},
@@ -199,7 +257,8 @@ def with_one(array, value, dtype=float):
         ("regression", {"x": ROWS, "y": LABELS[1:]}, "40 examples, and labels of shape"),
         ("regression", {"x": ROWS}, "name that of the labels"),
         ("tagging", {"x": ROWS, "y": ROWS[:, 0]}, "row 0: there are 3 tags for 6 tokens"),
-        ("lm", {"x": with_one(ROWS, -100, int)}, "row 5: -100 is outside"),
+        ("classification", {"x": ROWS, "y": np.eye(2)[LABELS]}, "argmax"),
+        ("lm", {"x": with_one(ROWS * 9, -100, int)}, "row 5: -100 is outside"),
         ("lm", {"x": np.array([[1], [2, 3]], object)}, "rows of different lengths"),
     ],
 )
@@ -207,6 +266,22 @@ def test_a_bad_array_is_refused_with_its_row(task, arrays, message, tmp_path):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(DataError, match=rf"a\.npz.*{message}"):
         task_of(tmp_path, tmp_path / "a.npz", f"task={task}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "key", "positions"),
+    [
+        ((9, 20, 20), "seed=0", "learned"),
+        ((9, 13), "task=regression", "learned"),
+        ((9, 400), "seed=0", "rotary"),
+        ((9, 400), "data.row_shape=[20,20]", "learned"),
+        ((9, 20, 20), "data.seq_len=99", "rotary"),
+        ((9, 13), "model.positions=rotary", "rotary"),
+    ],
+)
+def test_positions_are_learned_where_each_place_has_its_meaning(shape, key, positions, tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros(shape))
+    assert configure(f"data.path={tmp_path}", key).model.positions == positions
 
 
 def test_new_labels_beside_an_array_are_read(tmp_path):
@@ -294,7 +369,7 @@ def digits(task):
 @pytest.mark.parametrize("task", ["classification", "regression", "tagging"])
 def test_on_digits_two_ranks_resume_exactly_and_beat_the_trivial_baseline(task, tmp_path):
     np.savez(data := tmp_path / "digits.npz", **(arrays := digits(task)))
-    keys = f"task={task}", f"data.path={data}", "model=delta", "model.positions=learned", *QUICK
+    keys = f"task={task}", f"data.path={data}", "model=delta", *QUICK
     keys += "data.seq_len=64", "trainer.batch_size=32", "trainer.nproc=2", "optim.lr=0.01"
     keys += "optim.decay_steps=80", "trainer.save_every=70", "trainer.steps=80"
     run = train(tmp_path / "run", *keys)

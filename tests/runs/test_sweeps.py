@@ -55,6 +55,8 @@ def test_a_sweep_marks_bad_jobs_goes_on_and_ranks_the_rest(tmp_path):
     assert "optim.lr=0.03" in table[1]
     command("revformer.plot", sweep, sweep / "0", "-o", "curves.svg", cwd=tmp_path)
     assert "optim.lr=0.03" in (tmp_path / "curves.svg").read_text()
+    command("revformer.plot", sweep, "--against=time", "-o", "time.svg", cwd=tmp_path)
+    assert all(text in (tmp_path / "time.svg").read_text() for text in ("seconds", "optim.lr=0.03"))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import torch
 import revformer
 from revformer.errors import DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.sweep import labels_by_settings
 from revformer.runs.train import open_task
 from tests.tiny_runs import column, command, configure, tiny, train, weights
 
@@ -106,3 +107,16 @@ def test_duplication_scores_exactly_the_second_word():
     (tokens,), (targets,) = batch["tokens"].tolist(), batch["targets"].tolist()
     assert tokens[0] == tokens[4] == 0 not in tokens[1:4]
     assert targets == [-100] * 4 + tokens[1:4]
+
+
+def test_a_sample_marks_where_its_prompt_ends(tmp_path, capsys):
+    train(tmp_path / "run")
+    prompt, rest = capsys.readouterr().out.split("--- sample ---\n")[1].split("⟦", 1)
+    assert len(prompt) == 8
+    assert prompt in (tmp_path / "corpus.txt").read_text()
+    assert "⟧\n-----" in rest
+
+
+def test_runs_outside_a_sweep_are_labelled_by_the_settings_that_differ(tmp_path):
+    runs = [train(tmp_path / f"run{n}", f"seed={n}", "trainer.steps=1") for n in range(2)]
+    assert labels_by_settings(runs) == {runs[0]: "seed=0", runs[1]: "seed=1"}

@@ -1,15 +1,17 @@
 """CoNLL: a word and its tags on each line, and an empty line after each sentence."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from revformer.data.formats.base import Row, Source
 from revformer.errors import DataError
 
 _SUFFIXES = ".conll", ".conllu", ".iob", ".iob2", ".bio"
 _UNIVERSAL = "id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"
-_COMMENT = re.compile(r"# ?(newdoc|newpar|[\w.-]+ ?=|id )|-DOCSTART-")
+_COMMENT = re.compile(r"# (newdoc\b|newpar\b|[\w.-]+ ?=|id )|#\thttp|-DOCSTART-")
+_SPAN_TAG = re.compile(r"O|[BIESLUM]-.+")
 
 
 def matches(source: Source) -> bool:
@@ -21,14 +23,12 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source) -> Iterator[Row]:
-    """The words are in the first column and the tags in the last, except in CoNLL-U."""
-    label, width = source.member.label, 0
-    is_universal = bool(re.search(r"(?m)^1\t([^\t\n]*\t){8}[^\t\n]*$", source.preview))
+    label, width, names = source.member.label, 0, _column_names(source.preview)
     for is_filled, lines in groupby(enumerate(source.lines(), 1), lambda x: bool(x[1].strip())):
         rows = []
         for number, line in lines if is_filled else ():
-            cells = line.strip().split("\t" if "\t" in line.strip() else None)
-            if _COMMENT.match(line) or (is_universal and not cells[0].isdigit()):
+            cells = _cells(line)
+            if _COMMENT.match(line) or ("upos" in names and not cells[0].isdigit()):
                 continue  # in CoNLL-U, also a line that stands for several words
             if len(cells) != (width := width or len(cells)):
                 raise DataError(
@@ -37,15 +37,29 @@ def read(source: Source) -> Iterator[Row]:
                 )
             rows.append((number, cells))
         if rows:
-            columns = [[*column] for column in zip(*(cells for _, cells in rows), strict=True)]
-            yield Row(f"{label}:{rows[0][0]}", _fields(columns, is_universal))
+            columns = map(list, zip(*(cells for _, cells in rows), strict=True))
+            fields: dict[str, Any] = dict(zip(names, columns, strict=False))
+            fields |= {"tags": fields["upos"]} if "upos" in fields else {}
+            yield Row(f"{label}:{rows[0][0]}", fields | {"text": " ".join(fields["tokens"])})
 
 
-def _fields(columns: list[list[str]], is_universal: bool) -> dict[str, list[str] | str]:
-    if is_universal:
-        named = dict(zip(_UNIVERSAL, columns, strict=False))
-        named["tags"] = named["upos"]
-    else:
-        named = {"tokens": columns[0]} | {f"column{n}": c for n, c in enumerate(columns[1:-1], 2)}
-        named |= {"tags": columns[-1]} if len(columns) > 1 else {}
-    return {**named, "text": " ".join(named["tokens"])}
+def _cells(line: str) -> list[str]:
+    return line.strip().split("\t" if "\t" in line.strip() else None)
+
+
+def _column_names(preview: str) -> Sequence[str]:
+    """The words come first and the tags last. In a file that numbers its words they come second,
+    and the tags are the first column of spans, if there is one."""
+    if re.search(r"(?m)^1\t([^\t\n]*\t){8}[^\t\n]*$", preview):
+        return _UNIVERSAL
+    rows = [
+        _cells(line) for line in preview.split("\n") if line.strip() and not _COMMENT.match(line)
+    ]
+    width = len(rows[0]) if rows else 1
+    columns = [*zip(*(row for row in rows[:-1] or rows if len(row) == width), strict=True)]
+    names, words, tags = [f"column{n + 1}" for n in range(width)], 0, width - 1
+    if width > 2 and all(map(str.isdigit, columns[0])) and columns[0][0] in ("0", "1"):
+        spans = (n for n in range(2, width) if all(map(_SPAN_TAG.fullmatch, columns[n])))
+        words, tags = 1, next(spans, tags)
+    names[tags], names[words] = "tags", "tokens"  # one column alone holds words
+    return names

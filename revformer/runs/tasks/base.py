@@ -16,7 +16,7 @@ from revformer.data.corpus import Corpus, Split, check_options, open_corpus
 from revformer.data.formats.base import Reading
 from revformer.data.sampling import length_at
 from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, DataError
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.slices import Slices
 from revformer.runs.config import RunConfig, Scoring
@@ -121,14 +121,10 @@ class CorpusTask(ConfiguredTask):
         if self.tokenizer.own_separator is None:
             self.tokenizer.use_separator(data.separator)
         if found := self.corpus.row_shape:
-            if math.prod(shape := data.row_shape or found) != math.prod(found):
-                shape = found  # another array than the run was trained on
-                if not self.scoring.trained_on:
-                    raise ConfigError(
-                        f"data.row_shape={data.row_shape} does not fit the rows of "
-                        f"{self.corpus.label}, which have {math.prod(found)} numbers."
-                    )
-            self.config = replace(self.config, data=replace(data, row_shape=shape))
+            check_row(self.config, math.prod(found), self.corpus.label, not self.scoring.trained_on)
+            self.config = replace(
+                self.config, data=replace(data, row_shape=data.row_shape or found)
+            )
         if (model := self.config.model).ngrams:
             rows = model.count_ngram_rows(len(self.corpus.splits["train"].tokens))
             self.config = replace(self.config, model=replace(model, ngram_rows=rows))
@@ -151,6 +147,16 @@ class CorpusTask(ConfiguredTask):
             return self.tokenizer
         size = None if isinstance(fitting, LevelTokenizer) else config.model.vocab_size
         return IdTokenizer(max(1, size - self.n_special)) if size else fitting
+
+
+def check_row(config: RunConfig, count: int, place: str, is_new_run: bool = False) -> None:
+    """A trained model with rotary positions takes rows of any length."""
+    shape = config.data.row_shape
+    if shape and math.prod(shape) != count and (is_new_run or config.model.positions != "rotary"):
+        raise DataError(
+            f"{place}: a row has {count:,} numbers, and this run has data.row_shape={shape}; make "
+            "them alike."
+        )
 
 
 def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:

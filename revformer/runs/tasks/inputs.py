@@ -16,7 +16,7 @@ from revformer.data.records import Record
 from revformer.data.tokenizer import Tokenizer
 from revformer.models.head import IGNORED
 from revformer.runs.config import RunConfig
-from revformer.runs.tasks.base import padded
+from revformer.runs.tasks.base import check_row, padded
 from revformer.torch_private import tree_map
 
 T = TypeVar("T")
@@ -43,7 +43,10 @@ class ReadsTokens:
         data, files = config.data, find_files(config.data.path or "", "--data")
         reading = as_published(files, data, reading_of(data, cls.input_reading(config)))
         for record in records_in(files, reading, data.token_dtype):
-            yield cls.item_of(record, config, tokenizer)
+            item = cls.item_of(record, config, tokenizer)
+            if record.format == "rows":
+                check_row(config, len(item.tokens), item.place)
+            yield item
 
     @classmethod
     def item_of(cls, record: Record, config: RunConfig, tokenizer: Tokenizer) -> Item:

@@ -44,14 +44,21 @@ class Tagging(HeadTask, RecordTask):
         found = {name for store in stores for name in store.label_names}
         labels = config.task.labels or sorted(found - {str(IGNORED)})
         # Numbers may stand for the tags in `task.labels`, as in the data sets of Hugging Face.
-        self._classes = {str(number): number for number in (*range(len(labels)), IGNORED)}
-        if any(name.isdecimal() for name in labels):
-            self._classes = {str(IGNORED): IGNORED}
+        # Not where the order may be our own, and the numbers those of other data.
+        is_same_data = scoring.trained_on in ("", self.fingerprint)
+        is_given = config.task.labels and (is_same_data or labels != sorted(labels))
+        count = len(labels) if is_given and not any(map(str.isdecimal, labels)) else 0
+        self._classes = {str(number): number for number in (*range(count), IGNORED)}
         self._classes |= {plain_label(name): number for number, name in enumerate(labels)}
         if unknown := sorted(found - self._classes.keys()):
             raise DataError(
                 f"{self.corpus.label} has the tag {unknown[0]!r}, which is not among "
                 f"task.labels={labels}; mend those records."
+            )
+        if not config.task.labels and 0 < sum(map(str.isdecimal, labels)) < len(labels):
+            raise DataError(
+                f"{self.corpus.label} has both numbers and names as tags; list the names in the "
+                "order of their numbers in task.labels, or all tags if they are distinct."
             )
         if not 2 <= len(labels) <= _MOST_TAGS:
             raise DataError(
@@ -124,16 +131,16 @@ class Tagging(HeadTask, RecordTask):
         from sklearn.metrics import accuracy_score
 
         true, said = np.array(totals["true"]), np.array(totals["said"])
-        names, count = (
-            np.array([*_as_spans(self.readout(self.config).labels), "O"]),
-            int((true != _END).sum()),
-        )
-        return {
+        labels, count = self.readout(self.config).labels, int((true != _END).sum())
+        scores = {
             "loss": totals["loss"] / max(count, 1),
             "accuracy": accuracy_score(true[true != _END], said[true != _END]) if count else 0.0,
-            "span_f1": f1_score([names[true].tolist()], [names[said].tolist()], zero_division=0),
-            "tags": count,
         }
+        if not all(map(str.isdecimal, labels)):  # numbers do not say where a span begins
+            names = np.array([*_as_spans(labels), "O"])
+            rows = [names[true].tolist()], [names[said].tolist()]
+            scores["span_f1"] = f1_score(*rows, zero_division=0)
+        return scores | {"tags": count}
 
     @staticmethod
     def input_reading(config: RunConfig) -> TagReading:
@@ -167,6 +174,7 @@ class Tagging(HeadTask, RecordTask):
 
 def _as_spans(labels: list[str]) -> list[str]:
     """As seqeval wants them. Without such prefixes as B- and I-, a run of one tag is a span."""
-    if all(re.fullmatch("O|[BIESLU](-.+)?", name) for name in labels) and "O" in labels:
-        return [{"L": "E", "U": "S"}.get(name[0], name[0]) + name[1:] for name in labels]
+    prefix = "O|[BIESLUM]" + ("(-.+)?" if "O" in labels else "-.+")
+    if all(re.fullmatch(prefix, name) for name in labels):
+        return [{"L": "E", "U": "S", "M": "I"}.get(name[0], name[0]) + name[1:] for name in labels]
     return [name if name == "O" else f"I-{name}" for name in labels]
