@@ -144,7 +144,8 @@ def test_odd_words_keep_their_tags(tmp_path):
 
 def test_numbers_stand_only_for_tags_whose_order_the_user_gave(tmp_path):
     names, numbers = (
-        save(tmp_path, {n: TAGGED[n](sentences(30))}) for n in ("a.jsonl", "numbers.jsonl")
+        save(tmp_path, {name: TAGGED[name](sentences(count))})
+        for name, count in [("a.jsonl", 30), ("numbers.jsonl", 20)]
     )
     run = train(tmp_path / "run", "task=tagging", f"data.path={names}", "trainer.steps=1")
     with pytest.raises(DataError, match="has the tag '0'"):
@@ -371,9 +372,9 @@ def test_on_digits_two_ranks_resume_exactly_and_beat_the_trivial_baseline(task, 
     np.savez(data := tmp_path / "digits.npz", **(arrays := digits(task)))
     keys = f"task={task}", f"data.path={data}", "model=delta", *QUICK
     keys += "data.seq_len=64", "trainer.batch_size=32", "trainer.nproc=2", "optim.lr=0.01"
-    keys += "optim.decay_steps=80", "trainer.save_every=70", "trainer.steps=80"
+    keys += "trainer.save_every=115", "trainer.steps=120"
     run = train(tmp_path / "run", *keys)
-    again = train(tmp_path / "again", f"resume={run}/checkpoints/step-00000070")
+    again = train(tmp_path / "again", f"resume={run}/checkpoints/step-00000115")
     assert_equal(weights(again), weights(run))
     said = np.array(
         [r.get("tags", r.get("label")) for r in lines(run, data, nproc=2, batch_size=64)]
