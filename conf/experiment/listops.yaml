@@ -1,6 +1,6 @@
 # @package _global_
 # ListOps of Long Range Arena, with 500 to 2,000 tokens. Training starts on shorter expressions:
-# without them, no model of this size learns anything in minutes.
+# on long ones alone, this model learns nothing in its first minutes.
 defaults:
   - override /task: listops
   - override /model: delta
@@ -16,7 +16,7 @@ data:
   seq_len: 2000
   start_len: 125
 trainer:
-  steps: 700
+  steps: 2000
   batch_size: 16
   micro_batch_size: 4
   eval_every: 0

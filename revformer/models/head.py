@@ -1,5 +1,8 @@
 """The loss of an output layer: from its logits, or without ever holding them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +11,8 @@ from revformer.kernels.head import Change, head_losses
 from revformer.torch_private import can_read
 
 IGNORED = -100
+
+_graphed_runs: list[None] = []
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
@@ -32,7 +37,7 @@ def tiled_losses(
     """
     options = is_summed, change, most_rows
     is_scored = targets != IGNORED
-    may_wait = hidden.is_cpu or (may_wait and not _is_captured(hidden))
+    may_wait = not _graphed_runs and (hidden.is_cpu or (may_wait and not _is_captured(hidden)))
     if not (may_wait and can_read(targets)) or is_scored.all():
         targets = targets.masked_fill(~is_scored, 0)
         return head_losses(hidden, head.weight, head.bias, targets, is_scored, *options)
@@ -40,6 +45,16 @@ def tiled_losses(
     hidden, targets, shares = (x.index_select(0, rows) for x in (hidden, targets, is_scored))
     losses = head_losses(hidden, head.weight, head.bias, targets, shares, *options)
     return losses if is_summed else losses.new_zeros(len(is_scored)).index_copy(0, rows, losses)
+
+
+@contextmanager
+def skipping_no_rows() -> Iterator[None]:
+    """A graph cannot skip rows, and the ordinary passes beside it should give the same bits."""
+    _graphed_runs.append(None)
+    try:
+        yield
+    finally:
+        _graphed_runs.pop()
 
 
 def _is_captured(x: Tensor) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.attention.favor import redraw_features
+from revformer.models.head import skipping_no_rows
 from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.guards import Watch, watching
 from revformer.torch_private import foreach, is_sharded
@@ -157,7 +159,11 @@ class Stepper:
 
     def _pass(self, batch: Any, is_real: bool = True, is_last: bool = False) -> _Totals:
         parallel = self.parallel
-        with auxiliary_losses() as extra, parallel.accumulating(is_last, extra):
+        with (
+            auxiliary_losses() as extra,
+            parallel.accumulating(is_last, extra),
+            skipping_no_rows() if self._graph else nullcontext(),
+        ):
             with self._world.autocast(self.precision), sharing_sequences(self._model, self._world):
                 loss, count = loss_and_count(self._task, parallel.module, batch)
             # An auxiliary loss is a mean, so it weighs as much as its micro-batch has terms.

@@ -206,6 +206,8 @@ def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_p
     small = [*TINY, "optim.lr=0.02", "trainer.eval_tokens=200", "model.local_heads=0"]
     small += ["data.start_len=16", "task.pairs=2"] if name == "recall" else []
     small += ["trainer.steps=60"] if name == "classification" else []  # six targets in a step
+    if name == "listops":
+        small += "data.start_len=16 trainer.steps=40 task.eval_examples=200".split()
     score = revformer.runs.train.run(configure(*overrides, *small), tmp_path / "run")
     result = evaluate(tmp_path / "run", EvaluationOptions(tokens=200))
     assert result.get("bpb", result["loss"]) == score

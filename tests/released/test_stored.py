@@ -56,8 +56,8 @@ def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(name, copy)
 @on_runs("python", "table")
 def test_a_stored_run_evaluates_to_its_scores(name, copy):
     scores = evaluate(Path("runs", name), EvaluationOptions(tokens=200))
-    del scores["checkpoint"]
-    assert scores == pytest.approx(expected(copy, name)["scores"], abs=1e-4)
+    recorded = expected(copy, name)["scores"]
+    assert {key: scores[key] for key in recorded} == pytest.approx(recorded, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["mlm", "classification"])

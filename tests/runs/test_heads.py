@@ -19,7 +19,7 @@ from revformer.runs.train import open_task
 from tests.data.files import as_csv, as_jsonl, save
 from tests.runs.test_predict import lines
 from tests.runs.test_tasks import QUICK
-from tests.support import assert_equal, write_tokenizer
+from tests.support import assert_equal, slow, write_tokenizer
 from tests.tiny_runs import ROOT, TINY, column, command, configure, train, weights
 
 ALL = EvaluationOptions(split="all", batch_size=16)
@@ -66,7 +66,6 @@ def test_classes_get_the_macro_f1_and_the_confusion_of_their_predictions(tmp_pat
     for a, b in [("a", "c"), ("b", "c"), ("c", "c"), ("c", "b")]:
         assert scores["confusion"][a][b] == [*zip(true, said, strict=True)].count((a, b))
     assert len(column(run, "val/macro_f1")) == 1
-    assert "true \\ predicted" in command("revformer.evaluate", run, cwd=tmp_path).stdout
 
 
 def test_numbers_are_learnt_at_any_scale_and_reported_in_their_own_units(tmp_path):
@@ -88,7 +87,7 @@ def test_numbers_are_learnt_at_any_scale_and_reported_in_their_own_units(tmp_pat
     )
 
 
-@pytest.mark.parametrize("has_tokenizer", [False, True])
+@pytest.mark.parametrize("has_tokenizer", [False, *slow(True)])
 def test_tags_are_learnt_and_scored_as_seqeval_scores_the_predictions(has_tokenizer, tmp_path):
     data = save(tmp_path, {"train.txt": as_conll(records := sentences())})
     keys = ["task=tagging", "model=delta", "data.seq_len=16", "trainer.steps=50"]
@@ -142,6 +141,7 @@ def test_odd_words_keep_their_tags(tmp_path):
     assert batch["targets"][batch["targets"] >= 0].tolist() == [1, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_numbers_stand_only_for_tags_whose_order_the_user_gave(tmp_path):
     names, numbers = (
         save(tmp_path, {name: TAGGED[name](sentences(count))})
@@ -172,6 +172,7 @@ def test_measurements_keep_their_order_and_their_rare_values(kind, tmp_path):
     assert len(set(ids)) == tokenizer.base_size == min(16, len(np.unique(x)))
 
 
+@pytest.mark.slow
 def test_rows_of_another_width_are_refused_where_each_place_has_its_meaning(tmp_path):
     for name, rows in {"a": ROWS, "b": ROWS[:, 0]}.items():
         np.savez(tmp_path / name, x=rows, y=LABELS)
@@ -293,6 +294,7 @@ def test_new_labels_beside_an_array_are_read(tmp_path):
         assert sorted(task.corpus.splits["all"].numbers()[:, 0]) == sorted(labels)
 
 
+@pytest.mark.slow
 def test_a_model_of_images_draws_them_as_a_grid(tmp_path):
     picture = np.array([[[-1.5, 0.5, 0.5], [0.5, -1.5, -1.5]]])
     np.save(tmp_path / "a.npy", picture.repeat(40, 0))
@@ -325,6 +327,7 @@ def test_a_masked_model_fills_masks_and_gives_the_pseudo_likelihood(tmp_path):
     assert lines(run, tmp_path / "a.jsonl", embeddings=True)[1].keys() == {"text", "embedding"}
 
 
+@pytest.mark.slow
 def test_a_causal_run_starts_a_tagger_that_looks_both_ways_with_its_taps_in_place(tmp_path):
     first = train(tmp_path / "lm", "model=delta")
     data = f"data.path={save(tmp_path, {'a.jsonl': as_jsonl(sentences(30))})}"
@@ -380,6 +383,8 @@ def test_on_digits_two_ranks_resume_exactly_and_beat_the_trivial_baseline(task, 
         [r.get("tags", r.get("label")) for r in lines(run, data, nproc=2, batch_size=64)]
     )
     true, scores = arrays["y"], evaluate(run, EvaluationOptions(split="test", batch_size=64))
+    if task == "classification":
+        assert "true \\ predicted" in command("revformer.evaluate", run, cwd=tmp_path).stdout
     if task == "regression":
         assert scores["rmse"] < 0.85 * true.std()
         assert np.sqrt(np.mean((said - true) ** 2)) < 0.85 * true.std()

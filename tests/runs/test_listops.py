@@ -35,7 +35,7 @@ def test_expressions_follow_the_published_grammar_and_have_their_values():
         assert value == value_of(tokens)
 
 
-@pytest.mark.parametrize("first", [0, 16 * 699])
+@pytest.mark.parametrize("first", [0, 16 * 1999])
 def test_micro_batches_share_out_a_steps_examples_with_their_values(first):
     task = open_task(configure("+experiment=listops")).task
 

@@ -103,7 +103,7 @@ def test_a_dry_run_measures_own_layers_and_tells_an_own_task_what_it_lacks(tmp_p
         ("model.pattern=[running_mean] +model.options.gain=1 model.slice_len=8", "can_slice"),
         ("model=performer model.feed_forward=shifted model.slice_len=8", "position_wise"),
         ("model.feed_forward=absent", "model.feed_forward=absent is unknown; use one of .*mlp"),
-        ("optim.name=absent", "optim.name=absent is unknown; use one of adamw, muon"),
+        ("optim.name=absent", "optim.name=absent is unknown; use one of adamw, adamw8bit, muon"),
         ("task.name=absent", "task.name=absent is unknown"),
     ],
 )

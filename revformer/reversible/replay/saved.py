@@ -138,7 +138,7 @@ class _Run:
         self.layout = []
 
     def pack(self, tensor: Tensor) -> Slot:
-        """This runs for every saved tensor, and is most of what the engine costs the host."""
+        """This runs for every saved tensor, so it is kept lean."""
         if (reference := next(self._slots, None)) is None or (slot := reference()) is None:
             slot = Slot()
             slot.name, slot.refill = self._name, self._refill
