@@ -36,7 +36,7 @@ class PretrainedLM(Pretrained):
     ) -> None:
         super().__init__(config, placement, generates=True)
         self._packs = _isolates_by_positions(self.base)
-        self._longest_packed = longest_packed(self.base)
+        self._dim = self.base.get_input_embeddings().embedding_dim
         if config.lora_rank and chat_tokenizer:
             config.trained_tokens = untrained_tokens(self.base, chat_tokenizer)
         self._adapt()
@@ -55,7 +55,7 @@ class PretrainedLM(Pretrained):
         if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
         has_shards = any(map(is_sharded, self.parameters()))
-        is_short = tokens.shape[1] <= self._longest_packed or has_shards
+        is_short = tokens.shape[1] <= longest_packed(self._dim, tokens.device) or has_shards
         is_packed = self._packs and mask is None and is_short
         # To look for rows of one document waits for a GPU, so only where it changes the call.
         if documents is not None and (not is_packed or _router_weight(self.base.config)):
@@ -168,10 +168,10 @@ def longest_input(config: Any) -> int | None:
     return most - 2 if most and is_shifted else most  # their positions begin after that of padding
 
 
-def longest_packed(model: Any) -> int:
+def longest_packed(dim: int, device: torch.device) -> int:
     """Documents in one row need a mask of the length squared. Beyond this it outweighs a layer's
-    activations, so they go apart."""
-    return 4 * model.get_input_embeddings().embedding_dim
+    activations, so they go apart. That makes a GPU's host wait, which a small mask is not worth."""
+    return max(4 * dim, 0 if device.type == "cpu" else 4096)
 
 
 def _router_weight(config: Any) -> float:

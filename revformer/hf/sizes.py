@@ -11,7 +11,6 @@ from revformer.errors import ConfigError
 from revformer.hf.adapter import LAYER_CLASS, mlps_stay_whole
 from revformer.hf.hub import Source
 from revformer.hf.lora import adapted_layers, linear_layers
-from revformer.hf.pretrained import longest_packed
 from revformer.hf.weights import auto_class, body_of, is_saved_quantized
 from revformer.models.config import ModelConfig
 
@@ -31,7 +30,6 @@ class Sizes(NamedTuple):
     depth: int
     width: int  # that a position has inside its MLP, or inside all its experts
     is_mlp_whole: bool
-    longest_packed: int
 
     @classmethod
     def of(cls, source: Source, settings: ModelConfig, generates: bool = True) -> "Sizes":
@@ -64,7 +62,6 @@ class Sizes(NamedTuple):
             depth=count_layers(model),
             width=width * (getattr(text, "num_experts_per_tok", None) or 1),
             is_mlp_whole=mlps_stay_whole(model),
-            longest_packed=longest_packed(model),
         )
 
 

@@ -129,12 +129,10 @@ class Fitting:
         return max(total / self.ranks + gathered, weights * (self.device.type == "cpu"))
 
     def _activations(self, config: RunConfig) -> float:
-        sizes, model, trainer, length = (
-            self.sizes,
-            config.model,
-            config.trainer,
-            config.data.seq_len,
-        )
+        from revformer.hf.pretrained import longest_packed
+
+        sizes, model, trainer = self.sizes, config.model, config.trainer
+        length = config.data.seq_len
         rows = min(trainer.micro_batch_size, trainer.batch_size)
         tokens, floats = rows * length, self._float_bytes(config)
         products = 2 if floats == 2 or self.precision != "fp32" else 4
@@ -148,7 +146,12 @@ class Fitting:
             held = (count + 1) * tokens * sizes.dim * floats
             held = min(held, parse_budget(model.memory_budget) or held)
         is_packed = config.data.isolate_documents and config.task.name == "lm"
-        mask = tokens * length * (1 + products) * (is_packed and length <= sizes.longest_packed)
+        mask = (
+            tokens
+            * length
+            * (1 + products)
+            * (is_packed and length <= longest_packed(sizes.dim, self.device))
+        )
         tile = TILE["cpu" if self.device.type == "cpu" else "other"]
         head = products * min(tile, tokens * tile**0.5) + 4 * 4 * tokens * sizes.dim
         # A layer's weights in the dtype of the products, if they are not held in it.

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections import Counter
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -383,6 +384,18 @@ def test_a_gradient_cache_takes_a_rewound_encoder():
     assert_equal(gradients(rewind(encoder, snapshots=2)), expected)
 
 
+def with_exact_loss(model):
+    """Over a real vocabulary, PyTorch's fp32 cross-entropy puts the gradients 1e-4 off or more."""
+
+    def forward(labels, **inputs):
+        hidden = twin.base_model(**inputs).last_hidden_state[:, :-1]
+        logits = F.linear(hidden.double(), twin.lm_head.weight.double())
+        return SimpleNamespace(loss=F.cross_entropy(logits.mT, labels[:, 1:]).float())
+
+    (twin := copy.copy(model)).forward = forward
+    return twin
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_models_keep_their_loss_and_gradients(name, monkeypatch):
@@ -397,8 +410,12 @@ def test_real_models_keep_their_loss_and_gradients(name, monkeypatch):
     batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-    plain, output = assert_like_plain(model, batch, [3, None])
-    assert plain.loss < 4
+    exact, plain = run(with_exact_loss(model), batch), run(model, batch)
+    (output, gradients, random), other = (run(rewind(model, snapshots=n), batch) for n in (3, None))
+    assert_equal([other[0].loss, other[1], random], [output.loss, gradients, plain[2]])
+    torch.testing.assert_close(output.loss, exact[0].loss, rtol=1e-6, atol=0)
+    assert relative_error(gradients, exact[1]) < min(5e-5, relative_error(plain[1], exact[1]))
+    assert output.loss < 4
     assert output.logits is None
 
 
