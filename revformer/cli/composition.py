@@ -20,6 +20,7 @@ from revformer.errors import ConfigError, DataError
 from revformer.migrate import EARLIER_DEFAULTS
 from revformer.registry import find_part
 from revformer.runs.config import RULES, RunConfig, saved_keys
+from revformer.runs.pretrained import longest_input_of
 from revformer.runs.registry import import_modules
 from revformer.runs.tasks.base import CorpusTask
 from revformer.settings import flatten
@@ -111,6 +112,9 @@ def _default_to_tuning(values: dict[str, Any], choices: list[str], given: set[st
     else:
         defaults = _written_by(["+experiment=finetune"])
         _inherit(values, defaults, defaults.keys() - {"model.pretrained", "optim.lr"}, named)
+        if "data.seq_len" not in by_user:
+            most = longest_input_of(values["model.pretrained"], values["model.revision"])
+            values["data.seq_len"] = min(values["data.seq_len"], most or math.inf)
         rate = 3e-4 if values["model.lora_rank"] else 2e-5
     if "optim.lr" not in by_user:
         values["optim.lr"] = rate

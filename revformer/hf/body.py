@@ -56,8 +56,6 @@ class PretrainedWithHead(Pretrained):
         self._adapt()
         self.readout, self.labels = readout, readout.labels
         self.head = nn.Linear(width, len(self.labels))
-        # Hidden states may be large. From zero, the head sends no noise into the body.
-        nn.init.zeros_(self.head.weight)
 
     def forward(
         self,

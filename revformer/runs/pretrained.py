@@ -77,13 +77,18 @@ def _source(config: RunConfig) -> Any:
     return Source.find(config.model.pretrained, config.model.revision)
 
 
-def check_length(config: RunConfig) -> None:
+def longest_input_of(name: str, revision: str | None) -> int | None:
+    from revformer.hf.hub import Source
     from revformer.hf.pretrained import longest_input
 
-    source, length = _source(config), config.data.seq_len
-    if (most := longest_input(source.config())) and length > most:
+    return longest_input(Source.find(name, revision).config())
+
+
+def check_length(config: RunConfig) -> None:
+    name, length = str(config.model.pretrained), config.data.seq_len
+    if (most := longest_input_of(name, config.model.revision)) and length > most:
         raise ConfigError(
-            f"{source.name} has positions for {most} tokens, fewer than {length}; use "
+            f"{name} has positions for {most} tokens, fewer than {length}; use "
             f"data.seq_len={most} or less."
         )
 

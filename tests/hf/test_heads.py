@@ -87,3 +87,8 @@ def test_a_pretrained_body_learns_each_task_resumes_and_predicts(case, tmp_path)
         hits = [a == b for pair in pairs for a, b in zip(*pair, strict=True)]
         assert 0.75 < scores["accuracy"] == pytest.approx(sum(hits) / len(hits))
     assert revformer.load(tmp_path / "run").labels
+
+
+def test_the_default_length_is_one_that_the_model_has_positions_for(tmp_path):
+    keys = "task=tagging", f"model.pretrained={base_of(tmp_path, 'bert')}"
+    assert configure(*keys).data.seq_len == 512

@@ -142,7 +142,11 @@ def test_in_a_fixed_order_an_epoch_covers_every_token():
 def test_only_a_new_language_model_gets_ngrams_by_default(tmp_path):
     assert configure("task=lm").model.ngrams == configure().model.ngrams != []
     old = train(tmp_path / "run", "model.ngrams=[]", "trainer.steps=1")
-    for keys in "task.name=mlm", "task=lm model.pretrained=gpt2", f"task=lm init_from={old}":
+    for keys in (
+        "task.name=mlm",
+        "task=lm model.pretrained=gpt2 data.seq_len=8",
+        f"task=lm init_from={old}",
+    ):
         assert configure(*keys.split()).model.ngrams == []
     assert configure("task=lm", directory=old).model.ngrams == []
 
