@@ -25,20 +25,18 @@ def main() -> None:
 
 def _plot(paths: list[Path], metrics: list[str] | None, output: Path, against: str) -> None:
     figure, logs = new_figure(), dict[Path, list[dict]]()
+    of_sweeps: dict[Path, str] = {}
     for path in paths:
-        found = {run: read_metrics(run) for run in runs_in(path) or [path]}
+        of_sweeps |= (below := runs_in(path))
+        found = {run: read_metrics(run) for run in below or [path]}
         if not any(found.values()):
             raise RevformerError(f"{path} holds no metrics.jsonl; give a run or a sweep directory.")
         logs |= {run: rows for run, rows in found.items() if rows}
-    of_sweeps = {run: label for path in paths for run, label in runs_in(path).items()}
-    are_told_apart = of_sweeps.keys() >= logs.keys() and len({*of_sweeps.values()}) == len(
-        of_sweeps
-    )
+    are_distinct = len(set(of_sweeps.values())) == len(of_sweeps)
+    are_told_apart = are_distinct and of_sweeps.keys() >= logs.keys()
     labels = of_sweeps if are_told_apart else labels_by_settings([*logs])
-    curves, (x_key, x_label) = (
-        [(labels.get(run, str(run)), logs[run]) for run in logs],
-        _AXES[against],
-    )
+    curves = [(labels.get(run, str(run)), rows) for run, rows in logs.items()]
+    x_key, x_label = _AXES[against]
     for label, rows in curves:
         if not any(x_key in row for row in rows):
             raise RevformerError(f"{label} has not logged its time; use --against steps.")

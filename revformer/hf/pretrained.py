@@ -54,7 +54,7 @@ class PretrainedLM(Pretrained):
         check_documents(documents, tokens.shape)
         if targets is not None:
             targets = checked_targets(targets, tokens.shape, mask, reduction)
-        has_shards = any(map(is_sharded, self.parameters()))
+        has_shards = documents is not None and any(map(is_sharded, self.parameters()))
         is_short = tokens.shape[1] <= longest_packed(self._dim, tokens.device) or has_shards
         is_packed = self._packs and mask is None and is_short
         # To look for rows of one document waits for a GPU, so only where it changes the call.

@@ -17,7 +17,7 @@ from revformer.models.config import QUANTIZED
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.snapshots import fewest_for_one_repeat
 from revformer.runs.config import RunConfig
-from revformer.runs.pretrained import generates
+from revformer.runs.pretrained import generates, source_of
 from revformer.training.distributed.world import World
 
 _BITS = {"int8": 8, "nf4": 4.5}  # with a scale in fp32 for every 64 weights
@@ -51,12 +51,9 @@ class Fitting:
 
     @classmethod
     def of(cls, config: RunConfig, world: World, ranks: int) -> "Fitting":
-        from revformer.hf.hub import Source
         from revformer.hf.sizes import Sizes
 
-        assert config.model.pretrained is not None
-        source = Source.find(config.model.pretrained, config.model.revision)
-        sizes = Sizes.of(source, config.model, generates(config))
+        sizes = Sizes.of(source_of(config), config.model, generates(config))
         return cls(sizes, world.device, world.resolve_precision(config.trainer.precision), ranks)
 
     def need(self, config: RunConfig) -> Need:

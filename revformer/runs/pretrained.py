@@ -56,7 +56,7 @@ def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
     from revformer.hf.tokenizers import ChatTokenizer, FramingTokenizer, PretrainedTokenizer
 
     kind = PretrainedTokenizer if generates(config) else FramingTokenizer
-    return (ChatTokenizer if config.task.name == "chat" else kind)(_source(config))
+    return (ChatTokenizer if config.task.name == "chat" else kind)(source_of(config))
 
 
 def generates(config: RunConfig) -> bool:
@@ -70,7 +70,7 @@ def pretrained_with_head(config: RunConfig, readout: Readout) -> nn.Module:
     return PretrainedWithHead(config.model, readout, _placement(config))
 
 
-def _source(config: RunConfig) -> Any:
+def source_of(config: RunConfig) -> Any:
     from revformer.hf.hub import Source
 
     assert config.model.pretrained is not None
@@ -109,7 +109,7 @@ def shallow_model(config: RunConfig, depth: int, device: torch.device) -> nn.Mod
     from revformer.hf.sizes import count_layers, random_model
 
     dtype = _placement(config).float_dtype(config.model)
-    build = partial(random_model, _source(config), generates(config), dtype)
+    build = partial(random_model, source_of(config), generates(config), dtype)
     try:
         if count_layers(build("meta", depth)) != depth:
             return None
@@ -130,7 +130,9 @@ def _placement(config: RunConfig) -> Any:
     if device.type == "cuda":  # this rank's
         device = torch.device("cuda", torch.cuda.current_device())
     computes_in_bf16 = config.trainer.precision in ("auto", "bf16") and has_bf16(device)
-    return Placement(device, computes_in_bf16 and _source(config).config().dtype == torch.bfloat16)
+    return Placement(
+        device, computes_in_bf16 and source_of(config).config().dtype == torch.bfloat16
+    )
 
 
 def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:

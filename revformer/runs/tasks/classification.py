@@ -38,9 +38,6 @@ class ClassTask(WholeRecordTask):
     def own_model(cls, config: RunConfig) -> SequenceClassifier:
         return SequenceClassifier(cls.readout(config).labels, **vars(config.model))
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
-        return model(**batch, reduction="sum"), len(batch["targets"])
-
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         logits, targets = model(batch["tokens"], batch["mask"]), batch["targets"]
         loss = cross_entropy(logits, targets, "sum")
@@ -78,18 +75,12 @@ class Classification(ClassTask, RecordTask):
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         reading = Reading(fields=(config.data.text_field,), label_field=config.task.label_field)
         RecordTask.__init__(self, config, tokenizer, scoring, reading)
-        stores = [split.record_store for split in self.corpus.splits.values()]
-        found = {name for store in stores for name in store.label_names}
-        labels = config.task.labels or sorted(found)
+        labels = config.task.labels or sorted(self.found_labels())
         if config.task.labels is None:
             _check_classes(self.corpus, labels)
         self._classes = {plain_label(name): index for index, name in enumerate(labels)}
         self._classes |= {name: index for index, name in enumerate(labels)}
-        if unknown := sorted(found - self._classes.keys()):
-            raise DataError(
-                f"{self.corpus.label} has the label {unknown[0]!r}, which is not among "
-                f"task.labels={labels}; mend those records."
-            )
+        self.require_known(self._classes, labels, "label")
         if len(labels) < 2:
             raise DataError(f"{self.corpus.label} has only the label {labels[0]!r}; add another.")
         self.config = replace(self.config, task=replace(config.task, labels=labels))

@@ -57,6 +57,9 @@ class WholeRecordTask(HeadTask):
         tokens, mask = padded([cls.rows_of(record, config, tokenizer)[0] for record in records])
         return {"tokens": tokens, "mask": mask}
 
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+        return model(**batch, reduction="sum"), len(batch["targets"])
+
     @staticmethod
     @abstractmethod
     def answer(outputs: Tensor, config: RunConfig) -> dict[str, Any]:

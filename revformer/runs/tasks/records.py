@@ -10,7 +10,7 @@ from revformer.data.corpus import Split
 from revformer.data.formats.base import Reading
 from revformer.data.sampling import shuffled
 from revformer.data.tokenizer import Tokenizer
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, DataError
 from revformer.models.head import IGNORED
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import CorpusTask
@@ -45,6 +45,18 @@ class RecordTask(CorpusTask):
 
     def val_batch(self, indices: range) -> dict[str, Tensor]:
         return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
+
+    def found_labels(self) -> set[str]:
+        stores = (split.record_store for split in self.corpus.splits.values())
+        return {name for store in stores for name in store.label_names}
+
+    def require_known(self, known: Iterable[str], labels: list[str], noun: str) -> None:
+        """`known` are all the spellings that stand for one of `labels`."""
+        if unknown := sorted(self.found_labels().difference(known)):
+            raise DataError(
+                f"{self.corpus.label} has the {noun} {unknown[0]!r}, which is not among "
+                f"task.labels={labels}; mend those records."
+            )
 
     def describe_cuts(self, room: int) -> str:
         splits = (self.corpus.splits[name] for name in ("train", "val", "test"))

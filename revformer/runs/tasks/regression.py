@@ -68,9 +68,6 @@ class Regression(WholeRecordTask, RecordTask):
         inputs = self.inputs_of(map(split.document, records), self.config, self.tokenizer)
         return inputs | {"targets": torch.from_numpy(split.numbers()[records])}
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
-        return model(**batch, reduction="sum"), len(batch["targets"])
-
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         said = model(batch["tokens"], batch["mask"])
         return {"true": batch["targets"].tolist(), "said": said.tolist()}

@@ -40,9 +40,7 @@ class Tagging(HeadTask, RecordTask):
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         reading = TagReading(fields=(config.data.text_field,), label_field=config.task.label_field)
         RecordTask.__init__(self, config, tokenizer, scoring, reading)
-        stores = [split.record_store for split in self.corpus.splits.values()]
-        found = {name for store in stores for name in store.label_names}
-        labels = config.task.labels or sorted(found - {str(IGNORED)})
+        labels = config.task.labels or sorted(self.found_labels() - {str(IGNORED)})
         # Numbers may stand for the tags in `task.labels`, as in the data sets of Hugging Face.
         # Not where the order may be our own, and the numbers those of other data.
         is_same_data = scoring.trained_on in ("", self.fingerprint)
@@ -50,11 +48,7 @@ class Tagging(HeadTask, RecordTask):
         count = len(labels) if is_given and not any(map(str.isdecimal, labels)) else 0
         self._classes = {str(number): number for number in (*range(count), IGNORED)}
         self._classes |= {plain_label(name): number for number, name in enumerate(labels)}
-        if unknown := sorted(found - self._classes.keys()):
-            raise DataError(
-                f"{self.corpus.label} has the tag {unknown[0]!r}, which is not among "
-                f"task.labels={labels}; mend those records."
-            )
+        self.require_known(self._classes, labels, "tag")
         if not config.task.labels and 0 < sum(map(str.isdecimal, labels)) < len(labels):
             raise DataError(
                 f"{self.corpus.label} has both numbers and names as tags; list the names in the "
