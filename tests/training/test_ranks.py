@@ -2,14 +2,18 @@
 
 import json
 import os
+import resource
 import signal
 from contextlib import ExitStack
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import revformer
 from revformer.training.checkpoints.format import checkpoint_path, list_checkpoints
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.world import RankError
 from tests.support import slow
 from tests.tiny_runs import (
     assert_same_run,
@@ -123,6 +127,18 @@ def test_on_a_signal_the_ranks_agree_on_a_step_save_and_exit(number, nproc, tmp_
     shorter = f"trainer.steps={step + 2}", "optim.decay_steps=100000"
     train(run, f"resume={run}", *shorter, "trainer.nproc=1")
     assert_same_run(run, train(tmp_path / "whole", *shorter, "trainer.batch_size=4"))
+
+
+def abort_on_the_second_rank():
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+    dist.barrier()
+
+
+def test_a_rank_that_crashes_in_compiled_code_says_where_it_was():
+    with pytest.raises(RankError, match=r"(?s)Rank 1 .* SIGABRT.* in abort_on_the_second_rank"):
+        launch(abort_on_the_second_rank, 2)
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])

@@ -1,5 +1,6 @@
 """Run a function on several local ranks, and see to it that none outlives the others."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
@@ -91,7 +92,7 @@ def launch(
                 sender.close()
             if signals.received:
                 ask_to_stop()
-            outcomes = _collect(ranks)
+            outcomes = _collect(ranks, Path(scratch))
         finally:
             for process in ranks.values():
                 process.kill()
@@ -131,7 +132,7 @@ def _pickled(function: Callable[[], Any]) -> bytes:
         ) from None
 
 
-def _collect(ranks: dict[Any, Any]) -> dict[int, _Outcome]:
+def _collect(ranks: dict[Any, Any], scratch: Path) -> dict[int, _Outcome]:
     """Wait for all ranks or, after a crash, a second more: its cause may be the last to arrive."""
     pending = {receiver: rank for rank, receiver in enumerate(ranks)}
     outcomes: dict[int, _Outcome] = {}
@@ -144,13 +145,13 @@ def _collect(ranks: dict[Any, Any]) -> dict[int, _Outcome]:
             if receiver not in ready and process.is_alive():
                 continue
             rank = pending.pop(receiver)
-            outcomes[rank] = outcome = _receive(receiver, process, rank)
+            outcomes[rank] = outcome = _receive(receiver, process, rank, scratch)
             if outcome.error and not isinstance(outcome.error, Interrupted):
                 deadline = min(deadline, time.monotonic() + 1)
     return outcomes
 
 
-def _receive(receiver: Any, process: Any, rank: int) -> _Outcome:
+def _receive(receiver: Any, process: Any, rank: int, scratch: Path) -> _Outcome:
     with suppress(EOFError):
         if receiver.poll():
             return pickle.loads(receiver.recv_bytes())
@@ -162,12 +163,21 @@ def _receive(receiver: Any, process: Any, rank: int) -> _Outcome:
         "SIGABRT": " On GPUs, that is how a rank ends that has waited for trainer.timeout.",
     }
     hint = hints.get(signal.Signals(-status).name, "") if status < 0 else ""
-    return _Outcome(error=RankError(f"Rank {rank} {how}.{hint}"))
+    stacks = ""
+    with suppress(FileNotFoundError):
+        stacks = _crash_file(scratch, rank).read_text().partition("Extension modules:")[0]
+    return _Outcome(error=RankError(f"Rank {rank} {how}.{hint}\n{stacks}".rstrip()))
+
+
+def _crash_file(scratch: Path, rank: int) -> Path:
+    """A rank that dies in compiled code leaves the Python stacks of its threads there."""
+    return scratch / f"crash-{rank}"
 
 
 def _run_rank(
     scratch: Path, rank: int, nproc: int, device: str, timeout: float, threads: int, sender: Any
 ) -> None:
+    faulthandler.enable(_crash_file(scratch, rank).open("w"))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(nproc))
