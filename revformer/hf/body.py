@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from revformer.attention.padding import Packing, as_mask
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.hub import Source
-from revformer.hf.lora import with_lora
+from revformer.hf.lora import merged_model, with_lora
 from revformer.hf.quantized import keep_trainable
 from revformer.hf.weights import Placement, is_saved_quantized, load_weights
 from revformer.models.config import QUANTIZED, ModelConfig
@@ -35,6 +35,12 @@ class Pretrained(Guarded):
         self._unsaved: set[str] = set()
         self.register_state_dict_post_hook(_drop_unsaved)
         self.register_load_state_dict_post_hook(_excuse_unsaved)
+
+    def merge(self) -> Any:
+        """Make `base` a plain transformers model in fp32, with its adapter added in."""
+        base = self.base if self.is_quantized else self.base.float()  # or the sums would round
+        self.base = merged_model(base, self.is_quantized) if self.config.lora_rank else base
+        return self.base
 
     def _adapt(self) -> None:
         if self.config.lora_rank:

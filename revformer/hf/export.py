@@ -13,7 +13,6 @@ from revformer.data.bpe import CHARACTER_OF
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.drafts import replacing
 from revformer.errors import ConfigError, UnsupportedError
-from revformer.hf.lora import merged_model
 from revformer.hf.modeling import RevformerConfig, RevformerForCausalLM
 from revformer.hf.pretrained import PretrainedLM
 from revformer.models.language_model import LanguageModel
@@ -61,7 +60,7 @@ def export_peft(model: Any, folder: Path) -> float:
     if not (isinstance(model, PretrainedLM) and model.config.lora_rank):
         raise UnsupportedError(
             "This run has no adapter of a language model, which comes from model.lora_rank; try "
-            "--format transformers."
+            "--format transformers, or for a model with a new head, --format onnx."
         )
     _require_free(folder)
     adapted, tokens = model.base, _probe(model)
@@ -100,8 +99,7 @@ def _is_quantized(model: Any) -> bool:
 
 
 def _merged(model: PretrainedLM) -> tuple[Any, Any]:
-    base: Any = model.base
-    base = merged_model(base, model.is_quantized) if model.config.lora_rank else base
+    base = model.merge()
     base.generation_config.eos_token_id = model.tokenizer.stop_tokens
     return base, model.tokenizer.original
 

@@ -14,29 +14,31 @@ from torch import Tensor, nn
 from revformer.drafts import publish
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.models.encoder_decoder import EncoderDecoder
+from revformer.models.readouts import Readout
 from revformer.models.token_model import TokenModel
 
 # Rounding alone gives about 1e-6. It can also move a token to another of LSH's buckets.
 _LARGEST_ERROR = 0.02
 
 
-def export_onnx(model: nn.Module, path: Path, with_mask: bool) -> float:
-    """Returns the relative error of the logits, on inputs of other sizes than the traced ones."""
+def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
+    """Returns the relative error of the logits, on inputs of other sizes than the traced ones.
+
+    A pretrained model has its adapter merged in, for good.
+    """
     if not all(map(importlib.util.find_spec, ["onnxscript", "onnxruntime"])):
         raise ConfigError("ONNX needs further packages; run: pip install 'revformer[onnx]'")
-    if not isinstance(model, TokenModel):
-        raise UnsupportedError(
-            f"The inputs of a {type(model).__name__} are not known here; pass revformer.load(DIR) "
-            "and an example to torch.onnx.export."
-        )
+    limits = _input_limits(model)
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"{path} cannot be written; give --output a file in an existing folder.")
     if path.suffix != ".onnx":  # other suffixes choose formats that onnxruntime does not read
         raise ConfigError(f"{path} must end in .onnx; give --output such a name.")
+    if not isinstance(model, TokenModel):
+        model.merge()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
         draft = Path(scratch, path.name)
-        _trace(model, _examples(model, 2, 37, with_mask)).save(draft)
-        error = _error(model, draft, _examples(model, 3, 300, with_mask))
+        _trace(model, _examples(model, limits, 2, 37, with_mask)).save(draft)
+        error = _error(model, draft, _examples(model, limits, 3, 300, with_mask))
         if not error <= _LARGEST_ERROR:
             raise UnsupportedError(
                 f"The exported model is {error:.0%} off at another length, so nothing was written. "
@@ -47,22 +49,39 @@ def export_onnx(model: nn.Module, path: Path, with_mask: bool) -> float:
     return error
 
 
-def _examples(model: TokenModel, batch: int, length: int, with_mask: bool) -> dict[str, Tensor]:
-    generator, positions = torch.Generator().manual_seed(0), model.stack.positions
-    most = positions.max_len - (batch == 2) if positions else math.inf
+def _input_limits(model: Any) -> tuple[int, float]:
+    """The size of the vocabulary, and the most tokens in a row."""
+    if isinstance(model, TokenModel):
+        positions = model.stack.positions
+        return model.vocab_size, positions.max_len if positions else math.inf
+    if isinstance(getattr(model, "readout", None), Readout):  # on a pretrained body
+        from revformer.hf.pretrained import longest_input
+
+        return model.tokenizer.base_size, longest_input(model.base.config) or math.inf
+    raise UnsupportedError(
+        f"The inputs of a {type(model).__name__} are not known here; pass revformer.load(DIR) "
+        "and an example to torch.onnx.export."
+    )
+
+
+def _examples(
+    model: nn.Module, limits: tuple[int, float], batch: int, length: int, with_mask: bool
+) -> dict[str, Tensor]:
+    generator, vocab_size = torch.Generator().manual_seed(0), limits[0]
+    most = limits[1] - (batch == 2)  # the traced length differs from the checked one
     sides = [("tokens", "mask", length)]
     if isinstance(model, EncoderDecoder):
         sides.insert(0, ("source", "source_mask", length + 5))
     inputs = {}
     for tokens, mask, size in sides:
         shape = batch, int(max(1, min(size, most)))
-        inputs[tokens] = torch.randint(model.vocab_size, shape, generator=generator)
+        inputs[tokens] = torch.randint(vocab_size, shape, generator=generator)
         if with_mask:
             inputs[mask] = torch.rand(shape, generator=generator) < 0.8
     return inputs
 
 
-def _trace(model: TokenModel, inputs: dict[str, Tensor]) -> Any:
+def _trace(model: nn.Module, inputs: dict[str, Tensor]) -> Any:
     axes = {
         name: {0: "batch", 1: "source_length" if name.startswith("source") else "length"}
         for name in inputs

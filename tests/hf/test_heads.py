@@ -1,5 +1,6 @@
 """A new head on a pretrained body. The oracle is plain transformers."""
 
+import onnxruntime
 import pytest
 import torch
 import transformers as tf
@@ -8,6 +9,7 @@ import revformer
 from revformer.reversible.layers import rewound_layers
 from revformer.runs import dry_run
 from revformer.runs.evaluate import evaluate
+from revformer.runs.onnx import export_onnx
 from revformer.runs.pretrained import rewind_for_training
 from revformer.runs.train import build_model, open_task, run
 from tests.data.files import as_jsonl, save
@@ -92,3 +94,28 @@ def test_a_pretrained_body_learns_each_task_resumes_and_predicts(case, tmp_path)
 def test_the_default_length_is_one_that_the_model_has_positions_for(tmp_path):
     keys = "task=tagging", f"model.pretrained={base_of(tmp_path, 'bert')}"
     assert configure(*keys).data.seq_len == 512
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "bert tagging",
+        "llama regression model.lora_rank=4 model.base_dtype=bf16",
+        "bert classification model.lora_rank=4 model.base_dtype=nf4",
+    ],
+)
+def test_a_pretrained_body_goes_to_onnx_with_its_head(case, tmp_path):
+    name, task, *more = case.split()
+    run(configure(*settings(tmp_path, name, task, *more)), tmp_path / "run")
+    export_onnx(revformer.load(tmp_path / "run"), tmp_path / "a.onnx", with_mask=True)
+    inputs = {
+        "tokens": torch.randint(5, 14, (5, 9)),
+        "mask": torch.arange(9) < torch.arange(5, 10)[:, None],
+    }
+    session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
+    (got,) = session.run(None, {key: x.numpy() for key, x in inputs.items()})
+    model = revformer.load(tmp_path / "run")
+    model.base.float()
+    expected = model(**inputs).detach()
+    torch.testing.assert_close(torch.from_numpy(got), expected, rtol=1e-4, atol=1e-4)
