@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,18 @@ def array_records(
 
 
 def row_shape(path: Path, reading: Reading) -> list[int]:
-    return [*_open(path, reading)[0].shape[1:]]
+    """From the header alone."""
+    if path.suffix.lower() != ".npz":
+        return [*_load(path).shape[1:]]
+    name, npy = _names_in_npz(path, reading.fields[0], [])[0], np.lib.format
+    with (
+        _reading(path, name),
+        zipfile.ZipFile(path) as archive,
+        archive.open(f"{name}.npy") as file,
+    ):
+        is_first = npy.read_magic(file) == (1, 0)
+        shape = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)[0]
+    return [*shape[1:]]
 
 
 def tokenizer_of(files: list[Path], reading: Reading) -> IdTokenizer:
@@ -88,10 +100,8 @@ def tokenizer_of(files: list[Path], reading: Reading) -> IdTokenizer:
         rows = max(1, _BLOCK * len(examples) // examples.size)
         for start in range(0, len(examples), rows):
             block = np.asarray(examples[start : start + rows], np.float64).reshape(-1)
-            block, count = (
-                block[np.isfinite(block)],
-                count + block.size,
-            )  # the rest is refused later
+            count += block.size
+            block = block[np.isfinite(block)]  # the rest is refused later
             are_ids &= bool((block == block.round()).all())
             largest = block.max(initial=largest)
             are_ids &= largest <= (_LARGEST_FLOAT_ID if examples.dtype.kind == "f" else _LARGEST_ID)
@@ -108,7 +118,8 @@ def _open(path: Path, reading: Reading) -> tuple[np.ndarray, dict[str, np.ndarra
     """The examples, and their labels under the names of the reading's fields."""
     wanted = [name for name in getattr(reading, "label_fields", [reading.label_field]) if name]
     if path.suffix.lower() == ".npz":
-        examples, labels = _open_npz(path, reading.fields[0], wanted)
+        name, sources = _names_in_npz(path, reading.fields[0], wanted)
+        examples, labels = _load(path, name), {k: _load(path, n) for k, n in sources.items()}
     else:
         examples, beside = _load(path), labels_beside(path)
         labels = {[*wanted, "label"][0]: _load(beside)} if beside else {}
@@ -136,14 +147,15 @@ def _open(path: Path, reading: Reading) -> tuple[np.ndarray, dict[str, np.ndarra
     return examples, {k: x for k, x in labels.items() if x.shape[:1] == examples.shape[:1]}
 
 
-def _open_npz(path: Path, field: str, wanted: list[str]) -> tuple[np.ndarray, dict[str, Any]]:
+def _names_in_npz(path: Path, field: str, wanted: list[str]) -> tuple[str, dict[str, str]]:
+    """That of the examples, and for each of the `wanted` fields that of its labels."""
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
     except (zipfile.BadZipFile, OSError) as error:
         raise unreadable(str(path), error) from None
     check_expansion(str(path), path.stat().st_size, sum(entry.file_size for entry in entries))
-    names = [entry.filename.removesuffix(".npy") for entry in entries]
+    names = [entry.filename[:-4] for entry in entries if entry.filename.endswith(".npy")]
 
     def first(candidates: list[str], what: str) -> str:
         if found := next((name for name in candidates if name in names), None):
@@ -167,7 +179,7 @@ def _open_npz(path: Path, field: str, wanted: list[str]) -> tuple[np.ndarray, di
             f"Of {path}, only {name} is read. To score {held_out[0]}, evaluate with --data {path} "
             f"--text-field {held_out[0]}."
         )
-    return _load(path, name), {key: _load(path, source) for key, source in sources.items()}
+    return name, sources
 
 
 @cache
@@ -189,11 +201,17 @@ def _label_names(name: str) -> list[str]:
 
 def _load(path: Path, name: str | None = None) -> np.ndarray:
     """An .npy file is mapped. An array in an .npz file is read whole."""
-    try:
+    with _reading(path, name):
         if name is None:
             return np.lib.format.open_memmap(path, "r")
         with np.load(path, allow_pickle=False) as arrays:
             return arrays[name]
+
+
+@contextmanager
+def _reading(path: Path, name: str | None) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "object" in str(error).lower():
             raise DataError(
