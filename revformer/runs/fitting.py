@@ -105,9 +105,10 @@ class Fitting:
                     break
 
     def _float_bytes(self, config: RunConfig) -> int:
-        dtype = config.model.base_dtype
+        from revformer.hf.weights import Placement
+
         keeps_bf16 = self.precision == "bf16" and self.sizes.is_saved_in_bf16
-        return 2 if dtype == "bf16" or (dtype in QUANTIZED and keeps_bf16) else 4
+        return Placement(self.device, keeps_bf16).float_dtype(config.model).itemsize
 
     def _state(self, config: RunConfig) -> float:
         sizes, model, floats = self.sizes, config.model, self._float_bytes(config)

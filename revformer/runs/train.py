@@ -29,8 +29,6 @@ from revformer.runs.registry import (
     task_class,
 )
 from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
-from revformer.runs.tasks.chat import Chat
-from revformer.runs.tasks.records import RecordTask
 from revformer.runs.tokenizer import tokenizer_for
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -142,7 +140,7 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
     import_modules(config.imports)  # on a rank, they are not loaded yet
     world = World.join(config.trainer.device, config.trainer.timeout)
     if config.model.pretrained and isinstance(task, ConfiguredTask):
-        _prepare_for_weights(opened, world)
+        _prepare_for_weights(opened, task.longest_row(), world)
     with _explaining_memory("The model does not fit in memory", _model_sizes(config)):
         model = build_model(opened, world)
     if config.model.pretrained and isinstance(task, ConfiguredTask):
@@ -163,12 +161,10 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
     return metrics[task.objective]
 
 
-def _prepare_for_weights(opened: OpenTask, world: World) -> None:
-    """Refuses a pretrained model that cannot fit."""
+def _prepare_for_weights(opened: OpenTask, length: int, world: World) -> None:
+    """Refuses a pretrained model that cannot fit with rows of `length` tokens."""
     config, tokenizer = opened.config, opened.tokenizer
-    if isinstance(opened.task, Chat | RecordTask):  # whose rows may all be shorter
-        length = min(config.data.seq_len, opened.task.val.record_store.longest)
-        config = replace(config, data=replace(config.data, seq_len=length))
+    config = replace(config, data=replace(config.data, seq_len=length))
     if hasattr(tokenizer, "unload"):  # a user's task may have put another in its place
         tokenizer.unload()
     world.on_each_rank(partial(Fitting.of(config, world, world.size).require, config))

@@ -18,11 +18,13 @@ class Task(ABC):
         objective: The metric, lower being better, that picks the best checkpoint and ranks sweeps.
         fingerprint: Identifies the data. A run refuses to resume when it has changed.
         targets_per_example: A rough count, which keeps fp16 gradients in range from the start.
+        progress_unit: What the loss counts, as the progress line calls it.
     """
 
     objective = "loss"
     fingerprint = ""
     targets_per_example = 1
+    progress_unit = "tokens"
 
     @abstractmethod
     def train_batch(self, indices: range) -> Any:

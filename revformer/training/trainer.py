@@ -251,7 +251,7 @@ class Trainer:
             for event in events:
                 self._say(f"step {self._step}: {event}")
             if self._reporter:
-                self._reporter.progress(row)
+                self._reporter.progress(row, self.task.progress_unit)
                 if self._step == first:
                     self._warn_of_unread_options()
             if self._is_validated():

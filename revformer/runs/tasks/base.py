@@ -69,6 +69,10 @@ class ConfiguredTask(Task):
         data, step = self.config.data, indices[0] // self.config.trainer.batch_size
         return length_at(step, data.start_len or data.seq_len, data.seq_len, data.growth_steps or 1)
 
+    def longest_row(self) -> int:
+        """The tokens that some row is sure to have."""
+        return self.config.data.seq_len
+
     def check_trainable(self) -> None:
         """Raise if the data, or the options for it, will not do for training."""
 
@@ -113,10 +117,10 @@ class CorpusTask(ConfiguredTask):
 
     def open_corpus(self, reading: Reading | None = None) -> Split:
         """Returns the split to validate on."""
-        data = self.config.data
-        self.corpus = open_corpus(
-            data, self.tokenizer, reading, self._tokenizer_for_ids, self.scoring.trained_on
-        )
+        config, data = self.config, self.config.data
+        is_settled = self.tokenizer.definition or config.resume or config.init_from
+        for_ids = None if is_settled else self._tokenizer_for_ids
+        self.corpus = open_corpus(data, self.tokenizer, reading, for_ids, self.scoring.trained_on)
         self.tokenizer, self.fingerprint = self.corpus.tokenizer, self.corpus.fingerprint
         if self.tokenizer.own_separator is None:
             self.tokenizer.use_separator(data.separator)
@@ -142,10 +146,7 @@ class CorpusTask(ConfiguredTask):
         return self.corpus.describe()
 
     def _tokenizer_for_ids(self, fitting: IdTokenizer) -> Tokenizer:
-        config = self.config
-        if self.tokenizer.definition or config.resume or config.init_from:
-            return self.tokenizer
-        size = None if isinstance(fitting, LevelTokenizer) else config.model.vocab_size
+        size = None if isinstance(fitting, LevelTokenizer) else self.config.model.vocab_size
         return IdTokenizer(max(1, size - self.n_special)) if size else fitting
 
 

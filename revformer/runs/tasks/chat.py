@@ -57,6 +57,9 @@ class Chat(ReadsTokens, CorpusTask):
     def build_model(config: RunConfig) -> nn.Module:
         return pretrained_model(config)
 
+    def longest_row(self) -> int:
+        return min(self.config.data.seq_len, self.val.record_store.longest)
+
     def describe(self) -> str:
         """Also shows what is scored in one example."""
         parts = self._train, self._val

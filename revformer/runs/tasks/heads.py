@@ -46,6 +46,8 @@ class HeadTask(ReadsTokens, ConfiguredTask):
 class WholeRecordTask(HeadTask):
     """One answer for a record, from its first `data.seq_len` tokens."""
 
+    progress_unit = "examples"
+
     @staticmethod
     def rows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> list[np.ndarray]:
         return [framed(tokens[: room_in_row(config, tokenizer)], tokenizer)]

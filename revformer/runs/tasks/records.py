@@ -46,6 +46,9 @@ class RecordTask(CorpusTask):
     def val_batch(self, indices: range) -> dict[str, Tensor]:
         return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
 
+    def longest_row(self) -> int:
+        return min(self.config.data.seq_len, self.val.record_store.longest)
+
     def found_labels(self) -> set[str]:
         stores = (split.record_store for split in self.corpus.splits.values())
         return {name for store in stores for name in store.label_names}

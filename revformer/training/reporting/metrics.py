@@ -76,11 +76,11 @@ class Reporter:
         self._start, self._limits = start, limits
         self._began, self._last_line = time.monotonic(), -math.inf
 
-    def progress(self, row: dict[str, Any]) -> None:
+    def progress(self, row: dict[str, Any], unit: str) -> None:
         """Advance the bar or, in a log file, write a line now and then."""
         step, now, limits = row["step"], time.monotonic(), self._limits
         status = (
-            f"loss {row['train/loss']:.4f}, {row['train/tokens_per_second']:,.0f} tokens/s, "
+            f"loss {row['train/loss']:.4f}, {row['train/tokens_per_second']:,.0f} {unit}/s, "
             f"{row['train/peak_memory_mib']:,.0f} MiB"
         )
         pace = (now - self._began) / (step - self._start)
