@@ -102,7 +102,7 @@ def relative_error(got, expected):
         torch.cat([x.double().flatten() for x in side.values() if x is not None])
         for side in (got, expected)
     )
-    return float((got - expected).norm() / expected.norm())
+    return float(((got - expected).norm() / expected.norm()).detach())
 
 
 def sample_text(size, seed=0):

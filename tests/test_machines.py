@@ -123,7 +123,7 @@ def test_a_run_keeps_to_what_windows_allows(tmp_path, monkeypatch):
     monkeypatch.delattr(signal, "SIGKILL")
     dead = type("Process", (), {"join": lambda self, _: None, "exitcode": 3})()
     silent = type("Pipe", (), {"poll": lambda self: False})()
-    assert str(launch._receive(silent, dead, 1).error) == "Rank 1 exited with 3."
+    assert str(launch._receive(silent, dead, 1, tmp_path).error) == "Rank 1 exited with 3."
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")

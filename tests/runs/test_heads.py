@@ -57,7 +57,7 @@ def task_of(folder, path, *keys):
     ).task
 
 
-def test_classes_get_the_macro_f1_and_the_confusion_of_their_predictions(tmp_path):
+def test_classes_get_the_macro_f1_and_the_confusion_of_their_predictions(tmp_path, capsys):
     data = save(tmp_path, {"a.csv": as_csv([{"text": w, "label": max(w)} for w in words()])})
     run = train(tmp_path / "run", "task=classification", f"data.path={data}", *QUICK)
     true, said = zip(*((r["input_label"], r["label"]) for r in lines(run, data)), strict=True)
@@ -66,6 +66,7 @@ def test_classes_get_the_macro_f1_and_the_confusion_of_their_predictions(tmp_pat
     for a, b in [("a", "c"), ("b", "c"), ("c", "c"), ("c", "b")]:
         assert scores["confusion"][a][b] == [*zip(true, said, strict=True)].count((a, b))
     assert len(column(run, "val/macro_f1")) == 1
+    assert "examples/s" in capsys.readouterr().out
 
 
 def test_numbers_are_learnt_at_any_scale_and_reported_in_their_own_units(tmp_path):
