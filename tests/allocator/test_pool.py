@@ -102,6 +102,7 @@ def test_a_stack_gives_the_same_bits_in_far_less_resident_memory():
     assert float(pooled) < float(plain)
 
 
+@pytest.mark.slow
 def test_only_the_pool_and_the_trainer_change_the_allocator_and_they_change_it_back(tmp_path):
     run(f"""
         from revformer import Task, Trainer, TrainerConfig

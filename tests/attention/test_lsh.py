@@ -62,6 +62,7 @@ def test_the_kernel_refuses_buckets_that_it_would_index_out_of_bounds():
         lsh.lsh_attention(qk, qk, torch.full((1, 1, 1, 8), 2), n_buckets=2)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_attention_still_runs_and_says_so():
     code = "import torch, revformer; print(revformer.Reformer(8, 1, 2)(torch.randn(1, 9, 8)).shape)"
     env = os.environ | {"CXX": "no-such-compiler"}

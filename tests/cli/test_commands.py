@@ -153,6 +153,7 @@ def test_impossible_settings_are_refused_before_training(override, message, tmp_
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_settings_that_could_be_the_cause(tmp_path):
     def refusal(*overrides):
         cap = partial(resource.setrlimit, resource.RLIMIT_DATA, (2**31, 2**31))

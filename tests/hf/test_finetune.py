@@ -178,6 +178,7 @@ def test_a_chat_that_is_rendered_already_is_refused_and_other_text_is_not(base, 
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.slow
 def test_under_lora_a_model_learns_an_end_of_turn_that_it_never_saw(is_tied, tmp_path):
     base = save_base(
         tmp_path / "base",
@@ -245,6 +246,7 @@ def test_an_export_has_the_dtype_of_its_source(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["nf4", "int8", *slow("torchao")])
+@pytest.mark.slow
 def test_a_quantized_base_trains_under_lora_only_and_resumes_and_exports(method, tmp_path):
     base, data = (
         save_base(tmp_path / "base", hidden_size=64, intermediate_size=64),

@@ -305,6 +305,7 @@ def test_whatever_is_done_to_deferred_logits_the_loss_is_the_same(
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "bert"])
 @pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.slow
 def test_rewinding_adds_no_product_to_the_head(name, is_trained):
     def flops(vocab_size):
         model = build(name, vocab_size=vocab_size, tie_word_embeddings=False)

@@ -67,6 +67,7 @@ def test_a_strict_export_gives_the_same_logits():
 
 @pytest.mark.parametrize("model", [ReformerLM, MaskedLM])
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
+@pytest.mark.slow
 def test_a_saved_trace_takes_other_tokens_and_sizes(model, tmp_path):
     kinds = KINDS[: 4 + (model is ReformerLM)]
     model, x = small(*kinds, model=model, depth=len(kinds)).eval(), tokens(3, 150)

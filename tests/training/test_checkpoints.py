@@ -13,7 +13,7 @@ import revformer
 from revformer.data.files import json_digest
 from revformer.errors import CheckpointError
 from revformer.training.checkpoints.format import find_checkpoint, list_checkpoints, step_of
-from tests.support import assert_equal, sample_text, write_tokenizer
+from tests.support import assert_equal, sample_text, slow, write_tokenizer
 from tests.tiny_runs import ROOT, assert_same_run, column, command, configure, train, weights
 
 
@@ -70,10 +70,8 @@ def test_the_same_command_finds_its_own_checkpoint_and_repeats_no_row(tmp_path):
     "change",
     [
         "seed=1",
-        "optim.lr=0.5",
         "model.n_hashes=3",
-        "trainer.batch_size=2",
-        "trainer.precision=bf16",
+        *slow("optim.lr=0.5", "trainer.batch_size=2", "trainer.precision=bf16"),
     ],
 )
 def test_a_new_run_never_touches_the_files_of_another(change, tmp_path):

@@ -151,6 +151,7 @@ def test_only_a_new_language_model_gets_ngrams_by_default(tmp_path):
     assert configure("task=lm", directory=old).model.ngrams == []
 
 
+@pytest.mark.slow
 def test_a_run_with_cleared_tables_keeps_its_order_and_resumes_exactly(tmp_path):
     keys = "model.ngrams=[2,3] optim.clear_ngrams=true trainer.batch_size=64".split()
     task = open_task(configure(*tiny(tmp_path, *keys))).task

@@ -76,6 +76,7 @@ def results():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_three_ranks_give_the_loss_and_gradients_of_one(case, results):
     for inputs in INPUTS:
         (loss, gradients), expected = (
@@ -87,10 +88,12 @@ def test_three_ranks_give_the_loss_and_gradients_of_one(case, results):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_with_dropout_reversible_equals_stored(case, results):
     assert_equal(results[case, "reversible"], results[case, "store"])
 
 
+@pytest.mark.slow
 def test_each_shard_has_its_own_dropout_masks(results):
     assert len(set(map(str, results["masks"]))) == 3
 
