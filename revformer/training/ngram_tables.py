@@ -36,7 +36,7 @@ def sparse_gradients(model: nn.Module) -> Iterator[None]:
     """Inside, the tables get gradients only for the rows that have been read.
 
     Each is coalesced as it arrives. Otherwise their sum would grow with the batch. And its values
-    would be the very tensor that the other tables are still to get, which DDP divides in place.
+    would be the very tensor that the other tables are still to get, which clipping scales in place.
     """
     with ExitStack() as undo:
         for table in ngram_tables(model):

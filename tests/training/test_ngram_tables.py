@@ -1,5 +1,7 @@
 """N-gram tables in training: their optimizer, their sparse gradients, and their clearing."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -11,6 +13,8 @@ from revformer.data.sampling import repeated_window
 from revformer.registry import find_part
 from revformer.runs.train import open_task
 from revformer.training.checkpoints.format import find_checkpoint
+from revformer.training.distributed.launch import launch
+from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.limits import Limits
@@ -171,3 +175,36 @@ def test_two_ranks_learn_the_tables_that_one_does(strategy, micro_batch_size, tm
     torch.testing.assert_close(*(m.ngrams.state_dict() for m in models), atol=1e-4, rtol=0)
     norms = [column(tmp_path / name, "train/grad_norm") for name in ("one", "two")]
     assert norms[1] == pytest.approx(norms[0], rel=1e-4)
+
+
+class Bags(nn.Module):
+    """A user's own sparse tables. The second gets no row from a batch of zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.bags = nn.EmbeddingBag(50, 4, sparse=True)
+        self.padded = nn.Embedding(50, 4, padding_idx=0, sparse=True)
+        self.gain = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return ((self.bags(x) + self.padded(x).sum(1)) * self.gain).square().sum()
+
+
+def averaged_and_expected():
+    torch.manual_seed(0)
+    world, batches = World.join("cpu"), [torch.randint(n, (2, 3, 5)) for n in (1, 20, 50)]
+    plain = copy.deepcopy(model := Bags())
+    parallel = ParallelModel(model, world, TrainerConfig(), "fp32", False, lambda: None)
+    with torch.profiler.profile() as profile:
+        for is_last, batch in enumerate(batches[world.rank]):
+            with parallel.accumulating(is_last, []):
+                parallel.module(batch).backward()
+    (plain(torch.cat(batches).flatten(0, 1)) / world.size).backward()
+    grads = [[p.grad.to_dense() for p in each.parameters()] for each in (model, plain)]
+    return *grads, {event.name for event in profile.events() if event.name.startswith("gloo:")}
+
+
+def test_ranks_average_sparse_gradients_without_the_collective_that_can_crash_them():
+    averaged, expected, collectives = launch(averaged_and_expected, 3)
+    torch.testing.assert_close(averaged, expected, rtol=1e-5, atol=1e-4)
+    assert collectives == {"gloo:all_gather", "gloo:all_reduce"}

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from revformer.errors import ConfigError
@@ -49,6 +52,8 @@ class ParallelModel:
             self.module = DistributedDataParallel(
                 model, find_unused_parameters=config.find_unused_parameters
             )
+            if world.device.type == "cpu" and any(map(_has_sparse_gradients, model.modules())):
+                self.module.register_comm_hook(world, _average_without_sparse_collectives)
         self.needs_every_parameter = self.module is not model and not config.find_unused_parameters
 
     @contextmanager
@@ -81,10 +86,38 @@ class ParallelModel:
             raise _unused(names)
         grads: Any = [parameter.grad for parameter in trained.values()]
         flat = torch.cat([grad.flatten() for grad in grads]).div_(self._size)
-        torch.distributed.all_reduce(flat)
+        dist.all_reduce(flat)
         for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(mean.view_as(grad))
         broadcast(self._model.buffers())
+
+
+def _has_sparse_gradients(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+
+
+def _average_without_sparse_collectives(world: World, bucket: dist.GradBucket) -> Future[Tensor]:
+    """A sparse gradient is averaged as a dense matrix of the rows that any rank has.
+
+    Gloo's own sparse all-reduce now and then corrupts the heap (torch 2.13). Its threads note the
+    name of their last operation in one string without a lock, and this name is too long to be
+    stored in place.
+    """
+    if not (grad := bucket.buffer()).is_sparse:
+        return allreduce_hook(cast(dist.ProcessGroup, dist.group.WORLD), bucket)
+    grad = grad.coalesce()
+    own = grad.indices()[0]
+    rows = torch.cat(world.gather(own)).unique()
+    values = grad.values().new_zeros(len(rows), *grad.shape[1:])
+    values[torch.searchsorted(rows, own)] = grad.values() / world.size
+    dist.all_reduce(values)
+    mean: Future[Tensor] = Future()
+    mean.set_result(
+        torch.sparse_coo_tensor(
+            rows[None], values, grad.shape, is_coalesced=True, check_invariants=False
+        )
+    )
+    return mean
 
 
 def _unused(names: list[str]) -> ConfigError:
