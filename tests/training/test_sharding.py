@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 import revformer
@@ -13,6 +14,7 @@ from revformer.models import stack
 from revformer.runs.train import build_model, open_task
 from revformer.torch_private import is_sharded
 from revformer.training.checkpoints import format
+from revformer.training.checkpoints.shards import gathered
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.world import World
@@ -50,6 +52,23 @@ def test_blocks_are_sharded_as_they_are_built_and_muon_gathers_each_matrix_once(
     assert whole_blocks == [0] * 4
     assert_equal(state, dict(build_model(opened).state_dict()))
     assert collectives == 1
+
+
+def gather_uneven_rows():
+    mesh, wholes = (
+        init_device_mesh("cpu", (3,)),
+        [torch.arange(2.0 * n).view(n, 2) for n in (1, 4, 6)],
+    )
+    shards = [distribute_tensor(whole, mesh, [Shard(0)]) for whole in wholes]
+    with CommDebugMode() as collectives:
+        results = [*map(gathered, shards)]
+    return results, wholes, [*map(str, collectives.get_comm_counts())]
+
+
+def test_rows_are_gathered_without_the_collective_that_can_crash_a_rank():
+    results, wholes, collectives = launch(gather_uneven_rows, 3)
+    assert_equal(results, wholes)
+    assert collectives == ["c10d.allgather_"]
 
 
 def test_each_rank_saves_its_rows_and_one_process_loads_them(tmp_path):

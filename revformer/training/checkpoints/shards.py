@@ -70,13 +70,31 @@ def own_files(
             if is_sharded(tensor) and tensor.placements[0].is_shard(0):
                 own[file][name] = tensor.to_local().cpu().contiguous()
                 continue
-            whole = tensor.full_tensor() if is_sharded(tensor) else tensor
+            whole = gathered(tensor)
             if world.rank == 0:
                 whole = whole.cpu().contiguous()
                 is_shared = (storage := whole.untyped_storage().data_ptr()) in storages
                 own[file][name] = whole.clone() if is_shared else whole  # as safetensors wants it
                 storages.add(storage)
     return own
+
+
+def gathered(tensor: Any) -> Tensor:
+    """All rows of a tensor that FSDP may have sharded. All ranks must call.
+
+    `full_tensor` would take a coalesced all-gather, which is open to the race in gloo that
+    `parallel.py` describes.
+    """
+    if not is_sharded(tensor):
+        return tensor
+    mesh, own = tensor.device_mesh, tensor.to_local()
+    if mesh.ndim > 1 or not tensor.placements[0].is_shard(0):
+        return tensor.full_tensor()
+    count = -(-len(tensor) // mesh.size())
+    parts = own.new_empty(mesh.size(), count, *own.shape[1:])
+    padded = torch.cat([own, own.new_zeros(count - len(own), *own.shape[1:])])
+    torch.distributed.all_gather([*parts], padded, mesh.get_group())
+    return parts.flatten(0, 1)[: len(tensor)]
 
 
 def shard_like(parameter: Any, source: Tensor | StoredTensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from revformer.kernels.layout import result_dtype
 from revformer.registry import register
 from revformer.reversible.blocks import ReversibleBlock
-from revformer.torch_private import foreach, is_sharded
-from revformer.training.checkpoints.shards import shard_like
+from revformer.torch_private import foreach
+from revformer.training.checkpoints.shards import gathered, shard_like
 from revformer.training.optim.adamw import adamw
 from revformer.training.optim.config import OptimConfig
 
@@ -62,8 +62,8 @@ class Muon(torch.optim.Muon):
                 momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
                 foreach.lerp_(momenta, grads, 1 - group["momentum"])
                 directions = foreach.lerp(grads, momenta, group["momentum"])
-                whole = [x.full_tensor() if is_sharded(x) else x for x in directions]
-                updates = _orthogonalise(torch.stack(whole), group, self._dtype)
+                whole = torch.stack([*map(gathered, directions)])
+                updates = _orthogonalise(whole, group, self._dtype)
                 size = group["lr"] * 0.2 * max(weights[0].shape) ** 0.5
                 foreach.mul_(weights, 1 - group["lr"] * group["weight_decay"])
                 foreach.add_(weights, [*map(shard_like, weights, updates)], alpha=-size)
