@@ -83,6 +83,17 @@ def test_a_sure_prediction_keeps_its_small_gradient_in_bf16(is_trained):
     assert relative_error({0: torch.autograd.grad(loss, hidden)[0]}, {0: exact}) < 1e-2
 
 
+@pytest.mark.parametrize("rival", [0.0, 20.0, 30.0])
+def test_a_small_loss_and_many_small_terms_are_not_lost_to_rounding(rival, monkeypatch):
+    """The target's logit is 30. Each of the many is too small to add to a rival of 30."""
+    monkeypatch.setitem(TILE, "cpu", 1 << 40)
+    head, target = nn.Linear(1, 50_000, bias=False), torch.tensor([0])
+    head.weight.data[:, 0] = torch.tensor([30.0, rival] + [13.0] * 49_998)
+    loss = tiled_losses(head, torch.ones(1, 1), target, True, may_wait=False)
+    exact = F.cross_entropy(head.weight.double().T, target)
+    assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
+
+
 def test_a_frozen_head_needs_no_memory_for_its_vocabulary():
     def peak(size):
         head, hidden = nn.Linear(4, size).requires_grad_(False), torch.randn(40, 4).requires_grad_()

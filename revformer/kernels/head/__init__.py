@@ -145,7 +145,8 @@ class _Head:
                     grad_bias[tile] += p.sum(0)
         if grad_h is not None and not trains:
             grad_h.addcmul_((pull if slope_t is None else pull * slope_t)[:, None], w_t)
-        return shares * (total - z_t)
+        # `total - z_t` would round a small loss away. Above the threshold, softplus is exactly x.
+        return shares * F.softplus(others - z_t, threshold=40)
 
     def _part(self, tokens: slice | Tensor) -> tuple[Tensor, Tensor | None]:
         def part(x: Tensor) -> Tensor:  # `index_select` refuses a negative token too

@@ -2,6 +2,9 @@
 
 #include "../simd.h"
 
+// The logits that are summed in fp32. A longer sum would lose many small terms beside a large one.
+constexpr int64_t STRETCH = 32 * LANES;
+
 // Calls `work` with the vectors of a row before and after `skipped`, filled up with -inf.
 template <typename Number, typename Work>
 static void around(const Number* row, int64_t width, int64_t skipped, Work work) {
@@ -22,12 +25,19 @@ extern "C" void log_sums(const void* z, const int64_t* targets, float* sums, int
 #pragma omp parallel for num_threads(threads_for(rows * width, threads))
     for (int64_t n = 0; n < rows; n++) {
       const auto* row = (const decltype(number)*)z + n * width;
-      Floats tops = splat(-INFINITY), sum = {};
-      around(row, width, targets[n] - start, [&](Floats x) { tops = larger(x, tops); });
+      const int64_t place = targets[n] - start;
+      Floats tops = splat(-INFINITY);
+      around(row, width, place, [&](Floats x) { tops = larger(x, tops); });
       float top = -3e38f;  // finite, or a row of -inf would give NaN
       for (int lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
-      around(row, width, targets[n] - start, [&](Floats x) { sum += exp_lanes(x - top); });
-      sums[n] = top + std::log(sum_lanes(sum));
+      double sum = 0;
+      for (int64_t d = 0; d < width; d += STRETCH) {
+        Floats part = {};
+        around(row + d, std::min(STRETCH, width - d), place - d,
+               [&](Floats x) { part += exp_lanes(x - top); });
+        sum += sum_lanes(part);
+      }
+      sums[n] = top + std::log(float(sum));
     }
   });
 }
