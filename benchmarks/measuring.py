@@ -71,9 +71,16 @@ def peak_tensor_bytes(work: Callable[[], Any]) -> int:
     """The most bytes that the CPU's allocator held for `work` at any time."""
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max())
+    events = profile.profiler.kineto_results.experimental_event_tree()
+    for event in events:
+        events += event.children
+    sizes: dict[int, int] = {}  # by address: PyTorch also reports frees of earlier profiles' blocks
+    now = peak = 0
+    for event in sorted((e for e in events if e.name == "[memory]"), key=lambda e: e.start_time_ns):
+        address, size = event.extra_fields.ptr, max(event.extra_fields.alloc_size, 0)
+        now += size - sizes.get(address, 0)
+        sizes[address], peak = size, max(peak, now)
+    return peak
 
 
 def status_mib(field: str, pid: int | str = "self") -> float:
