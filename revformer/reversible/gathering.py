@@ -18,6 +18,15 @@ def gather_ranks(x: Tensor) -> Tensor:
     return _GatherRanks.apply(x)
 
 
+def gather_padded(x: Tensor, count: int, group: Any = None) -> Tensor:
+    """Every rank's `x`, filled up with zeros to `count` rows, along a new dimension 0."""
+    padded = x.new_zeros(count, *x.shape[1:])
+    padded[: len(x)] = x
+    parts = x.new_empty(dist.get_world_size(group), *padded.shape)
+    dist.all_gather([*parts], padded, group)
+    return parts
+
+
 class _GatherRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -25,10 +34,7 @@ class _GatherRanks(torch.autograd.Function):
         counts[dist.get_rank()] = len(x)
         dist.all_reduce(counts)
         ctx.sizes = sizes = counts.tolist()
-        padded = x.new_zeros(max(sizes), *x.shape[1:])
-        padded[: len(x)] = x
-        parts = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(parts, padded)
+        parts = gather_padded(x, max(sizes))
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
     @staticmethod

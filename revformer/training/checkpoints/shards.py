@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from revformer.reversible.gathering import gather_padded
 from revformer.torch_private import is_sharded
 from revformer.training.distributed.world import World
 
@@ -87,13 +88,11 @@ def gathered(tensor: Any) -> Tensor:
     """
     if not is_sharded(tensor):
         return tensor
-    mesh, own = tensor.device_mesh, tensor.to_local()
+    mesh = tensor.device_mesh
     if mesh.ndim > 1 or not tensor.placements[0].is_shard(0):
         return tensor.full_tensor()
     count = -(-len(tensor) // mesh.size())
-    parts = own.new_empty(mesh.size(), count, *own.shape[1:])
-    padded = torch.cat([own, own.new_zeros(count - len(own), *own.shape[1:])])
-    torch.distributed.all_gather([*parts], padded, mesh.get_group())
+    parts = gather_padded(tensor.to_local(), count, mesh.get_group())
     return parts.flatten(0, 1)[: len(tensor)]
 
 

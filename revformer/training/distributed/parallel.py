@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from revformer.errors import ConfigError
 from revformer.reversible.diagnostics import unused_parameters
+from revformer.reversible.gathering import gather_ranks
 from revformer.training.compiling import compile_sublayers
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.sharding import broadcast, shard_model
@@ -107,7 +108,7 @@ def _average_without_sparse_collectives(world: World, bucket: dist.GradBucket) -
         return allreduce_hook(cast(dist.ProcessGroup, dist.group.WORLD), bucket)
     grad = grad.coalesce()
     own = grad.indices()[0]
-    rows = torch.cat(world.gather(own)).unique()
+    rows = gather_ranks(own).unique()
     values = grad.values().new_zeros(len(rows), *grad.shape[1:])
     values[torch.searchsorted(rows, own)] = grad.values() / world.size
     dist.all_reduce(values)
