@@ -18,8 +18,9 @@ from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.pretrained import pretrained_model
-from revformer.runs.tasks.base import CorpusTask, marked_sample, padded
+from revformer.runs.tasks.base import marked_sample, padded
 from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, summed_losses
+from revformer.runs.tasks.records import ReadsRecords
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens, and which of them are scored
 
@@ -34,7 +35,7 @@ class _Rows(NamedTuple):
 
 
 @register("task", "chat")
-class Chat(ReadsTokens, CorpusTask):
+class Chat(ReadsTokens, ReadsRecords):
     """An example is one row of a conversation, cut to `data.seq_len` tokens."""
 
     extras = "pretrained", "isolate_documents"  # each row is one document anyway
@@ -42,10 +43,7 @@ class Chat(ReadsTokens, CorpusTask):
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
         if not config.model.pretrained:
             raise ConfigError("task.name=chat needs a chat template; give a model.pretrained.")
-        if scoring.stride:
-            raise ConfigError("This task scores whole records; leave out --stride.")
-        super().__init__(config, tokenizer, scoring)
-        self.val = self.open_corpus(ChatReading.of(config.data.text_field))
+        super().__init__(config, tokenizer, scoring, ChatReading.of(config.data.text_field))
         self._val = self._usable(self.val, "validate on")
         self.targets_per_example = max(1, len(self.val.tokens) // len(self.val.records) // 2)
 
@@ -56,9 +54,6 @@ class Chat(ReadsTokens, CorpusTask):
     @staticmethod
     def build_model(config: RunConfig) -> nn.Module:
         return pretrained_model(config)
-
-    def longest_row(self) -> int:
-        return min(self.config.data.seq_len, self.val.record_store.longest)
 
     def describe(self) -> str:
         """Also shows what is scored in one example."""

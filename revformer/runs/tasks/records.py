@@ -16,7 +16,9 @@ from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import CorpusTask
 
 
-class RecordTask(CorpusTask):
+class ReadsRecords(CorpusTask):
+    """No row reaches beyond one record."""
+
     def __init__(
         self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
     ) -> None:
@@ -24,6 +26,16 @@ class RecordTask(CorpusTask):
         if scoring.stride:
             raise ConfigError("This task scores whole records; leave out --stride.")
         self.val = self.open_corpus(reading)
+
+    def longest_row(self) -> int:
+        return min(self.config.data.seq_len, self.val.record_store.longest)
+
+
+class RecordTask(ReadsRecords):
+    def __init__(
+        self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
+    ) -> None:
+        super().__init__(config, tokenizer, scoring, reading)
         self.longest = max(split.record_store.longest for split in self.corpus.splits.values())
 
     @abstractmethod
@@ -45,9 +57,6 @@ class RecordTask(CorpusTask):
 
     def val_batch(self, indices: range) -> dict[str, Tensor]:
         return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
-
-    def longest_row(self) -> int:
-        return min(self.config.data.seq_len, self.val.record_store.longest)
 
     def found_labels(self) -> set[str]:
         stores = (split.record_store for split in self.corpus.splits.values())
