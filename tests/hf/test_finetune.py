@@ -245,7 +245,7 @@ def test_an_export_has_the_dtype_of_its_source(tmp_path):
     assert tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("method", ["nf4", "int8", *slow("torchao")])
+@pytest.mark.parametrize("method", ["nf4", "int8", "torchao"])
 @pytest.mark.slow
 def test_a_quantized_base_trains_under_lora_only_and_resumes_and_exports(method, tmp_path):
     base, data = (
