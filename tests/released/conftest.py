@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from revformer.data.files import json_digest
+from revformer.migrate import checksummed
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 
@@ -23,6 +24,5 @@ def copy(release, tmp_path, monkeypatch):
         manifest = json.loads(text := file.read_text())
         if data := manifest["config"].get("data"):
             manifest = json.loads(text.replace(str(Path(data["dir"]).parent), str(Path.cwd())))
-            covered = {k: v for k, v in manifest.items() if k not in ("format", "sha256")}
-            file.write_text(json.dumps(manifest | {"sha256": json_digest(covered)}))
+            file.write_text(json.dumps(manifest | {"sha256": json_digest(checksummed(manifest))}))
     return Path.cwd()

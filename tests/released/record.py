@@ -22,6 +22,7 @@ from tests.data.files import as_csv, as_jsonl
 from tests.hf.tiny import save_base
 from tests.released import interface
 from tests.support import sample_text, write_tokenizer
+from tests.tiny_runs import configure
 
 SHARED = """
     model.dim=8 model.depth=2 model.heads=2 model.bucket_size=4 model.n_features=8 model.window=8
@@ -42,12 +43,25 @@ RUNS = {
     "delta": "data.path=records.jsonl model=delta data.isolate_documents=true data.start_len=8 "
     "model.tie_embeddings=true",
     "growing": "data.path=text.txt data.start_len=8",
-    "table": "data.path=western.csv task=classification data.split_seed=1",
+    "table": "data.path=western.csv task=classification data.split_seed=1 data.encoding=cp1252",
     "ids": "data.path=ids.npy",
     "sharded": "data.path=text.txt trainer.nproc=2 trainer.strategy=fsdp",
     "chat": "data.path=chats.jsonl +experiment=finetune model.pretrained=base model.lora_rank=2",
     "tuned": "data.path=records.jsonl +experiment=finetune model.pretrained=base",
+    "quick": "data.path=text.txt +experiment=quick data.vocab_size=270 trainer.max_minutes=null "
+    "model.ff_dim=8",
+    "cleared": "data.path=text.txt data.split=[10,45,45]",  # an epoch is under three steps
+    "regression": "data.path=records.jsonl task=regression",
+    "tagging": "data.path=tags.jsonl task=tagging",
+    "levels": "data.path=table.npz task=classification",
+    "images": "data.path=table.npz",
+    "listops": "task=listops task.eval_examples=8",
+    "recall": "task=recall task.pairs=2",
+    "head": "data.path=records.jsonl task=classification model.pretrained=base model.lora_rank=2",
+    "tuned_mlm": "data.path=records.jsonl init_from=runs/mlm",
+    "folder": "data.path=folder task=classification",
 }
+_SMALL_TABLES = "reformer performer sliced tied delta growing ids sharded quick images".split()
 TOKENS = torch.tensor([list(b"a bucket of tokens")])
 SWEEP = ["-m", *SHARED, "data.path=text.txt", "seed=1,2", "hydra.sweep.dir=sweep"]
 
@@ -55,6 +69,7 @@ SWEEP = ["-m", *SHARED, "data.path=text.txt", "seed=1,2", "hydra.sweep.dir=sweep
 def overrides(name):
     """A pretrained model has sizes of its own."""
     own = RUNS[name].split()
+    own += ["model.ngram_rows=61"] * (name in _SMALL_TABLES)
     return [key for key in SHARED if not ("model.pretrained=base" in own and "model." in key)] + own
 
 
@@ -81,7 +96,8 @@ def fit_own_model(directory, steps):
 def logits(run):
     if run.name == "python":
         return revformer.load(run, model=own_model())(Waves().train_batch(range(1))).detach()
-    return revformer.load(run)(*[TOKENS] * (2 if run.name == "seq2seq" else 1)).detach()
+    tokens = TOKENS[:, :6] % 16 if run.name in ("levels", "images", "listops") else TOKENS
+    return revformer.load(run)(*[tokens] * (2 if run.name == "seq2seq" else 1)).detach()
 
 
 def losses(run):
@@ -107,6 +123,12 @@ def _write_data():
     )
     Path("chats.jsonl").write_bytes(as_jsonl({"messages": messages} for messages in turns))
     np.save("ids.npy", np.frombuffer(sample_text(3000).encode(), np.uint8).reshape(60, 50))
+    tagged = ({"tokens": t.split(), "tags": ["OX"[len(w) % 2] for w in t.split()]} for t in texts)
+    Path("tags.jsonl").write_bytes(as_jsonl(tagged))
+    np.savez("table.npz", x=np.random.default_rng(0).normal(size=(60, 2, 3)), y=np.arange(60) % 2)
+    Path("folder").mkdir()
+    for name, part in ("train", records[:40]), ("test", records[40:]):
+        Path("folder", f"{name}.jsonl").write_bytes(as_jsonl(part))
     write_tokenizer(Path())
     save_base(Path("base"), num_hidden_layers=2, hidden_size=8, intermediate_size=8)
 
@@ -139,9 +161,18 @@ def record(target):
     }
     sections = (f' "{name}": {_one_per_line(values)}' for name, values in offered.items())
     Path("interface.json").write_text("{\n" + ",\n".join(sections) + "\n}\n")
+    Path("experiments.json").write_text(_one_per_line(_experiments()) + "\n")
     Path("data/.prepared").rename("stores")
     unwanted = shutil.ignore_patterns("later", "data", "*.lock", "multirun.yaml")
     shutil.copytree(".", target, ignore=unwanted)
+
+
+def _experiments():
+    """The settings of each experiment, as far as they do not follow from its data."""
+    names = [choice[11:] for choice in interface.choices() if choice.startswith("experiment/")]
+    base = {"finetune": ["model.pretrained=base"]}
+    configs = {name: configure(f"+experiment={name}", *base.get(name, [])) for name in names}
+    return {name: config.as_keys() for name, config in configs.items()}
 
 
 def _one_per_line(values):

@@ -24,11 +24,13 @@ from tests.released.conftest import RELEASES
 from tests.tiny_runs import column, command, configure, train
 
 STORED = [(release, run.name) for release in RELEASES for run in sorted(release.glob("runs/*"))]
-LATEST = next(release for release in RELEASES if release.name == "764cc58")
+BY_COMMIT = {release.name: release for release in RELEASES}
+# This release guessed the encoding of the file of its run "table".
+GUESSED = BY_COMMIT["764cc58"], "table"
 
 
 def on_runs(*but):
-    chosen = [pair for pair in STORED if pair[1] not in but]
+    chosen = [pair for pair in STORED if pair not in but and pair[1] not in but]
     ids = [f"{release.name}-{name}" for release, name in chosen]
     return pytest.mark.parametrize(("release", "name"), chosen, ids=ids)
 
@@ -43,7 +45,7 @@ def test_a_stored_model_gives_its_logits(name, copy, kernels):
     torch.testing.assert_close(record.logits(copy / "runs" / name), logits, atol=1e-4, rtol=0)
 
 
-@on_runs("table")
+@on_runs(GUESSED)
 def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(name, copy):
     folder = copy / "runs" / name
     if name == "python":
@@ -53,10 +55,11 @@ def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(name, copy)
     assert column(folder) == pytest.approx(expected(copy, name)["losses"], abs=1e-4)
 
 
-@on_runs("python", "table")
+@on_runs("python", GUESSED)
 def test_a_stored_run_evaluates_to_its_scores(name, copy):
     scores = evaluate(Path("runs", name), EvaluationOptions(tokens=200))
     recorded = expected(copy, name)["scores"]
+    assert scores.get("confusion") == recorded.pop("confusion", scores.get("confusion"))
     assert {key: scores[key] for key in recorded} == pytest.approx(recorded, abs=1e-4)
 
 
@@ -69,7 +72,7 @@ def test_the_command_of_a_stored_run_goes_on_though_defaults_have_changed(name, 
     assert column(folder) == pytest.approx(expected(copy, name)["losses"], abs=1e-4)
 
 
-@pytest.mark.parametrize("release", [LATEST])
+@pytest.mark.parametrize("release", GUESSED[:1])
 def test_a_run_whose_file_is_read_differently_now_is_told_how_to_go_on(copy):
     folder = copy / "runs/table"
     with pytest.raises(DataError, match=r"data\.encoding=cp1252"):
@@ -80,6 +83,7 @@ def test_a_run_whose_file_is_read_differently_now_is_told_how_to_go_on(copy):
     assert column(folder) == pytest.approx(expected(copy, "table")["losses"], abs=1e-4)
 
 
+@pytest.mark.parametrize("release", [BY_COMMIT["72d07aa"], BY_COMMIT["764cc58"]])
 def test_a_stored_run_goes_on_with_its_stored_tokens_which_new_runs_do_not_get(copy):
     """The file is overwritten in secret, so only the store can give the right tokens."""
     folder, file = copy / "runs/reformer", copy / "text.txt"
@@ -107,7 +111,7 @@ def test_a_stored_run_generates(copy):
     assert len(done.stdout) > 100
 
 
-@pytest.mark.parametrize("release", [LATEST])
+@pytest.mark.parametrize("release", [r for r in RELEASES if (r / "export").exists()])
 def test_a_stored_export_gives_its_logits(release):
     model = transformers.AutoModelForCausalLM.from_pretrained(release / "export")
     logits = load_file(release / "logits.safetensors")["delta"]
