@@ -39,7 +39,7 @@ from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World, pick_device, tuned_process
-from revformer.training.ngram_tables import can_be_sparse, sparse_gradients
+from revformer.training.callbacks.ngram_tables import can_be_sparse, sparse_gradients
 from revformer.training.optim.optimizers import Optimizers
 from revformer.training.optim.row_adagrad import RowAdagrad
 

@@ -59,7 +59,7 @@ from revformer.training.distributed.world import (
     tuned_process,
 )
 from revformer.training.limits import Clock, Limits
-from revformer.training.ngram_tables import Clearing, can_be_sparse, sparse_gradients
+from revformer.training.callbacks.ngram_tables import Clearing, can_be_sparse, sparse_gradients
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers
 from revformer.training.reporting.metrics import Reporter, Sink

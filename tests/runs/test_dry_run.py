@@ -8,7 +8,7 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
 from revformer.runs import dry_run
-from revformer.training.ngram_tables import sparse_gradients
+from revformer.training.callbacks.ngram_tables import sparse_gradients
 from tests.tiny_runs import TINY, command, configure
 
 SIZES = """model.dim=64 model.depth=8 model.heads=2 data.seq_len=1024 trainer.micro_batch_size=2

@@ -18,7 +18,7 @@ from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.limits import Limits
-from revformer.training.ngram_tables import Clearing, sparse_gradients
+from revformer.training.callbacks.ngram_tables import Clearing, sparse_gradients
 from revformer.training.optim.row_adagrad import RowAdagrad
 from revformer.training.step import Stepper
 from tests.support import assert_equal
