@@ -23,11 +23,11 @@ def cpu_pool() -> Iterator[None]:
     Put it around a whole training loop. Tensors that are made inside stay valid afterwards. Where
     the pool cannot run, or with REVFORMER_POOL=0, this does nothing.
     """
-    limit_compiled_products()
     pool = _library()
     if pool is None or not pool.open_pool():
         yield
         return
+    limit_compiled_products()
     try:
         yield
     finally:

@@ -7,6 +7,8 @@ import textwrap
 
 import pytest
 
+from revformer import cpu_pool
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the pool is for Linux")
 
 PRELUDE = """
@@ -100,6 +102,15 @@ def test_a_stack_gives_the_same_bits_in_far_less_resident_memory():
     assert ours == theirs
     assert float(pooled) < 18 * 4  # streams of 4 MiB
     assert float(pooled) < float(plain)
+
+
+def test_a_pool_that_is_switched_off_does_nothing(monkeypatch):
+    monkeypatch.setenv("REVFORMER_POOL", "0")
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        monkeypatch.delenv(name, raising=False)
+    before = dict(os.environ)
+    with cpu_pool():
+        assert os.environ == before
 
 
 @pytest.mark.slow
