@@ -19,7 +19,7 @@ def check_causal(model: nn.Module) -> None:
     A sharded layer cannot run alone, so whoever shards one checks it first.
     """
     for sublayer in model.modules():
-        if isinstance(sublayer, Sublayer) and sublayer.causal_within and not sublayer.is_ours:
+        if isinstance(sublayer, Sublayer) and sublayer.causal_within and not sublayer.is_trusted:
             weights = [*sublayer.parameters()]
             if not any(is_sharded(p) or nn.parameter.is_lazy(p) for p in weights):
                 _check(sublayer, sublayer.causal_within)

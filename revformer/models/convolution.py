@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from revformer.kernels.convolution import backends, short_convolution
 from revformer.kernels.convolution.plain import convolve, pad
 from revformer.kernels.layout import result_dtype
+from revformer.models.layers import trusted
 from revformer.reversible.replay.recipes import rebuildable
 
 
+@trusted
 class ShortConvolution(nn.Module):
     """Mixes each channel with its own values at the nearest positions."""
 

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from revformer.kernels.linear import linear
 from revformer.kernels.swiglu import swiglu
 from revformer.models.config import ModelConfig
+from revformer.models.layers import trusted
 from revformer.registry import register
 
 
+@trusted
 class FeedForward(nn.Module):
     position_wise = True
 

@@ -1,7 +1,7 @@
 """The layers that treat each position alone."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,16 @@ from torch import Tensor, nn
 from revformer.models.documents import Documents
 from revformer.reversible.replay.recipes import rebuildable
 from revformer.torch_private import is_traced
+
+Layer = TypeVar("Layer", bound=type[nn.Module])
+
+_trusted: set[type] = {nn.Linear, nn.ModuleList}
+
+
+def trusted(kind: Layer) -> Layer:
+    """Marks a class that the tests hold to its mask and to `causal`. Its subclasses are not."""
+    _trusted.add(kind)
+    return kind
 
 
 class Dropout(nn.Dropout):
@@ -55,16 +65,11 @@ class Sublayer(nn.Module):
         return self._causal_within
 
     @property
-    def is_ours(self) -> bool:
-        """Whether the layer is made of our own classes, and looks ahead only where it may."""
-        homes = {type(module).__module__.partition(".")[0] for module in self.layer.modules()}
-        looks_ahead = any(not getattr(module, "causal", True) for module in self.layer.modules())
-        is_own_class = type(self.layer).__module__.startswith("revformer.")
-        return (
-            is_own_class
-            and homes <= {"revformer", "torch"}
-            and not (looks_ahead and self._causal_within)
-        )
+    def is_trusted(self) -> bool:
+        """Whether the layer is made of `trusted` classes, and looks ahead only where it may."""
+        parts = [*self.layer.modules()]
+        looks_ahead = any(not getattr(part, "causal", True) for part in parts)
+        return {*map(type, parts)} <= _trusted and not (looks_ahead and self._causal_within)
 
     def forward(self, x: Tensor, documents: Documents | None = None, **kwargs: Any) -> Tensor:
         if documents is None:

@@ -159,9 +159,11 @@ class Stack(Adjustable):
         if self._takes_packed(x):
             return self._with_packed(x, mask, ids)
         # A user's layer may take a mean over its positions, or look ahead without a mask.
-        is_ours = all(layer.is_ours for layer in self.modules() if isinstance(layer, Sublayer))
+        is_trusted = all(
+            layer.is_trusted for layer in self.modules() if isinstance(layer, Sublayer)
+        )
         documents, x = (
-            find_documents(ids, mask, likeness=None if is_ours else 1),
+            find_documents(ids, mask, likeness=None if is_trusted else 1),
             zero_padding(x, mask),
         )
         if self.positions:

@@ -9,8 +9,10 @@ from revformer.kernels.linear import linear
 from revformer.models.attention.base import join_heads, split_heads
 from revformer.models.caches import LayerCache
 from revformer.models.config import check_heads
+from revformer.models.layers import trusted
 
 
+@trusted
 class CrossAttention(nn.Module):
     """Softmax attention from each token of `x` to all real tokens of `context`."""
 

@@ -17,13 +17,14 @@ from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.models.documents import Packed
-from revformer.models.layers import initialise
+from revformer.models.layers import initialise, trusted
 from revformer.registry import register
 
 # A log-decay at which nothing is left in fp32, yet whose sums over a chunk stay accurate.
 _FORGET_ALL = -104.0
 
 
+@trusted
 class DeltaAttention(SelfAttention):
     """The gated delta rule. It needs no positions.
 

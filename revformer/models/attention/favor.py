@@ -13,9 +13,11 @@ from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.models.documents import Packed
+from revformer.models.layers import trusted
 from revformer.registry import register
 
 
+@trusted
 class FavorAttention(SelfAttention):
     """Performer attention. Its features change only through `redraw_features`."""
 

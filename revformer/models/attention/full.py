@@ -5,9 +5,11 @@ from torch import Tensor
 from revformer.attention.full import full_attention
 from revformer.models.attention.base import SoftmaxAttention, shared_options
 from revformer.models.config import ModelConfig
+from revformer.models.layers import trusted
 from revformer.registry import register
 
 
+@trusted
 class FullAttention(SoftmaxAttention):
     """Softmax attention to every token."""
 

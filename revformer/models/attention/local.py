@@ -12,10 +12,12 @@ from revformer.models.attention.base import SoftmaxAttention, shared_options
 from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import ModelConfig
 from revformer.models.documents import Packed
+from revformer.models.layers import trusted
 from revformer.models.sequence_shard import SequenceShard
 from revformer.registry import register
 
 
+@trusted
 class LocalAttention(SoftmaxAttention):
     """Softmax attention to the tokens less than `window` away."""
 
@@ -53,6 +55,7 @@ class LocalAttention(SoftmaxAttention):
         return super().remember(heads, lengths, min(self.window, capacity))
 
 
+@trusted
 class WithLocalHeads(nn.Module):
     """The sum of a global layer and a local one, which is one layer with heads of both kinds."""
 

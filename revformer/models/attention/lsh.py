@@ -16,10 +16,12 @@ from revformer.models.attention.base import SelfAttention, shared_options
 from revformer.models.caches import LayerCache, RecentKeys
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.documents import Packed
+from revformer.models.layers import trusted
 from revformer.registry import register
 from revformer.torch_private import constant_when_compiled
 
 
+@trusted
 class LSHAttention(SelfAttention):
     """Reformer attention. Rotations are fresh in training, and fixed by `seed` in evaluation.
 

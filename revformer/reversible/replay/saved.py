@@ -144,14 +144,13 @@ class _Run:
             slot.name, slot.refill = self._name, self._refill
             self.made.append(weakref.ref(slot))
         # Filled in a first run too, which may take gradients itself.
-        if self._recipes and (recipe := self._recipes.find(tensor)):
+        if recipe := self._recipes and self._recipes.find(tensor):
             slot.content = recipe
         else:  # with its graph, a tensor closes a cycle that only emptying the slot breaks
-            recipe = None
             slot.content = tensor if self.is_brief or tensor.is_leaf else tensor.detach()
         slot.version = version(tensor)
         if (samples := self._samples) and samples.wanted >> (number := len(self.layout)) & 1:
-            samples.note(tensor, number, recipe is None)
+            samples.note(tensor, number, not recipe)
         self.layout.append((tensor.shape, tensor.dtype))
         return slot
 
