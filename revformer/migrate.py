@@ -36,7 +36,9 @@ def checksummed(manifest: Json) -> Json:
 def lift_checkpoint(manifest: Json, optimizer_tensors: Callable[[], Collection[str]]) -> Json:
     if manifest["format"] == 1:
         manifest = _checkpoint_1_to_2(manifest, optimizer_tensors())
-    return _checkpoint_2_to_3(manifest) if manifest["format"] == 2 else manifest
+    if manifest["format"] == 2:
+        manifest = _checkpoint_2_to_3(manifest)
+    return _checkpoint_3_to_4(manifest) if manifest["format"] == 3 else manifest
 
 
 def _checkpoint_1_to_2(manifest: Json, optimizer_tensors: Collection[str]) -> Json:
@@ -76,6 +78,12 @@ def _checkpoint_2_to_3(manifest: Json) -> Json:
         if data["format"] == "auto" and str(data["path"]).lower().endswith(".npy"):
             data["format"] = "tokens"  # the rows of an array were read as one text
     return manifest | {"format": 3, "config": config}
+
+
+def _checkpoint_3_to_4(manifest: Json) -> Json:
+    manifest = deepcopy(manifest)
+    callbacks = {"ngram_tables": {"cleared_at": manifest.pop("cleared_at", 0)}}
+    return manifest | {"format": 4, "callbacks": callbacks}
 
 
 def lift_store(meta: Json, checksum: Callable[[Json], str]) -> Json:

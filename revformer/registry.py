@@ -42,6 +42,16 @@ def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
     return add
 
 
+def declares(**attributes: Any) -> Callable[[Factory], Factory]:
+    """Gives a part that is a function what a class would state as its class attributes."""
+
+    def add(factory: Factory) -> Factory:
+        vars(factory).update(attributes)
+        return factory
+
+    return add
+
+
 def find_part(kind: Kind, name: str, key: str) -> Any:
     """`key` is the setting that gave the name."""
     if name not in _parts[kind]:

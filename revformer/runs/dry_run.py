@@ -10,7 +10,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any
@@ -37,9 +36,9 @@ from revformer.runs.pretrained import check_length, generates, shallow_model, wi
 from revformer.runs.registry import construct_model, task_class
 from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
+from revformer.training.callbacks import NgramTables, Session
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World, pick_device, tuned_process
-from revformer.training.callbacks.ngram_tables import can_be_sparse, sparse_gradients
 from revformer.training.optim.optimizers import Optimizers
 from revformer.training.optim.row_adagrad import RowAdagrad
 
@@ -245,8 +244,11 @@ class _Probe:
         return sum(parameter.numel() for parameter in model.parameters()), round(size)
 
     def _is_sparse(self, model: nn.Module) -> bool:
+        return self._tables(model)._can_be_sparse()
+
+    def _tables(self, model: nn.Module) -> NgramTables:
         kind = find_part("optimizer", self.config.optim.name, "optim.name")
-        return can_be_sparse(model, self.world, self.config.trainer, kind)
+        return NgramTables(Session(model, self.world, self.config.trainer, self.config.optim, kind))
 
     def _optimizers(self, model: nn.Module) -> Optimizers:
         kind = find_part("optimizer", self.config.optim.name, "optim.name")
@@ -294,7 +296,7 @@ class _Probe:
             settings = replace(settings, max_len=length, n_buckets=None, axial_shape=None)
         config = replace(self.config, model=settings)
         model = construct_model(config).to(self.world.device)
-        with sparse_gradients(model) if self._is_sparse(model) else nullcontext():
+        with self._tables(model).training():
             return self._measure_model(model, config, batch, length)
 
     def _measure_model(

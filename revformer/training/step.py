@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from revformer.data.sampling import mix
 from revformer.errors import DivergedError
-from revformer.models.attention.favor import redraw_features
 from revformer.models.head import skipping_no_rows
 from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.guards import Watch, watching
@@ -24,7 +23,7 @@ from revformer.training.distributed.sequence import agree_on_budget, sharing_seq
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.graphs import GraphedPass, uses_graphs
-from revformer.training.limits import Limits
+from revformer.training.limits import Progress
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
 from revformer.training.overflow import answer_alarm, refit
@@ -58,7 +57,6 @@ class Stepper:
         """`load` fills in the weights, once each rank holds only its own."""
         self._model, self._task, self._world = model, task, world
         self._config, self._optim, self._seed = config, optim, seed
-        self._limits = Limits(config, task)
         self.precision = world.resolve_precision(config.precision)
         is_narrow = any(p.itemsize < 4 for p in model.parameters() if p.requires_grad)
         if is_narrow and (config.precision, self.precision) == ("auto", "fp16"):
@@ -74,9 +72,9 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
         self.fraction_bits: int | None = None  # once the range of the streams has been widened
 
-    def upcoming(self, start: int) -> Iterator[range]:
-        """The examples of this rank's micro-batches, from step `start` to the end."""
-        for step in itertools.islice(itertools.count(), start, self._limits.steps):
+    def upcoming(self, progress: Progress) -> Iterator[range]:
+        """The examples of this rank's micro-batches, from the next step to the end."""
+        for step in itertools.islice(itertools.count(), progress.step, progress.limits.steps):
             yield from (indices for _, indices, _ in self._deal(self._examples(step)))
 
     def settle_buckets(self, step: int) -> None:
@@ -88,16 +86,14 @@ class Stepper:
                 self._accumulate(step, range(1), watch)
             start_over()
 
-    def take(
-        self, step: int, signals: StopSignals, seconds: float = 0.0
-    ) -> tuple[dict[str, float], int]:
-        """Take the step after `step` finished ones, which ends `seconds` into the run on rank 0.
+    def take(self, progress: Progress, signals: StopSignals) -> tuple[dict[str, float], int]:
+        """Take the next step, and count it in `progress`.
 
         Returns the row to log, and the number of a signal that any rank has received.
         """
         began, world = time.perf_counter(), self._world
+        step, clock = progress.step, progress.read_clock() * (world.rank == 0)
         row: dict[str, Any] = {}
-        redraw_features(self._model, step)
         start_over, graph = mark(self._model), self._graph
         while True:
             with watching(self._model) as watch:
@@ -105,8 +101,8 @@ class Stepper:
             shared = self._gradient_norm(), self.scaler.scale(world.scalar(1))
             flags = watch.alarm(world.device), (received := signals.received) > 0, received
             # The step's only wait for the device.
-            *sums, norm, scale, n_alarms, n_stopping, signal_sum, agreed_seconds = world.sum(
-                [*own, *shared, *flags, seconds * (world.rank == 0)]
+            *sums, norm, scale, n_alarms, n_stopping, signal_sum, agreed_clock = world.sum(
+                [*own, *shared, *flags, clock]
             )
             if not n_alarms:
                 break
@@ -121,12 +117,12 @@ class Stepper:
                 raise diverged(step + 1, "a stream holds inf or nan", self.precision)
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
         totals = _Totals(*sums)
-        time_left = self._limits.time_left(agreed_seconds)
+        progress.count_step(agreed_clock)
         lr = self.optimizers.schedule(
-            self._optim.share_of_peak(step, self._limits.steps, time_left)
+            self._optim.share_of_peak(step, progress.limits.steps, progress.share_of_time_left)
         )
         row = self._update(step, totals, norm / scale, scale / world.size) | row
-        row |= {"train/lr": lr, "train/seconds": agreed_seconds}
+        row |= {"train/lr": lr, "train/seconds": progress.seconds}
         terms = totals.terms / world.sequence_ranks  # each of which has counted all, and its loss
         row["train/tokens_per_second"] = terms / (time.perf_counter() - began)
         row["train/peak_memory_mib"] = self._world.peak_memory() / 2**20

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from revformer.models.decoding import evaluating
 from revformer.registry import find_part
 from revformer.settings import Section, rules_of, unread_options
 from revformer.torch_private import is_sharded
+from revformer.training.callbacks import Session, callbacks_for
 from revformer.training.checkpoints.directory import RunDirectory
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -58,8 +59,7 @@ from revformer.training.distributed.world import (
     is_launched,
     tuned_process,
 )
-from revformer.training.limits import Clock, Limits
-from revformer.training.callbacks.ngram_tables import Clearing, can_be_sparse, sparse_gradients
+from revformer.training.limits import Limits, Progress
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers
 from revformer.training.reporting.metrics import Reporter, Sink
@@ -136,17 +136,20 @@ class Trainer:
         self._world = world.with_sequence_ranks(config.sequence_ranks, config.timeout)
         self._reporter: Reporter | None = None
         kind, finished = self._make_optimizers or optimizer_kind, False
-        is_sparse = can_be_sparse(self.model, self._world, config, kind)
+        self._callbacks = callbacks_for(Session(self.model, self._world, config, self.optim, kind))
+        self._identity = self._identify()
         with (
             tuned_process(self._world.device, self.config.threads, self.config.deterministic),
             compiling(self.config.compile),
             StopSignals() as signals,
             explaining_timeouts(config.timeout),
-            sparse_gradients(self.model) if is_sparse else nullcontext(),
+            ExitStack() as scopes,
         ):
             try:
+                for callback in self._callbacks.values():
+                    scopes.enter_context(callback.training())
                 self._set_up(resume, optimizer_kind)
-                with self.task._planned(self.seed, self._stepper.upcoming(self._step)):
+                with self.task._planned(self.seed, self._stepper.upcoming(self._progress)):
                     self._loop(signals)
                 finished = True
             finally:
@@ -158,7 +161,6 @@ class Trainer:
     def _set_up(self, resume: Path | None, optimizer_kind: Any) -> None:
         """Nothing in the directory changes before it is known to be this run's."""
         world, is_named = self._world, resume is not None
-        self._identity = self._identify()
         model_tensors(self.model)  # these two refuse what could not be saved
         self._describe()
         check_causal(self.model)
@@ -179,8 +181,9 @@ class Trainer:
             return start
 
         start = world.on_first_rank(claim)
-        self._step, self._metrics = (start.step, start.metrics) if start else (0, {})
-        self._seconds, self._cleared_at = (start.seconds, start.cleared_at) if start else (0.0, 0)
+        done = (start.step, start.seconds) if start else (0, 0.0)
+        self._progress = Progress(self._limits, *done, self._began)
+        self._metrics = start.metrics if start else {}
         self._saved = start if start and self._run.owns(start) else None  # of the current step
         load = partial(load_weights, self.model, start) if start else lambda: None
         make = self._make_optimizers or (lambda model: optimizer_kind(model, self.optim))
@@ -194,17 +197,19 @@ class Trainer:
             require_same_parts(start, {} if is_named else self._optimizer_identity, is_named)
             load_optimizers(self.model, stepper.optimizers, start)
             stepper.fraction_bits = start.fraction_bits
+            for name, state in start.callbacks.items():
+                self._callbacks[name].state = dict(state)
             if start.scaler:
                 stepper.scaler.load_state_dict(start.scaler)
 
         def open_directory() -> tuple[float | None, str]:
             self._run.clear_after(self._step)
-            options = WandbConfig() if self._reached_limit() else self._wandb
+            options = WandbConfig() if self._progress.reached else self._wandb
             run_id = self._run.run_id(start)
             sinks: list[Sink] = [WandbLogger(options, self.directory, run_id, self._describe())]
             if self.config.tensorboard:
                 sinks.append(TensorBoardLogger(self.directory))
-            self._reporter = Reporter(self.directory, self._step, self._limits, sinks)
+            self._reporter = Reporter(self.directory, self._progress, sinks)
             return self._run.best_score(self._validation), run_id
 
         self._best, self._run_id = world.on_first_rank(open_directory)
@@ -220,24 +225,17 @@ class Trainer:
         config, first = self.config, self._step + 1
         if self._step and not self._metrics and self._is_validated():
             self._validate()  # the run ended between its save and its validation
-        if limit := self._reached_limit():
+        if limit := self._progress.reached:
             self._say(f"The run has finished at step {self._step}; raise {limit} to go on.")
             return
         self._stepper.settle_buckets(self._step)
-        clock = Clock(self._limits.seconds, self._seconds, self._began)
-        epoch = self.task.train_size() / config.batch_size
-        clearing = Clearing(self.model, self._stepper.optimizers, self._limits, epoch)
-        clears = self.optim.clear_ngrams and epoch > 0
-        while not self._reached_limit():
-            if clears and clearing.is_due(self._step, self._seconds, self._cleared_at):
-                clearing.clear()
-                self._cleared_at = self._step
-            with clock.timing_step() as seconds:
-                row, stop = self._stepper.take(self._step, signals, seconds)
-            self._step, self._metrics, self._saved = self._step + 1, {}, None
-            self._seconds = row["train/seconds"]
-            is_last, events = bool(self._reached_limit()), _events(row)
-            if self._step == 1 and self._reached_limit() == "trainer.max_minutes":
+        while not self._progress.reached:
+            for callback in self._callbacks.values():
+                callback.before_step(self._progress, self._stepper.optimizers)
+            row, stop = self._stepper.take(self._progress, signals)
+            self._metrics, self._saved = {}, None
+            is_last, events = bool(self._progress.reached), _events(row)
+            if self._step == 1 and self._progress.reached == "trainer.max_minutes":
                 events.append("the start has used up trainer.max_minutes; raise it to go on")
             if self._step == first:  # most optimizers make their state in their first step
                 require_storable(self.model, self._stepper.optimizers)
@@ -337,8 +335,8 @@ class Trainer:
             own_files(tensors, world, stepper.parallel.is_sharded),
             {TOKENIZER: definition} if definition else {},
             step=self._step,
-            seconds=self._seconds,
-            cleared_at=self._cleared_at,
+            seconds=self._progress.seconds,
+            callbacks={name: dict(c.state) for name, c in self._callbacks.items() if c.state},
             config=self._describe(),
             fingerprint=self.task.fingerprint,
             identity=identity | self._optimizer_identity,
@@ -367,11 +365,12 @@ class Trainer:
     def _is_due(self, every: int) -> bool:
         return every > 0 and self._step % every == 0
 
-    def _reached_limit(self) -> str:
-        return self._limits.reached(self._step, self._seconds)
+    @property
+    def _step(self) -> int:
+        return self._progress.step
 
     def _is_validated(self) -> bool:
-        return bool(self._reached_limit()) or self._is_due(self.config.eval_every)
+        return bool(self._progress.reached) or self._is_due(self.config.eval_every)
 
     def _say(self, message: str) -> None:
         if self._reporter:

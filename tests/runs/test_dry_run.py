@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -8,8 +6,8 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError
 from revformer.models.language_model import LanguageModel
 from revformer.runs import dry_run
-from revformer.training.callbacks.ngram_tables import sparse_gradients
 from tests.tiny_runs import TINY, command, configure
+from tests.training.test_ngram_tables import tables_of
 
 SIZES = """model.dim=64 model.depth=8 model.heads=2 data.seq_len=1024 trainer.micro_batch_size=2
     trainer.precision=fp32 trainer.device=cpu model.n_features=16""".split()
@@ -31,7 +29,7 @@ def test_the_memory_extended_from_small_probes_is_near_the_real_peak(settings, m
     config = configure(*SIZES, *settings.split())
     expected = dry_run.estimate(config)
     model, x = LanguageModel(config.model), torch.randint(256, (2, 1024))
-    with nullcontext() if config.model.slice_len else sparse_gradients(model):  # as in training
+    with tables_of(model, config.trainer).training():  # as in training
         model(x[:, :8], targets=x[:, :8]).backward()
         peak = peak_tensor_bytes(lambda: model(x, targets=x).backward())
     assert expected.activations == pytest.approx(peak, rel=0.25)

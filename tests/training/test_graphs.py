@@ -17,8 +17,10 @@ from revformer import OptimConfig, TrainerConfig
 from revformer.hf.pretrained import PretrainedLM
 from revformer.models.config import ModelConfig
 from revformer.training import graphs
+from revformer.training.callbacks.ngram_tables import NgramTables
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
+from revformer.training.limits import Limits, Progress
 from revformer.training.step import Stepper
 from tests.hf.tiny import save_base
 from tests.support import Lambda, assert_equal
@@ -67,10 +69,11 @@ def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precisi
     config = TrainerConfig(batch_size=batch_size, precision=precision)
     make = lambda model: torch.optim.AdamW(model.parameters(), fused=True)  # noqa: E731
     stepper = Stepper(make_model(), task, World.join("cpu"), config, optim, make, 0)
+    progress = Progress(Limits(config, task))
     with StopSignals() as signals:
-        stepper.take(0, signals)
+        stepper.take(progress, signals)
         with recorder.noting_waits(waits.append):
-            stepper.take(1, signals)
+            stepper.take(progress, signals)
     assert waits == ["tolist"]
 
 
@@ -88,7 +91,7 @@ def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precisi
 def test_replays_train_as_ordinary_passes_do_bit_for_bit(
     options, where, replays, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("revformer.training.trainer.can_be_sparse", lambda *_: False)  # as on a GPU
+    monkeypatch.setattr(NgramTables, "_can_be_sparse", lambda _: False)  # as on a GPU
     options = *options.split(), *(f"trainer.{key}={value}" for key, value in where.items())
     eager, graphed = train(tmp_path / "eager", *options), train(tmp_path / "b", *options, GRAPHS)
     assert replays.call_count >= 8

@@ -24,9 +24,9 @@ class Slow(Regression):
         super().__init__()
         self._stop_at, self._now = stop_at, 0.0
 
-    def _planned(self, seed, upcoming):
+    def val_size(self):  # which each rank asks before it reads its clock
         limits.time = SimpleNamespace(monotonic=lambda: self._now, time=lambda: 0.0)
-        return super()._planned(seed, upcoming)
+        return super().val_size()
 
     def train_batch(self, indices):
         self._now += 3600 if dist.is_initialized() and dist.get_rank() else 10

@@ -12,13 +12,14 @@ from revformer import OptimConfig, Task, TrainerConfig
 from revformer.data.sampling import repeated_window
 from revformer.registry import find_part
 from revformer.runs.train import open_task
+from revformer.training.callbacks import Session
+from revformer.training.callbacks.ngram_tables import NgramTables
 from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.distributed.launch import launch
 from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
-from revformer.training.limits import Limits
-from revformer.training.callbacks.ngram_tables import Clearing, sparse_gradients
+from revformer.training.limits import Limits, Progress
 from revformer.training.optim.row_adagrad import RowAdagrad
 from revformer.training.step import Stepper
 from tests.support import assert_equal
@@ -57,14 +58,19 @@ def test_it_follows_the_formula_and_leaves_unread_rows_alone(is_sparse):
     assert torch.equal(table.weight[15:].double(), start[15:])
 
 
+def tables_of(model, config, **optim):
+    muon = find_part("optimizer", "muon", "")
+    return NgramTables(Session(model, World.join("cpu"), config, OptimConfig(**optim), muon))
+
+
 def memory_of_a_step(rows, **options):
-    model, optim = small(rows), OptimConfig()
-    make = lambda model: find_part("optimizer", "muon", "")(model, optim)  # noqa: E731
-    with sparse_gradients(model), StopSignals() as signals:
-        config = TrainerConfig(precision="fp32", **options)
-        stepper = Stepper(model, Tokens(), World.join("cpu"), config, optim, make, 0)
-        stepper.take(0, signals)
-        return peak_tensor_bytes(lambda: stepper.take(1, signals))
+    model, config = small(rows), TrainerConfig(precision="fp32", **options)
+    _, world, _, optim, muon = (tables := tables_of(model, config)).session
+    progress = Progress(Limits(config, Tokens()))
+    with tables.training(), StopSignals() as signals:
+        stepper = Stepper(model, Tokens(), world, config, optim, lambda m: muon(m, optim), 0)
+        stepper.take(progress, signals)
+        return peak_tensor_bytes(lambda: stepper.take(progress, signals))
 
 
 def test_a_step_makes_no_tensor_that_grows_with_the_tables_or_with_the_batch():
@@ -124,17 +130,25 @@ def test_cleared_tables_end_with_the_last_epochs_length_of_steps(steps, own, tmp
     ("steps", "epoch", "expected"), [(None, 50, [30, 80]), (24, 4.5, [2, 6, 11, 15, 20])]
 )
 def test_against_the_clock_the_pace_of_the_steps_tells_when_to_clear(steps, epoch, expected):
-    limits, cleared = Limits(TrainerConfig(steps, max_minutes=5), Tokens()), [0]
-    clearing = Clearing(small(), [], limits, epoch)
+    config, cleared = TrainerConfig(steps, max_minutes=5), set()
+    progress, tables = (
+        Progress(Limits(config, Tokens())),
+        tables_of(small(), config, clear_ngrams=True),
+    )
+    progress.limits.epoch = epoch
     for step in range(steps or 130):  # the start takes 40 seconds, and each step two
-        cleared += [step] * clearing.is_due(step, 40 + 2 * step if step else 0, cleared[-1])
-    assert cleared[1:] == expected
+        tables.before_step(progress, [])
+        cleared |= {*tables.state.values()}
+        progress.count_step(40 + 2 * step)
+    assert sorted(cleared) == expected
 
 
 def test_a_finished_run_that_is_given_most_of_another_epoch_clears_too(tmp_path):
     keys = "trainer.batch_size=17", "trainer.micro_batch_size=17"  # an epoch is 10 steps
     run = train(tmp_path / "run", *keys, "trainer.steps=10")
-    assert find_checkpoint(train(run, f"resume={run}", "trainer.steps=19")).cleared_at == 11
+    assert find_checkpoint(train(run, f"resume={run}", "trainer.steps=19")).callbacks == {
+        "ngram_tables": {"cleared_at": 11}
+    }
 
 
 def test_in_a_fixed_order_an_epoch_covers_every_token():

@@ -25,7 +25,7 @@ from revformer.training.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST, MODEL, OPTIMIZER = "checkpoint.json", "model.safetensors", "optimizer.safetensors"
 TOKENIZER = "tokenizer.json"
 
@@ -52,7 +52,7 @@ class Checkpoint:
     fraction_bits: int | None  # if training has widened the streams
     validation: dict[str, Any] = field(default_factory=dict)  # what decides the scored examples
     seconds: float = 0.0  # that the run has taken, over all its starts
-    cleared_at: int = 0  # the step since which n-gram tables have learnt
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the state of each
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

@@ -19,7 +19,7 @@ from revformer.training.checkpoints.format import Checkpoint
 logger = logging.getLogger(__name__)
 
 # Attributes of modules that say how they are computed, not what.
-_FREE = {"training", "f_chunks", "g_chunks", "fraction_bits", "exact", "sparse"}
+_FREE = {"training", "f_chunks", "g_chunks", "fraction_bits", "exact"}
 
 
 def identify(model: nn.Module, task: object) -> dict[str, str]:

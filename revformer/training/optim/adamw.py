@@ -4,12 +4,13 @@ import torch
 from torch import nn
 
 from revformer.models.token_model import TokenModel
-from revformer.registry import register
+from revformer.registry import declares, register
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.row_adagrad import RowAdagrad, ngram_tables
 
 
 @register("optimizer", "adamw")
+@declares(takes_sparse_gradients=True)
 def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
     return adamw(model, [p for p in model.parameters() if p.requires_grad], config)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.kernels.layout import result_dtype
-from revformer.registry import register
+from revformer.registry import declares, register
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.torch_private import foreach
 from revformer.training.checkpoints.shards import gathered, shard_like
@@ -19,6 +19,7 @@ _MOST_STACKED = {"cpu": 1 << 18, "other": 1 << 24}
 
 
 @register("optimizer", "muon")
+@declares(takes_sparse_gradients=True)
 def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
     trainable, hidden = [p for p in model.parameters() if p.requires_grad], _hidden_matrices(model)
     matrices = [parameter for parameter in trainable if id(parameter) in hidden]

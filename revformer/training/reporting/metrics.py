@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from revformer.training.checkpoints.directory import METRICS
 from revformer.training.checkpoints.files import write_atomically, writing
-from revformer.training.limits import Limits
+from revformer.training.limits import Progress
 
 _SECONDS_BETWEEN_LINES = 10
 # Control codes but for tab and newline, and what turns the direction of writing.
@@ -60,10 +60,11 @@ class Sink(Protocol):
 
 
 class Reporter:
-    """Used by rank 0 alone. Rows after `start`, which are about to be repeated, are dropped."""
+    """Used by rank 0 alone. Rows of steps that are about to be repeated are dropped."""
 
-    def __init__(self, run: Path, start: int, limits: Limits, sinks: Sequence[Sink]) -> None:
-        self._path, self._sinks = run / METRICS, sinks
+    def __init__(self, run: Path, progress: Progress, sinks: Sequence[Sink]) -> None:
+        self._path, self._sinks, self._progress = run / METRICS, sinks, progress
+        start, limits = progress.step, progress.limits
         with writing(self._path):
             lines = [line + b"\n" for line in _lines(self._path) if _is_kept(line, start)]
             write_atomically(self._path, b"".join(lines))
@@ -73,27 +74,22 @@ class Reporter:
         self._bar = tqdm(
             total=limits.steps, initial=start, unit="step", dynamic_ncols=True, disable=None
         )
-        self._start, self._limits = start, limits
-        self._began, self._last_line = time.monotonic(), -math.inf
+        self._last_line = -math.inf
 
     def progress(self, row: dict[str, Any], unit: str) -> None:
         """Advance the bar or, in a log file, write a line now and then."""
-        step, now, limits = row["step"], time.monotonic(), self._limits
+        step, now, progress = row["step"], time.monotonic(), self._progress
         status = (
             f"loss {row['train/loss']:.4f}, {row['train/tokens_per_second']:,.0f} {unit}/s, "
             f"{row['train/peak_memory_mib']:,.0f} MiB"
         )
-        pace = (now - self._began) / (step - self._start)
-        left = min(
-            pace * (limits.steps - step) if limits.steps else math.inf,
-            (limits.seconds or math.inf) - row["train/seconds"],
-        )
-        if limits.seconds or self._bar.disable:  # the bar knows only of steps
-            status += f", {tqdm.format_interval(left)} left"
+        limits = progress.limits
+        if progress.pace and (limits.seconds or self._bar.disable):  # the bar knows only of steps
+            status += f", {tqdm.format_interval(progress.seconds_left)} left"
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or not left:
+        elif now - self._last_line >= _SECONDS_BETWEEN_LINES or progress.reached:
             self.say(f"step {step}{f'/{limits.steps}' if limits.steps else ''}: {status}")
             self._last_line = now
 

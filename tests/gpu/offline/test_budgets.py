@@ -15,6 +15,7 @@ from revformer.models.language_model import LanguageModel
 from revformer.registry import find_part
 from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
+from revformer.training.limits import Limits, Progress
 from revformer.training.step import Stepper
 from tests.gpu.offline.fake_gpu import fake_gpu
 from tests.tiny_runs import configure
@@ -63,7 +64,7 @@ def second_step(gpu, stepper):
         for step in range(2):
             gpu.clear()
             marks.clear()
-            stepper.take(step, signals)
+            stepper.take(Progress(Limits(TrainerConfig(), Tokens()), step), signals)
     return gpu.launches[: marks[0]], gpu.launches[marks[-1] :]
 
 
