@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from revformer import register
 from revformer.kernels.linear import linear
 from revformer.runs.config import RunConfig
-from revformer.runs.tasks.language import NextToken
+from revformer.runs.tasks.objectives.next_token import NextToken
 
 
 class Block(nn.Module):

@@ -27,7 +27,7 @@ from revformer.data.config import DataConfig
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DivergedError, StreamOverflowError
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.language import NextToken
+from revformer.runs.tasks.objectives.next_token import NextToken
 from revformer.training.reporting.metrics import read_metrics
 
 LENGTH, BATCH, RATES = 1024, 4, (5e-3, 1e-2, 2e-2, 4e-2)

@@ -19,8 +19,8 @@ from revformer.data.images import is_image
 from revformer.errors import ConfigError, DataError
 from revformer.migrate import EARLIER_DEFAULTS
 from revformer.registry import find_part
+from revformer.runs.backbones.pretrained import longest_input_of
 from revformer.runs.config import RULES, RunConfig, saved_keys
-from revformer.runs.pretrained import longest_input_of
 from revformer.runs.registry import import_modules
 from revformer.runs.tasks.base import CorpusTask
 from revformer.settings import flatten

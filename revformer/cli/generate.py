@@ -22,7 +22,7 @@ from revformer.models.language_model import LanguageModel
 from revformer.runs.config import RunConfig
 from revformer.runs.load import load
 from revformer.runs.registry import import_modules
-from revformer.runs.tasks.language import sample_images
+from revformer.runs.tasks.objectives.next_token import sample_images
 from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.distributed.world import pick_device, tuned_process
 from revformer.training.reporting.metrics import printable

@@ -30,11 +30,16 @@ from revformer.models.stack import Stack
 from revformer.registry import find_part
 from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.budget import parse_budget
+from revformer.runs.backbones.pretrained import (
+    check_length,
+    generates,
+    shallow_model,
+    with_base_dtype,
+)
+from revformer.runs.backbones.tokenizers import named_tokenizer
 from revformer.runs.config import RunConfig
 from revformer.runs.fitting import Fitting
-from revformer.runs.pretrained import check_length, generates, shallow_model, with_base_dtype
 from revformer.runs.registry import construct_model, task_class
-from revformer.runs.tokenizer import named_tokenizer
 from revformer.torch_private import TorchDispatchMode, storages_in, tree_leaves
 from revformer.training.callbacks import NgramTables, Session
 from revformer.training.config import TrainerConfig

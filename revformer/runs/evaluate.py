@@ -10,11 +10,11 @@ from typing import Any
 from revformer.data.corpus import Corpus
 from revformer.errors import ConfigError, DataError, require_at_least
 from revformer.models.language_model import LanguageModel
+from revformer.runs.backbones.tokenizers import saved_tokenizer
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.load import restore_model
 from revformer.runs.options import CheckpointOptions
 from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
-from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process

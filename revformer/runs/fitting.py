@@ -16,8 +16,8 @@ from revformer.kernels.head import TILE
 from revformer.models.config import QUANTIZED
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.snapshots import fewest_for_one_repeat
+from revformer.runs.backbones.pretrained import generates, source_of
 from revformer.runs.config import RunConfig
-from revformer.runs.pretrained import generates, source_of
 from revformer.training.distributed.world import World
 
 _BITS = {"int8": 8, "nf4": 4.5}  # with a scale in fp32 for every 64 weights

@@ -10,9 +10,9 @@ from torch import nn
 
 from revformer.data.sampling import mix
 from revformer.data.tokenizer import Tokenizer
+from revformer.runs.backbones.tokenizers import saved_tokenizer
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import construct_model
-from revformer.runs.tokenizer import saved_tokenizer
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.checkpoints.tensors import load_weights
 

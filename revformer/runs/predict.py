@@ -22,13 +22,13 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.drafts import replacing
 from revformer.errors import ConfigError, DataError, DivergedError, InputTypeError, require_at_least
 from revformer.models.decoding import evaluating
+from revformer.runs.backbones.tokenizers import saved_tokenizer
 from revformer.runs.config import RunConfig
 from revformer.runs.evaluate import slice_long_inputs
 from revformer.runs.load import restore_model
 from revformer.runs.options import CheckpointOptions
 from revformer.runs.registry import import_modules, task_class
-from revformer.runs.tasks.inputs import Results, batches
-from revformer.runs.tokenizer import saved_tokenizer
+from revformer.runs.tasks.rows import Results, batches
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process

@@ -17,7 +17,8 @@ from revformer.registry import find_part, register_folder
 from revformer.runs.config import RunConfig, Scoring
 from revformer.training.task import Task
 
-register_folder("revformer.runs.tasks")
+for _folder in "", ".inputs", ".objectives":
+    register_folder(f"revformer.runs.tasks{_folder}")
 
 
 class OpenTask(NamedTuple):

@@ -17,10 +17,11 @@ from revformer.data.config import BPE
 from revformer.data.sampling import mix
 from revformer.errors import CheckpointError, ConfigError
 from revformer.models.convolution import ShortConvolution
+from revformer.runs.backbones.pretrained import rewind_for_training
+from revformer.runs.backbones.tokenizers import tokenizer_for
 from revformer.runs.config import RunConfig, Scoring, saved_keys
 from revformer.runs.fitting import Fitting
 from revformer.runs.load import attach_tokenizer
-from revformer.runs.pretrained import rewind_for_training
 from revformer.runs.registry import (
     OpenTask,
     construct_model,
@@ -29,7 +30,6 @@ from revformer.runs.registry import (
     task_class,
 )
 from revformer.runs.tasks.base import ConfiguredTask, CorpusTask
-from revformer.runs.tokenizer import tokenizer_for
 from revformer.training.checkpoints.format import (
     MODEL,
     Checkpoint,

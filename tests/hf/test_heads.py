@@ -8,9 +8,9 @@ import transformers as tf
 import revformer
 from revformer.reversible.layers import rewound_layers
 from revformer.runs import dry_run
+from revformer.runs.backbones.pretrained import rewind_for_training
 from revformer.runs.evaluate import evaluate
 from revformer.runs.onnx import export_onnx
-from revformer.runs.pretrained import rewind_for_training
 from revformer.runs.train import build_model, open_task, run
 from tests.data.files import as_jsonl, save
 from tests.hf.tiny import save_base

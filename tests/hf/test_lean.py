@@ -20,8 +20,8 @@ from revformer.models.config import ModelConfig
 from revformer.registry import find_part
 from revformer.reversible import chunking
 from revformer.runs import dry_run, fitting
+from revformer.runs.backbones.pretrained import rewind_for_training
 from revformer.runs.evaluate import EvaluationOptions, evaluate
-from revformer.runs.pretrained import rewind_for_training
 from revformer.runs.train import build_model, open_task, run
 from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.checkpoints.shards import own_files
@@ -154,7 +154,7 @@ def test_a_frozen_base_stays_in_bf16_if_it_was_saved_so_and_the_run_computes_in_
             configure(*settings(folder, write_text(tmp_path), *keys))
         ).config.model.base_dtype
 
-    monkeypatch.setattr("revformer.runs.pretrained.has_bf16", lambda device: True)
+    monkeypatch.setattr("revformer.runs.backbones.pretrained.has_bf16", lambda device: True)
     narrow = save_base(tmp_path / "narrow")
     tf.AutoModelForCausalLM.from_pretrained(narrow, dtype=torch.bfloat16).save_pretrained(narrow)
     assert dtype_of(narrow, "model.lora_rank=2", "trainer.precision=auto") == "bf16"

@@ -19,8 +19,8 @@ from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.slices import Slices
+from revformer.runs.backbones.pretrained import check_length
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.pretrained import check_length
 from revformer.torch_private import is_sharded
 from revformer.training.task import Task
 

@@ -13,7 +13,7 @@ from revformer.data.tokenizer import FileTokenizer, Tokenizer
 from revformer.errors import ConfigError
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.classification import ClassTask
+from revformer.runs.tasks.objectives.classes import ClassTask
 
 _SIZES = {"train": 96_000, "val": 2_000, "test": 2_000}  # as published
 

@@ -14,7 +14,7 @@ from revformer.hf.pretrained import PretrainedLM
 from revformer.kernels.delta import library
 from revformer.kernels.delta.spec import Rule
 from revformer.models.config import ModelConfig
-from revformer.runs.pretrained import rewind_for_training
+from revformer.runs.backbones.pretrained import rewind_for_training
 from revformer.training.distributed.world import World
 from tests.gpu.offline.fake_gpu import fake_gpu
 from tests.gpu.offline.test_budgets import Tokens, model_of, second_step, stepper_for

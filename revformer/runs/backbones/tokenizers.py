@@ -14,8 +14,8 @@ from revformer.data.tokenizer import (
     read_tokenizer,
 )
 from revformer.errors import ConfigError
+from revformer.runs.backbones.pretrained import pinned, pretrained_tokenizer
 from revformer.runs.config import RunConfig, is_on_hub
-from revformer.runs.pretrained import pinned, pretrained_tokenizer
 from revformer.training.checkpoints.format import TOKENIZER, Checkpoint, find_checkpoint
 
 

@@ -21,9 +21,9 @@ from revformer.models.readouts import Tags
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import padded
-from revformer.runs.tasks.heads import HeadTask
-from revformer.runs.tasks.inputs import Item, Results, batches, framed, room_in_row, to_device_of
-from revformer.runs.tasks.records import RecordTask
+from revformer.runs.tasks.inputs.records import RecordTask
+from revformer.runs.tasks.objectives.heads import HeadTask
+from revformer.runs.tasks.rows import Item, Results, batches, framed, room_in_row, to_device_of
 
 _MOST_TAGS = 10_000
 _END = -1  # of a record, among the tags of all

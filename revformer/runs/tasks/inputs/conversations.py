@@ -16,11 +16,11 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, DataError
 from revformer.models.head import IGNORED
 from revformer.registry import register
+from revformer.runs.backbones.pretrained import pretrained_model
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.pretrained import pretrained_model
 from revformer.runs.tasks.base import marked_sample, padded
-from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, summed_losses
-from revformer.runs.tasks.records import ReadsRecords
+from revformer.runs.tasks.inputs.records import ReadsRecords
+from revformer.runs.tasks.rows import Item, ReadsTokens, Results, summed_losses
 
 Row = tuple[np.ndarray, np.ndarray]  # tokens, and which of them are scored
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from revformer.data.tokenizer import Tokenizer
 from revformer.models.classifier import ModelWithHead
 from revformer.models.readouts import Readout
+from revformer.runs.backbones.pretrained import pretrained_with_head
 from revformer.runs.config import RunConfig
-from revformer.runs.pretrained import pretrained_with_head
 from revformer.runs.tasks.base import ConfiguredTask, padded, random_tokens
-from revformer.runs.tasks.inputs import Item, ReadsTokens, framed, room_in_row, to_device_of
+from revformer.runs.tasks.rows import Item, ReadsTokens, framed, room_in_row, to_device_of
 
 
 class HeadTask(ReadsTokens, ConfiguredTask):

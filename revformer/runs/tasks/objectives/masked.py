@@ -18,8 +18,8 @@ from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig
 from revformer.runs.tasks.base import ConfiguredTask, padded, token_accuracy
-from revformer.runs.tasks.inputs import Item, Results, short, to_device_of
-from revformer.runs.tasks.language import NextToken
+from revformer.runs.tasks.objectives.next_token import NextToken
+from revformer.runs.tasks.rows import Item, Results, short, to_device_of
 
 _MASK = r"(?:\[MASK\]|<mask>)"
 _CHOICES = 5  # that are shown for each mask

@@ -18,9 +18,9 @@ from revformer.models.head import cross_entropy
 from revformer.models.readouts import Classes
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.heads import WholeRecordTask
-from revformer.runs.tasks.inputs import room_in_row, short
-from revformer.runs.tasks.records import RecordTask
+from revformer.runs.tasks.inputs.records import RecordTask
+from revformer.runs.tasks.objectives.heads import WholeRecordTask
+from revformer.runs.tasks.rows import room_in_row, short
 
 logger = logging.getLogger(__name__)
 

@@ -24,10 +24,10 @@ from revformer.errors import ConfigError, DataError
 from revformer.models.head import IGNORED
 from revformer.models.language_model import LanguageModel
 from revformer.registry import register
+from revformer.runs.backbones.pretrained import pretrained_model
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.pretrained import pretrained_model
 from revformer.runs.tasks.base import CorpusTask, marked_sample
-from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, summed_losses
+from revformer.runs.tasks.rows import Item, ReadsTokens, Results, summed_losses
 
 _CONTEXT_WINDOWS = 128
 _LARGEST_SAMPLE = 4096  # tokens of an image that a run still draws by itself

@@ -17,9 +17,9 @@ from revformer.models.classifier import SequenceRegressor
 from revformer.models.readouts import Numbers
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.heads import WholeRecordTask
-from revformer.runs.tasks.inputs import room_in_row
-from revformer.runs.tasks.records import RecordTask
+from revformer.runs.tasks.inputs.records import RecordTask
+from revformer.runs.tasks.objectives.heads import WholeRecordTask
+from revformer.runs.tasks.rows import room_in_row
 
 _MOST_NAMED = 16  # outputs, above which only means over all of them are reported
 

@@ -16,8 +16,8 @@ from revformer.models.head import IGNORED
 from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import padded, random_tokens, token_accuracy
-from revformer.runs.tasks.inputs import Item, ReadsTokens, Results, to_device_of
-from revformer.runs.tasks.records import RecordTask
+from revformer.runs.tasks.inputs.records import RecordTask
+from revformer.runs.tasks.rows import Item, ReadsTokens, Results, to_device_of
 
 
 @register("task", "seq2seq")

@@ -1,0 +1,1 @@
+"""What a model learns from examples, and what it then says of new ones."""
