@@ -4,7 +4,7 @@ It has learned positions, pre-norm blocks of fused attention and GELU, no biases
 embeddings. As a task it gets our trainer, with its tokenizers, Muon, precision and allocator.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from revformer import register
 from revformer.kernels.linear import linear
 from revformer.runs.config import RunConfig
-from revformer.runs.tasks.objectives.next_token import NextToken
+from revformer.runs.tasks.built_in import LanguageModelling
 
 
 class Block(nn.Module):
@@ -49,9 +49,11 @@ class GPT(nn.Module):
 
 
 @register("task", "gpt")
-class GPTTask(NextToken):
-    @staticmethod
-    def build_model(config: RunConfig) -> nn.Module:
+class GPTTask(LanguageModelling):
+    defaults: ClassVar = {}
+
+    @classmethod
+    def build_model(cls, config: RunConfig) -> nn.Module:
         model: Any = config.model
         return GPT(model.vocab_size, config.data.seq_len, model.dim, model.depth, model.dropout)
 

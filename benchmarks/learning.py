@@ -23,11 +23,10 @@ from matplotlib.figure import Figure
 
 from revformer import DeltaLM, OptimConfig, PerformerLM, ReformerLM, Trainer, TrainerConfig
 from revformer.cli.console import run_command, table
-from revformer.data.config import DataConfig
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DivergedError, StreamOverflowError
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.objectives.next_token import NextToken
+from revformer.runs.tasks.built_in import LanguageModelling
 from revformer.training.reporting.metrics import read_metrics
 
 LENGTH, BATCH, RATES = 1024, 4, (5e-3, 1e-2, 2e-2, 4e-2)
@@ -55,7 +54,7 @@ MODELS = {
 PEER_OF = {"reformer": "reformer-pytorch", "performer": "performer-pytorch"}
 
 
-class Timed(NextToken):
+class Timed(LanguageModelling):
     """Reports the processor time spent on training since the last validation."""
 
     began: float | None = None
@@ -83,11 +82,15 @@ def train(
     """Return the run's validation curve, which is empty if it diverged."""
     run = flags.output / f"{name}-lr{lr:g}-seed{seed}-{steps}steps"
     run.mkdir(parents=True, exist_ok=True)
-    data = DataConfig(path=str(flags.corpus), format="bytes", seq_len=LENGTH, dir=str(flags.output))
-    task = Timed(
-        RunConfig(data=data, seed=seed), Tokenizer(), Scoring(limit=10_000 if trial else 50_000)
-    )
-    task.check_trainable()
+    data = {
+        "path": str(flags.corpus),
+        "format": "bytes",
+        "seq_len": LENGTH,
+        "dir": str(flags.output),
+    }
+    settings = RunConfig.from_keys({"seed": seed} | {f"data.{key}": x for key, x in data.items()})
+    task = Timed(settings, Tokenizer(), Scoring(limit=10_000 if trial else 50_000))
+    task.input.check_trainable()
     every = 0 if trial else 50
     # Under autocast the peers' gradients are wrong, so they stay in fp32.
     precision = "fp32" if name in PEER_OF.values() else flags.precision

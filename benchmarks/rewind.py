@@ -5,9 +5,9 @@ The workload is SmolLM2-135M with LoRA of rank 8 on all linear layers. The suite
     compare    one pass in a plain loop, in fp32, against transformers' checkpointing
     growth     memory by depth, and by a loop's length
     trainers   a step under TRL's trainers at their defaults, with and without `rewind`
-    process    our trainer from start to exit, beside its dry run and beside TRL
+    process    our trainer from start to exit, beside TRL
     head       the time of the head in tiles, against one that makes whole logits
-    fits       the longest rows for larger models on a GPU, as the dry run predicts them
+    fits       the longest rows of larger models, as the dry run predicts them
 
 Contestants take turns. Each memory figure is from a process of its own.
 """
@@ -28,16 +28,14 @@ import transformers
 from measuring import allocate_gradients, in_fresh_process, peak_mib, peak_tensor_bytes, seconds
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from whole_jobs import NAME, measure, predicted_mib, under_our_trainer, under_trl
+from whole_jobs import NAME, measure, under_our_trainer, under_trl
 
 import revformer
 from revformer.cli.console import table
-from revformer.hf.hub import Source
-from revformer.hf.sizes import Sizes
 from revformer.kernels.linear import linear
 from revformer.models.head import cross_entropy, tiled_losses
-from revformer.runs.config import RunConfig
-from revformer.runs.fitting import Fitting
+from revformer.runs.need import Need
+from revformer.runs.resolve import Request, resolve
 
 CHECKPOINTING, CHUNKED = "checkpointing", "checkpointing, loss and MLPs in chunks"
 SNAPSHOTS = {"rewind, 30 snapshots": 30, "rewind, 7 snapshots": 7, "rewind, 4 snapshots": 4}
@@ -184,8 +182,7 @@ def process(flags: argparse.Namespace) -> None:
         keys = [f"model.pretrained={NAME}", *map("=".join, keys)]
         figures = measure(under_our_trainer, keys=keys)
         peaks = [figures[phase] - figures["imports"] for phase in phases]
-        error = predicted_mib(keys) / max(map(figures.get, phases)) - 1
-        rows.append([run, *(f"{x:.0f}" for x in (*peaks, max(peaks))), f"{error:+.0%}"])
+        rows.append([run, *(f"{x:.0f}" for x in (*peaks, max(peaks)))])
     for is_nf4 in False, True:
         figures = measure(under_trl, kind="SFT", length=512, steps=2, is_nf4=is_nf4)
         peaks = [figures[phase] - figures["imports"] for phase in ("weights", "step", "rest")]
@@ -193,8 +190,8 @@ def process(flags: argparse.Namespace) -> None:
             f"SFTTrainer alone, {'nf4' if is_nf4 else 'fp32'}",
             [f"{x:.0f}" for x in peaks],
         )
-        rows.append([name, *shown, None, f"{max(peaks):.0f}", None])
-    print(table(["", *phases, "whole", "dry run's error"], rows))
+        rows.append([name, *shown, None, f"{max(peaks):.0f}"])
+    print(table(["", *phases, "whole"], rows))
 
 
 def time_heads(length: int) -> list[list[str]]:
@@ -243,7 +240,7 @@ WAYS = {
 
 
 def fits(flags: argparse.Namespace) -> None:
-    """In bf16, with 15% to spare, and 0.5 GiB left to the driver."""
+    """In bf16, with 15% to spare, and 0.5 GiB left to a GPU's driver or to PyTorch on a CPU."""
     rows, lengths = [], [2**n for n in range(9, 18)]
     for name, (dim, width, depth, heads, key_heads, size, is_tied) in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -252,17 +249,18 @@ def fits(flags: argparse.Namespace) -> None:
                 num_attention_heads=heads, num_key_value_heads=key_heads, dtype="bfloat16",
                 tie_word_embeddings=is_tied,
             ).save_pretrained(folder)  # fmt: skip
-            sizes = Sizes.of(Source.find(folder, None), RunConfig().model)
-        fitting = Fitting(sizes, torch.device("cuda"), "bf16")
-        common = {"model.pretrained": "any", "optim.name": "adamw", "trainer.micro_batch_size": 1}
-        for way, keys in WAYS.items():
-            configs = (RunConfig.from_keys(common | keys | {"data.seq_len": n}) for n in lengths)
-            needs = dict(zip(lengths, (fitting.need(c).total for c in configs), strict=True))
-            longest = [
-                max((n for n in needs if 1.15 * needs[n] <= (gib - 0.5) * 2**30), default=None)
-                for gib in (8, 16, 24)
-            ]
-            rows.append([name, way, f"{needs[512] / 2**30:.1f}", *longest])
+            for way, keys in WAYS.items():
+                stated = {"model.pretrained": folder, "trainer.precision": "bf16"} | keys
+                need = Need(resolve(Request(stated, {}, {})), lengths[-1], torch.device("cpu"), 1)
+                is_hopeless = need.state > 24 * 2**30
+                needs = {
+                    n: need.state + (not is_hopeless and need.activations((1, n))) for n in lengths
+                }
+                longest = [
+                    max((n for n in needs if 1.15 * needs[n] <= (gib - 0.5) * 2**30), default=None)
+                    for gib in (8, 16, 24)
+                ]
+                rows.append([name, way, f"{needs[512] / 2**30:.1f}", *longest])
     print(table(["model", "", "GiB at 512 tokens", "8 GB", "16 GB", "24 GB"], rows))
 
 

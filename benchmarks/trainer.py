@@ -17,7 +17,7 @@ from revformer.cli.composition import to_run_config
 from revformer.cli.console import table
 from revformer.cli.train import CONF, register
 from revformer.data.built_in import standard_library
-from revformer.runs.tasks.objectives.next_token import NextToken
+from revformer.runs.tasks.built_in import LanguageModelling
 from revformer.runs.train import run
 from revformer.training.distributed.world import World
 from revformer.training.reporting.metrics import Reporter
@@ -40,7 +40,7 @@ def overhead(folder: Path) -> None:
         setattr(owner, method, timed)
 
     clock(Stepper, "take", "step")
-    clock(NextToken, "train_batch", "data")
+    clock(LanguageModelling, "train_batch", "data")
     clock(World, "move", "data")
     for owner, method in (
         (Reporter, "progress"),

@@ -5,7 +5,6 @@ Each is a process of its own. Memory is resident memory, so this needs Linux.
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -28,12 +27,6 @@ def measure(job: Callable[..., None], **arguments: Any) -> dict[str, float]:
         command = [sys.executable, __file__, job.__name__, json.dumps(arguments)]
         _run(command, folder)
         return json.loads(Path(folder, "figures.json").read_text())
-
-
-def predicted_mib(keys: list[str]) -> float:
-    shown = _run([sys.executable, "-m", "revformer.train", *keys, "dry_run=true"], ".")
-    number, unit = re.findall(r"memory +([\d,.]+) (\w+)", shown)[0]
-    return float(number.replace(",", "")) * (1024 if unit == "GiB" else 1)
 
 
 def _run(command: list[str], folder: str) -> str:

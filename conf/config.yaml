@@ -1,25 +1,14 @@
-# docs/configuration.md explains every key. With no arguments, a small Reformer trains on the
-# source of Python's standard library for two to five minutes on two cores.
+# docs/configuration.md explains every key. This file states no value of a run: what nobody states
+# is decided in revformer/runs/resolve.py.
 defaults:
   - schema
   - _self_
-  - model: reformer
-  - data: stdlib
-  - optim: muon
-  - task: lm
+  - model: null
+  - data: null
+  - optim: null
+  - task: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
-
-model:
-  dim: 128
-  depth: 4
-  heads: 4
-  n_hashes: 2
-  bucket_size: 32
-  n_features: 64
-  window: 64
-trainer:
-  steps: 700
 
 hydra:
   job:

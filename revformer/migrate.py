@@ -12,7 +12,7 @@ from typing import Any
 Json = dict[str, Any]
 
 # The defaults up to checkpoint format 2, of the keys whose defaults are different now.
-EARLIER_DEFAULTS: Json = {
+_DEFAULTS_UP_TO_2: Json = {
     "model.base_dtype": "fp32",
     "model.gate_noise": 0.0,
     "model.grow_buckets": False,
@@ -70,7 +70,7 @@ def _checkpoint_2_to_3(manifest: Json) -> Json:
     if config["optim"]["decay_steps"] == config["trainer"]["steps"]:
         config["optim"]["decay_steps"] = None  # the trainer wrote it, and now follows the steps
     if manifest["identity"]["source"] == "a config":
-        for key, value in EARLIER_DEFAULTS.items():
+        for key, value in _DEFAULTS_UP_TO_2.items():
             section, name = key.split(".")
             config[section].setdefault(name, value)
         data = config["data"]
@@ -83,7 +83,18 @@ def _checkpoint_2_to_3(manifest: Json) -> Json:
 def _checkpoint_3_to_4(manifest: Json) -> Json:
     manifest = deepcopy(manifest)
     callbacks = {"ngram_tables": {"cleared_at": manifest.pop("cleared_at", 0)}}
-    return manifest | {"format": 4, "callbacks": callbacks}
+    origins = {}
+    if manifest["identity"]["source"] == "a config":
+        config = manifest["config"]
+        has_cleared_tables = config["model"]["ngrams"] and config["optim"]["clear_ngrams"]
+        is_text = config["task"]["name"] in ("lm", "mlm")
+        config["data"]["reshuffle"] = not (has_cleared_tables and is_text)
+        origins["data.reshuffle"] = "the default"
+        # Format 3 does not say who set a value. One that was a default counts as that.
+        for key, value in _DEFAULTS_UP_TO_2.items():
+            section, name = key.split(".")
+            origins |= {key: "the default"} if config[section][name] == value else {}
+    return manifest | {"format": 4, "callbacks": callbacks, "origins": origins}
 
 
 def lift_store(meta: Json, checksum: Callable[[Json], str]) -> Json:

@@ -33,8 +33,9 @@ class Rules:
     is_probability: bool = False
     resume: OnResume | None = None  # by default, as its section says
     is_text: bool = False  # free text, which the command line need not quote
-    is_path: bool = False  # of data: text too, saved as absolute, and always known to `resume`
+    is_path: bool = False  # text too, and made absolute
     may_be_a_name: bool = False  # a path that may also be a word, or a name on the hub
+    is_derived: bool = False  # None or "auto" asks for the value that follows from something else
     of_task: bool = False  # `init_from` inherits all of a model's keys, but these only in its task
     of_pretrained: bool = False  # one of the few `model.*` keys that apply to a pretrained model
 
@@ -61,6 +62,8 @@ def setting(default: T, rules: Rules | None = None) -> T:
 class Section:
     """Settings that are checked against their rules when they are made."""
 
+    __slots__ = ("_is_frozen",)  # so that `vars` gives the settings alone
+
     _prefix: ClassVar[str] = ""
     _resume: ClassVar[OnResume] = "fixed"
 
@@ -70,6 +73,25 @@ class Section:
             rules.check(key, value)
             if isinstance(rules.default, dict) and getattr(value, "_key", None) != key:
                 setattr(self, name, Options(value, key))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, "_is_frozen", False):
+            raise ConfigError(
+                f"{self._prefix}{name} cannot change once a run's settings are decided; set it on "
+                "the command line, or in the constructor of your task."
+            )
+        super().__setattr__(name, value)
+
+    def freeze(self) -> None:
+        """Also the sections in it. `dataclasses.replace` gives a copy that can change."""
+        for value in vars(self).values():
+            if isinstance(value, Section):
+                value.freeze()
+        self._is_frozen = True
+
+    def origins(self) -> dict[str, str]:
+        """Where the value of each key has come from, if that is known."""
+        return {}
 
 
 @cache
@@ -107,6 +129,10 @@ class Options(dict[str, Any]):
         super().__init__(values)
         self._key = key
         self._read: set[str] = set()
+
+    def count_reads_with(self, other: "Options") -> None:
+        """For a copy: what is read from it counts as read from `other` too."""
+        self._read = other._read
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:

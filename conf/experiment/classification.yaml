@@ -12,4 +12,4 @@ trainer:
   micro_batch_size: 8
   eval_every: 100
 optim:
-  lr: 3e-3
+  lr: ${revformer.from_scratch:3e-3}

@@ -28,5 +28,5 @@ trainer:
   eval_tokens: 8192
   save_every: 500
 optim:
-  lr: 3e-3
+  lr: ${revformer.from_scratch:3e-3}
   weight_decay: 0.3

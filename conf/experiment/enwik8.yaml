@@ -28,6 +28,6 @@ trainer:
   eval_tokens: 131072
   save_every: 500
 optim:
-  lr: 1e-3
+  lr: ${revformer.from_scratch:1e-3}
   warmup_steps: 500
   clip: 0.5

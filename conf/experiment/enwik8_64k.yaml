@@ -32,5 +32,5 @@ trainer:
   eval_tokens: 524288
   save_every: 500
 optim:
-  lr: 6e-4
+  lr: ${revformer.from_scratch:6e-4}
   warmup_steps: 1000

@@ -20,6 +20,6 @@ trainer:
   eval_every: 500
   save_every: 500
 optim:
-  lr: 1e-2
+  lr: ${revformer.from_scratch:1e-2}
   embedding_lr_ratio: 10
   ngram_lr_ratio: 10

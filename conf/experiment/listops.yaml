@@ -21,4 +21,4 @@ trainer:
   micro_batch_size: 4
   eval_every: 0
 optim:
-  lr: 5e-3
+  lr: ${revformer.from_scratch:5e-3}

@@ -11,4 +11,4 @@ trainer:
   batch_size: 16
   micro_batch_size: 8
 optim:
-  lr: 6e-3
+  lr: ${revformer.from_scratch:6e-3}

@@ -20,7 +20,7 @@ trainer:
   eval_every: 0
   save_every: 0
 optim:
-  lr: 1e-2
+  lr: ${revformer.from_scratch:1e-2}
   embedding_lr_ratio: 10
   ngram_lr_ratio: 15
   warmup_steps: 10

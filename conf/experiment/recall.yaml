@@ -23,4 +23,4 @@ trainer:
   eval_every: 500
   eval_tokens: 256
 optim:
-  lr: 2e-2
+  lr: ${revformer.from_scratch:2e-2}

@@ -18,4 +18,4 @@ trainer:
   batch_size: 64
   micro_batch_size: 32
 optim:
-  lr: 6e-3
+  lr: ${revformer.from_scratch:6e-3}

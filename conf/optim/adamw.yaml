@@ -1,2 +1,1 @@
 name: adamw
-lr: 6e-3

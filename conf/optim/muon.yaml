@@ -1,2 +1,1 @@
 name: muon
-lr: 2e-2

@@ -1,5 +1,1 @@
-# @package _global_
-task:
-  name: classification
-model:
-  causal: false
+name: classification

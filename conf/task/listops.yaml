@@ -1,5 +1,1 @@
-# @package _global_
-task:
-  name: listops
-model:
-  causal: false
+name: listops

@@ -1,5 +1,1 @@
-# @package _global_
-task:
-  name: mlm
-model:
-  causal: false
+name: mlm

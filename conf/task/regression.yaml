@@ -1,5 +1,1 @@
-# @package _global_
-task:
-  name: regression
-model:
-  causal: false
+name: regression

@@ -1,5 +1,1 @@
-# @package _global_
-task:
-  name: tagging
-model:
-  causal: false
+name: tagging

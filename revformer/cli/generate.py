@@ -80,8 +80,7 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     prompt = tokenizer.prompt(flags.prompt)
     count = flags.max_new_tokens
     if count is None:
-        positions = model.stack.positions
-        count = max(1, min(256, positions.max_len - len(prompt))) if positions else 256
+        count = int(max(1, min(256, model.longest_input - len(prompt))))
     steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
     sys.stdout.write(printable(flags.prompt))
     _print(tokenizer, prompt, steps, flags.stop_token)

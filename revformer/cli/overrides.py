@@ -1,5 +1,6 @@
 """Check and mend a command line before Hydra reads it."""
 
+import argparse
 import os
 import re
 from difflib import get_close_matches
@@ -10,8 +11,6 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from revformer.errors import ConfigError
 from revformer.runs.config import RULES
 from revformer.settings import Rules
-
-GROUPS = "model", "data", "optim", "task"  # those that conf/config.yaml chooses from
 
 _PACKAGE = Path(__file__).parent.parent
 CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
@@ -27,6 +26,18 @@ def prepare_arguments(arguments: list[str]) -> list[str]:
         if name in ("--config-dir", "-cd"):
             _check_config_dir(Path(inline if equals else value))
     return [_prepare(argument, is_sweep) for argument in arguments]
+
+
+def without_cfg_job(arguments: list[str]) -> tuple[list[str], str] | None:
+    """If they hold `--cfg job`: the others, for a single run, and the section that they ask for."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--cfg", "-c")
+    parser.add_argument("--package", "-p", default="")
+    parser.add_argument("--config-dir", "-cd")  # which would pass for -c
+    parser.add_argument("--resolve", "--multirun", "-m", action="store_true")
+    flags, others = parser.parse_known_args(arguments)
+    folder = ["--config-dir", flags.config_dir] if flags.config_dir else []
+    return ([*folder, *others, "hydra.mode=RUN"], flags.package) if flags.cfg == "job" else None
 
 
 def key_of(override: str) -> str:

@@ -7,13 +7,13 @@ import re
 import secrets
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
@@ -22,9 +22,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from revformer.cli.composition import to_run_config
+from revformer.cli.composition import as_yaml, register_schema, to_run_config
 from revformer.cli.console import run_command, table
-from revformer.cli.overrides import CONF, key_of, prepare_arguments
+from revformer.cli.overrides import CONF, key_of, prepare_arguments, without_cfg_job
 from revformer.cli.sweeps import (
     draws_its_jobs,
     gpus_for_a_job,
@@ -32,12 +32,13 @@ from revformer.cli.sweeps import (
     keep_visible_gpus,
 )
 from revformer.errors import ConfigError, RevformerError
-from revformer.runs.config import RunConfig
 from revformer.runs.dry_run import estimate
+from revformer.runs.opening import preview
 from revformer.runs.sweep import Job, job_labels, list_jobs, run_job
 from revformer.runs.train import run
 from revformer.training.checkpoints.format import is_checkpoint
 from revformer.training.distributed.world import World, is_first_rank, is_launched
+from revformer.training.reporting.metrics import printable
 
 _tidying = ExitStack()
 
@@ -48,12 +49,16 @@ def main() -> None:
 
 def _run_hydra() -> None:
     sys.argv[1:] = prepare_arguments(sys.argv[1:])
+    if shown := without_cfg_job(sys.argv[1:]):
+        sys.argv[1:], package = shown
     register(sys.argv[1:])
     keep_visible_gpus()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit
     try:
         with _tidying:
-            hydra.main(str(CONF), "config", version_base="1.3")(job)()
+            hydra.main(str(CONF), "config", version_base="1.3")(
+                _showing(package) if shown else job
+            )()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         cause = str(error.__cause__ or "").partition("\n")[0]
         message = (
@@ -64,7 +69,7 @@ def _run_hydra() -> None:
 
 def register(arguments: list[str]) -> None:
     """Give Hydra the schema, the names of the default directories, and a count of GPUs."""
-    ConfigStore.instance().store("schema", RunConfig)
+    register_schema()
     resolvers: dict[str, Any] = {
         "run_directory": partial(_run_directory, _fresh_directory()),
         "gpus": partial(gpus_for_a_job, arguments),
@@ -76,9 +81,7 @@ def register(arguments: list[str]) -> None:
 
 def job(composed: DictConfig) -> float:
     """Train, and return the validation metric, which Hydra's sweepers minimise."""
-    context = HydraConfig.get()
-    directory = Path(context.runtime.output_dir)
-    overrides: Any = OmegaConf.to_container(context.overrides.task, resolve=False)
+    context, (overrides, directory) = HydraConfig.get(), _command()
     if context.mode == RunMode.MULTIRUN and not composed.dry_run:
         keep_visible_gpus()
         earlier = Job.read(directory)
@@ -91,7 +94,7 @@ def job(composed: DictConfig) -> float:
         config = to_run_config(composed, overrides, directory)
         if config.dry_run:
             if is_first_rank():
-                print(estimate(config), flush=True)
+                print(estimate(config, directory), flush=True)
             return math.nan
         if not is_launched():
             return run(config, directory)
@@ -102,6 +105,33 @@ def job(composed: DictConfig) -> float:
     finally:
         if context.mode == RunMode.MULTIRUN:
             _remove_if_empty(directory)
+
+
+def _showing(package: str) -> Callable[[DictConfig], None]:
+    """For `--cfg job`, where Hydra would print only what has been stated."""
+
+    def show(composed: DictConfig) -> None:
+        overrides, directory = _command()
+        try:
+            config = to_run_config(composed, overrides, directory)
+        except RevformerError as error:
+            raise SystemExit(f"error: {error}") from None
+        try:
+            config = preview(config, directory).config
+        except Exception as error:  # a user's task may raise anything
+            print(
+                printable(f"# Without what follows from the data: {' '.join(str(error).split())}")
+            )
+        print(printable("\n".join(as_yaml(config, package))))
+
+    return show
+
+
+def _command() -> tuple[Any, Path]:
+    """The overrides of this job, and its directory."""
+    context = HydraConfig.get()
+    overrides = OmegaConf.to_container(context.overrides.task, resolve=False)
+    return overrides, Path(context.runtime.output_dir)
 
 
 class Directories(Callback):

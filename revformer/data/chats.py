@@ -2,12 +2,15 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from revformer.data.files import find_files
 from revformer.data.formats.base import PREFERENCE, Reading, Row, describe, get, is_preference
+from revformer.data.records import first_row
 from revformer.errors import DataError
 
 Message = dict[str, Any]
@@ -87,6 +90,19 @@ class ChatReading(Reading):
             asked = [{"role": roles[n % 2], "content": text} for n, text in enumerate(said)]
         reply = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         return asked + reply
+
+
+def holds_chats(path: str | None, format: str, encoding: str | None, text_field: str) -> bool:
+    """By its first record. What is wrong with a path is reported when it is read."""
+    reading = replace(ChatReading.of(text_field), format=format, encoding=encoding)
+    with suppress(DataError):
+        if (
+            path
+            and format not in ("text", "bytes")
+            and (row := first_row(find_files(path), reading))
+        ):
+            return reading.recognises(row.values)
+    return False
 
 
 def encode_rows(

@@ -8,7 +8,7 @@ FORMATS = (
     *("auto", "text", "jsonl", "csv", "raw_tsv", "parquet", "arrow", "fasta", "conll"),
     *("tokens", "bytes"),
 )
-BPE = "bpe"  # as `tokenizer`: train one
+BPE, BYTES = "bpe", "bytes"  # as `tokenizer`: train one; take none
 _ID_TYPES = "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"
 
 
@@ -31,13 +31,14 @@ class DataConfig(Section):
     checksum: str | None = setting(None, Rules(resume="free"))
     dir: str = setting("data", _PLACE)
     start_len: int | None = setting(None, Rules(least=1))
-    growth_steps: int | None = setting(None, Rules(least=1))
+    growth_steps: int | None = setting(None, Rules(least=1, is_derived=True))
     isolate_documents: bool = False
     split_seed: int | str | None = "auto"
     separator: str | None = setting(None, Rules(is_text=True))
     token_dtype: str | None = None
     vocab_size: int | None = setting(None, Rules(least=256, most=2**18))
-    row_shape: list[int] | None = setting(None, Rules(resume="free"))
+    row_shape: list[int] | None = setting(None, Rules(resume="free", is_derived=True))
+    reshuffle: bool = setting(True, Rules(resume="by request"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,7 +60,7 @@ class DataConfig(Section):
             raise ConfigError(
                 f"data.split_seed={self.split_seed} is unknown; use a number or null."
             )
-        if self.tokenizer == "bytes":
+        if self.tokenizer == BYTES:
             self.tokenizer = None
         if self.vocab_size and self.tokenizer != BPE:
             raise ConfigError("data.vocab_size has no effect without data.tokenizer=bpe; set that.")

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -93,6 +94,15 @@ class Split:
         store = self.record_store
         return store.labels.reshape(store.n_records, -1)[self.records.start : self.records.stop]
 
+    def label(self, record: int) -> Any:
+        """The name of this record's class, its numbers, or the tokens of its second field."""
+        store = self.record_store
+        if store.label_kind == "numbers":
+            return self.numbers()[record]
+        if store.label_names:
+            return store.label_names[store.labels[self.records[record]]]
+        return self.document(record, 1)
+
     def tags(self, record: int) -> np.ndarray:
         """For each token of this split's record, its place in the store's `label_names`, or -1."""
         store, number = self.record_store, self.records[record]
@@ -141,6 +151,15 @@ class Corpus:
         if isinstance(self.tokenizer, LevelTokenizer):
             parts.append(f"rounded to {self.tokenizer.base_size} levels")
         return f"Read {self.label}: {', '.join(parts)}"
+
+    @property
+    def longest(self) -> int:
+        """The tokens of its longest document."""
+        return max(split.record_store.longest for split in self.splits.values())
+
+    @property
+    def label_names(self) -> set[str]:
+        return {name for split in self.splits.values() for name in split.record_store.label_names}
 
     @property
     def has_documents(self) -> bool:

@@ -26,22 +26,34 @@ def shuffled(index: int, size: int, seed: int) -> int:
             return item
 
 
-def windows_in_epoch(tokens: range, length: int) -> int:
-    return max(1, len(tokens) // length - 1)
+def drawn(index: int, size: int, seed: int, reshuffles: bool) -> int:
+    """As `shuffled`, but unless it `reshuffles`, each epoch has the order of the first."""
+    return shuffled(index if reshuffles else index % size, size, seed)
 
 
-def training_window(tokens: range, length: int, index: int, seed: int) -> range:
-    """Each epoch cuts the tokens into windows at a new offset, and takes them in a new order."""
-    count = windows_in_epoch(tokens, length)
-    offset = mix(seed, index // count) % (len(tokens) - count * length + 1)
-    start = offset + shuffled(index, count, seed) * length
-    return tokens[start : start + length]
+@dataclass(frozen=True)
+class TrainingWindows:
+    """An endless sequence of windows of `length` tokens, whose `len` is an epoch.
 
+    If it `reshuffles`, each epoch cuts the tokens at a new offset, and takes the windows in a new
+    order. Otherwise all epochs are alike, and the last window ends with the tokens.
+    """
 
-def repeated_window(tokens: range, length: int, index: int, seed: int) -> range:
-    """Each epoch takes the same windows, in the same order. The last one ends with the tokens."""
-    count = -(-len(tokens) // length)
-    return tokens[: (shuffled(index % count, count, seed) + 1) * length][-length:]
+    tokens: range
+    length: int
+    seed: int
+    reshuffles: bool
+
+    def __len__(self) -> int:
+        size = len(self.tokens)
+        return max(1, size // self.length - 1) if self.reshuffles else -(-size // self.length)
+
+    def __getitem__(self, index: int) -> range:
+        end = (drawn(index, len(self), self.seed, self.reshuffles) + 1) * self.length
+        if self.reshuffles:
+            spare = len(self.tokens) - len(self) * self.length
+            end += mix(self.seed, index // len(self)) % (spare + 1)
+        return self.tokens[:end][-self.length :]
 
 
 def length_at(step: int, start: int, end: int, growth_steps: int) -> int:

@@ -108,6 +108,9 @@ class Tokenizer:
         """The bytes of text that each id stands for, if they are known."""
         return np.ones(self.base_size, np.int64)
 
+    def unload(self) -> None:
+        """Until they are next used, let go of the parts that a training step does not need."""
+
     def use_separator(self, name: str | None) -> None:
         """Take one of the tokenizer's own tokens for the separator."""
         if name is not None:
@@ -283,13 +286,11 @@ class LevelTokenizer(IdTokenizer):
         return "".join(f" {level:.4g}" for level in self.levels[ids])
 
 
-def read_tokenizer(path: str | None) -> Tokenizer:
-    """Bytes, or the tokenizer in a file or in a folder's tokenizer.json."""
-    if path is None:
-        return Tokenizer()
+def read_definition(path: str) -> str:
+    """The text of a tokenizer's file, or of a folder's tokenizer.json."""
     file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
     try:
-        return FileTokenizer(file.read_text("utf-8-sig"), label=str(file))
+        return file.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise DataError(
             f"data.tokenizer={path} cannot be read ({error}); give the path of a tokenizer.json."

@@ -67,12 +67,6 @@ def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
     return [*parts, "in training, no cache without use_cache=True, and no large logits with labels"]
 
 
-def mlps_stay_whole(model: nn.Module) -> bool:
-    """As far as that shows without running them."""
-    mlps = [*_mlps(model)]
-    return not mlps or any(_routes(mlp) or has_dropout(mlp) for mlp in mlps)
-
-
 def has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:
     """A layer writes to its cache, so it cannot run a second time."""
     if found := any(isinstance(value, Cache) for value in (*args, *kwargs.values())):

@@ -1,5 +1,6 @@
 """A pretrained model inside one of ours, and such a model with a new head."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,22 +20,35 @@ from revformer.reversible.replay.undo import undoing
 
 
 class Pretrained(Guarded):
-    """`base` is the transformers or peft model. The state dict holds only what is trained."""
+    """`base` is the transformers or peft model. The state dict holds only what is trained.
+
+    It is loaded to suit `placement`, unless a `base` is given to stand in for it.
+    """
 
     tokenizer: Any  # attached by whoever builds or loads it
 
-    def __init__(self, config: ModelConfig, placement: Placement | None, generates: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, placement: Placement | None, generates: bool, base: Any
+    ) -> None:
         super().__init__()
         assert config.pretrained is not None
         self.config, source = config, Source.find(config.pretrained, config.revision)
         self.source_dtype = source.config().dtype or torch.float32
         self.is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
-        self.base = load_weights(source, config, placement or Placement(), generates)
+        self.base = (
+            load_weights(source, config, placement or Placement(), generates)
+            if base is None
+            else base
+        )
         keep_trainable(self.base)
         keep_attention_fused(self.base)
         self._unsaved: set[str] = set()
         self.register_state_dict_post_hook(_drop_unsaved)
         self.register_load_state_dict_post_hook(_excuse_unsaved)
+
+    @property
+    def longest_input(self) -> float:
+        return longest_input(self.base.config) or math.inf
 
     def merge(self) -> Any:
         """Make `base` a plain transformers model in fp32, with its adapter added in."""
@@ -53,9 +67,13 @@ class PretrainedWithHead(Pretrained):
     """An encoder, the encoder of a pair, or a language model without its own head."""
 
     def __init__(
-        self, config: ModelConfig, readout: Readout, placement: Placement | None = None
+        self,
+        config: ModelConfig,
+        readout: Readout,
+        placement: Placement | None = None,
+        base: Any = None,
     ) -> None:
-        super().__init__(config, placement, generates=False)
+        super().__init__(config, placement, False, base)
         self._is_causal = any(getattr(m, "is_causal", False) for m in self.base.modules())
         with torch.no_grad():
             width = self.hidden_states(torch.full((1, 4), 5, device=self.base.device)).shape[2]
@@ -72,6 +90,11 @@ class PretrainedWithHead(Pretrained):
     ) -> Tensor:
         return self.readout.on(self, tokens, mask, targets, reduction)
 
+    def prepare_for_tracing(self) -> int:
+        """Merges the adapter in, for good. Returns the size of the vocabulary."""
+        self.merge()
+        return self.tokenizer.base_size
+
     @undoing
     def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, length, dim] in fp32, with zeros at padding."""
@@ -83,6 +106,15 @@ class PretrainedWithHead(Pretrained):
         given = None if self._is_causal else packing.mask
         output = self.base(input_ids=packing.pack(tokens), attention_mask=given, use_cache=False)
         return packing.unpack(output.last_hidden_state.float())
+
+
+def longest_input(config: Any) -> int | None:
+    """Rotary positions have no end. Others have a table."""
+    config = config.get_text_config()
+    is_rotary = getattr(config, "rope_parameters", None)
+    most = None if is_rotary else getattr(config, "max_position_embeddings", None)
+    is_shifted = any(name in config.model_type for name in ("roberta", "camembert", "mpnet", "esm"))
+    return most - 2 if most and is_shifted else most  # their positions begin after that of padding
 
 
 def _drop_unsaved(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:

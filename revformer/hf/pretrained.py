@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,13 +33,19 @@ class PretrainedLM(Pretrained):
     """Given a `chat_tokenizer`, LoRA also trains the tokens of its template that need it."""
 
     def __init__(
-        self, config: ModelConfig, chat_tokenizer: Any = None, placement: Placement | None = None
+        self,
+        config: ModelConfig,
+        chat_tokenizer: Any = None,
+        placement: Placement | None = None,
+        base: Any = None,
     ) -> None:
-        super().__init__(config, placement, generates=True)
+        super().__init__(config, placement, True, base)
         self._packs = _isolates_by_positions(self.base)
         self._dim = self.base.get_input_embeddings().embedding_dim
         if config.lora_rank and chat_tokenizer:
-            config.trained_tokens = untrained_tokens(self.base, chat_tokenizer)
+            self.config = replace(
+                config, trained_tokens=untrained_tokens(self.base, chat_tokenizer)
+            )
         self._adapt()
 
     def forward(
@@ -130,7 +137,7 @@ class PretrainedLM(Pretrained):
         """Each row of `prompt`, followed by new tokens up to the end of a text or turn."""
         Sampling(temperature, top_k, top_p)  # checks them
         prompt = torch.atleast_2d(torch.as_tensor(prompt, device=self.base.device))
-        room = (longest_input(self.base.config) or 2**62) - prompt.shape[1]
+        room = int(min(self.longest_input, 2**62)) - prompt.shape[1]
         if room < 0:
             raise ConfigError(f"The prompt is {-room} tokens too long for this model; shorten it.")
         if min(max_new_tokens, room) < 1:
@@ -157,15 +164,6 @@ class _InParts(Forward):
         head: Any = self.module
         logits = torch.cat([F.linear(args[0], part) for part in head.weight.split(4096)], -1)
         return logits if head.bias is None else logits + head.bias
-
-
-def longest_input(config: Any) -> int | None:
-    """Rotary positions have no end. Others have a table."""
-    config = config.get_text_config()
-    is_rotary = getattr(config, "rope_parameters", None)
-    most = None if is_rotary else getattr(config, "max_position_embeddings", None)
-    is_shifted = any(name in config.model_type for name in ("roberta", "camembert", "mpnet", "esm"))
-    return most - 2 if most and is_shifted else most  # their positions begin after that of padding
 
 
 def longest_packed(dim: int, device: torch.device) -> int:

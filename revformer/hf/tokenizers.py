@@ -53,10 +53,7 @@ class SourceTokenizer(FileTokenizer):
         return self.source.tokenizer()
 
     def unload(self) -> None:
-        """Until they are next used, let go of the parts that a training step does not need.
-
-        They take about a kilobyte for each token of the vocabulary.
-        """
+        """These parts take about a kilobyte for each token of the vocabulary."""
         for name in "original", "template", "_backend":
             vars(self).pop(name, None)
         gc.collect()

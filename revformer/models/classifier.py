@@ -77,3 +77,13 @@ class TokenTagger(ModelWithHead):
 
     def __init__(self, labels: int | Sequence[str], vocab_size: int = 256, **options: Any) -> None:
         super().__init__(Tags(labels), vocab_size, options)
+
+
+def model_with(readout: Readout, **options: Any) -> ModelWithHead:
+    """The one of the classes above that has a readout like this."""
+    kinds: dict[type, Any] = {
+        Classes: SequenceClassifier,
+        Numbers: SequenceRegressor,
+        Tags: TokenTagger,
+    }
+    return kinds[type(readout)](readout.labels, **readout.arguments, **options)

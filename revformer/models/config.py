@@ -24,6 +24,7 @@ QUANTIZED = "int8", "nf4"  # values of `base_dtype`
 # Limits that lie far above any real model, and refuse a slip of the finger at once.
 _WIDTH = Rules(least=1, most=2**20)
 _LENGTH = Rules(least=1, most=2**30)
+_DERIVED_LENGTH = replace(_LENGTH, is_derived=True)
 _PROBABILITY = Rules(is_probability=True)
 _CHUNKS = Rules(least=1, most=2**30, resume="free")
 _PRETRAINED = Rules(of_pretrained=True)
@@ -35,12 +36,12 @@ class ModelConfig(Section):
 
     _prefix = "model."
 
-    vocab_size: int | None = setting(None, Rules(least=1, most=2**30, of_task=True))
+    vocab_size: int | None = setting(None, replace(_DERIVED_LENGTH, of_task=True))
     dim: int = setting(512, _WIDTH)
     depth: int = setting(6, Rules(least=1, most=10_000))
     heads: int = setting(8, _WIDTH)
     head_dim: int | None = setting(None, Rules(least=1, most=2**16))
-    max_len: int | None = setting(None, _LENGTH)
+    max_len: int | None = setting(None, _DERIVED_LENGTH)
     causal: bool = setting(True, Rules(of_task=True))
     pattern: list[str] = setting(["lsh"])
     tie_layers: bool = False
@@ -76,23 +77,25 @@ class ModelConfig(Section):
 
     feed_forward: str = "mlp"
     options: dict[str, Any] = setting({})
-    grow_buckets: bool | None = None
+    grow_buckets: bool | None = setting(None, Rules(is_derived=True))
     gate_noise: float = setting(2.0, Rules(least=0))
     tie_embeddings: bool = setting(False, Rules(of_task=True))
 
     ngrams: list[int] = setting([])
-    ngram_rows: int | None = setting(None, Rules(least=1, most=2**30))
+    ngram_rows: int | None = setting(None, _DERIVED_LENGTH)
     ngram_mib: int = setting(64, Rules(least=1, most=2**20))
 
     # The revision identifies the model, so its folder may move.
-    pretrained: str | None = setting(None, replace(_PRETRAINED, is_text=True, resume="by request"))
+    pretrained: str | None = setting(
+        None, replace(_PRETRAINED, is_path=True, may_be_a_name=True, resume="by request")
+    )
     revision: str | None = setting(None, replace(_PRETRAINED, is_text=True))
     lora_rank: int | None = setting(None, replace(_PRETRAINED, least=1, most=2**16))
     base_dtype: str = setting(
-        "auto", replace(_PRETRAINED, choices=("auto", "fp32", "bf16", *QUANTIZED))
+        "auto", replace(_PRETRAINED, choices=("auto", "fp32", "bf16", *QUANTIZED), is_derived=True)
     )
     trained_tokens: list[int] | None = setting(
-        None, replace(_PRETRAINED, of_task=True, resume="free")
+        None, replace(_PRETRAINED, of_task=True, is_derived=True, resume="free")
     )
     snapshots: int | None = setting(None, replace(_PRETRAINED, least=1, resume="free"))
     lora_alpha: float | None = setting(None, replace(_PRETRAINED, least=1e-6))

@@ -20,6 +20,15 @@ def cross_entropy(logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
     return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction=reduction)
 
 
+def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """The summed loss, the count of targets, and how many of them are the likeliest token."""
+    return {
+        "loss": cross_entropy(logits.flatten(0, -2), targets.flatten(), "sum"),
+        "count": (targets != IGNORED).sum(),
+        "correct": (logits.argmax(-1) == targets).sum(),
+    }
+
+
 def tiled_losses(
     head: nn.Linear,
     hidden: Tensor,

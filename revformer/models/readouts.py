@@ -18,6 +18,7 @@ class Readout(nn.Module):
     def __init__(self, labels: int | Sequence[str], least: int = 2) -> None:
         super().__init__()
         self.labels = [*map(str, range(labels) if isinstance(labels, int) else labels)]
+        self.arguments: dict[str, Any] = {}  # those of a subclass's constructor, beside `labels`
         require_at_least(least, labels=len(self.labels))
 
     def on(
@@ -57,7 +58,8 @@ class Numbers(Readout):
 
     def __init__(self, labels: int | Sequence[str], centre: Any = 0.0, spread: Any = 1.0) -> None:
         super().__init__(labels, least=1)
-        for name, values in ("centre", centre), ("spread", spread):
+        self.arguments = {"centre": centre, "spread": spread}
+        for name, values in self.arguments.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64), persistent=False)
 
     def outputs(self, head: nn.Module, hidden: Tensor, mask: Tensor | None) -> Tensor:

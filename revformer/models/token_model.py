@@ -1,5 +1,6 @@
 """What all models of tokens share: embeddings, a stack, and the loss over a vocabulary."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,15 @@ class TokenModel(Adjustable):
         table = config.count_ngram_rows(), config.dim
         self.ngrams = NgramEmbedding(config.ngrams, *table) if config.ngrams else None
         self.stack = Stack(config)
+
+    @property
+    def longest_input(self) -> float:
+        """In tokens. Only a table of positions sets a limit."""
+        return self.stack.positions.max_len if self.stack.positions else math.inf
+
+    def prepare_for_tracing(self) -> int:
+        """Returns the size of the vocabulary."""
+        return self.vocab_size
 
     def _read(self, name: str) -> Any:
         return getattr(self.stack, name)

@@ -74,6 +74,11 @@ def fewest_for_one_repeat(n_states: int) -> int:
     return snapshots
 
 
+def extra_passes(n_states: int, snapshots: int) -> float:
+    """How often a step is taken again, on average, to reach all states in reverse."""
+    return max(0, _steps_to_reverse(n_states, snapshots) + 1 - n_states) / n_states
+
+
 def _repeats(n_states: int, snapshots: int) -> int:
     repeats = 1
     while comb(snapshots + repeats, repeats) < n_states:

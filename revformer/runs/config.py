@@ -1,14 +1,16 @@
 """All the settings of a run: what conf/ composes, and what a checkpoint stores."""
 
+from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from revformer.data.config import BPE, DataConfig
+from revformer.data.config import BPE, BYTES, DataConfig
 from revformer.errors import CheckpointError, ConfigError, require_at_least
-from revformer.models.config import QUANTIZED, ModelConfig
-from revformer.settings import HUB_NAME, Rules, Section, flatten, rules_of, setting
+from revformer.models.config import ModelConfig
+from revformer.runs.layers import COMMAND_LINE, Layer, Rank, Setting, merge
+from revformer.settings import HUB_NAME, Options, Rules, Section, flatten, rules_of, setting
 from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.config import TrainerConfig
 from revformer.training.optim.config import OptimConfig
@@ -28,13 +30,13 @@ class TaskConfig(Section):
     source_field: str = setting("source", Rules(is_text=True))
     target_field: str = setting("target", Rules(is_text=True))
     label_field: str = setting("label", Rules(is_text=True))
-    labels: list[str] | None = None
+    labels: list[str] | None = setting(None, Rules(is_derived=True))
     options: dict[str, Any] = setting({})
     pairs: int = setting(16, Rules(least=1, most=2**16))
     pair_span: float = setting(0.0, Rules(least=0, most=1))
     query_span: float = setting(0.5, Rules(least=0, most=1))
     label_fields: list[str] | None = None
-    scaling: list[list[float]] | None = None  # the means of a regression, and the deviations
+    scaling: list[list[float]] | None = setting(None, Rules(is_derived=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,6 +61,8 @@ class Scoring:
 
 @dataclass
 class RunConfig(Section):
+    """`of` makes a frozen one from layers, and only another layer gives it other values."""
+
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
@@ -73,50 +77,88 @@ class RunConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key, value in (
-            ("model.pretrained", self.model.pretrained),
-            ("data.isolate_documents", self.data.isolate_documents),
-        ):
-            if value and self.trainer.sequence_ranks > 1:
-                raise ConfigError(f"trainer.sequence_ranks does not go with {key}; unset one.")
-        if self.model.base_dtype in QUANTIZED and self.trainer.strategy == "fsdp":
+        self._layers: list[Layer] = []
+        if self.data.isolate_documents and self.trainer.sequence_ranks > 1:
             raise ConfigError(
-                f"FSDP cannot shard model.base_dtype={self.model.base_dtype}; use bf16, or "
-                "trainer.strategy=ddp."
+                "trainer.sequence_ranks does not go with data.isolate_documents; unset one."
             )
 
     @classmethod
+    def of(cls, layers: Iterable[Layer]) -> "RunConfig":
+        return cls._built([*layers], None)
+
+    @classmethod
     def from_keys(cls, values: dict[str, Any]) -> "RunConfig":
-        """From dotted keys. Those that are absent take their defaults."""
-
-        def within(section: str) -> dict[str, Any]:
-            parts = ((key.rpartition("."), value) for key, value in values.items())
-            return {name: value for (prefix, _, name), value in parts if prefix == section}
-
-        sections: dict[str, Any] = {f.name: f.type for f in fields(cls) if is_dataclass(f.type)}
-        return cls(**{name: kind(**within(name)) for name, kind in sections.items()}, **within(""))
+        """From dotted keys. Those that are absent take the defaults of the config classes."""
+        return cls.of([Layer(Rank.COMMAND, COMMAND_LINE, values)])
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "RunConfig":
         """To use the model: without the optimizer, whose part may not be loaded."""
-        unneeded = "optim.name", "imports"
-        return cls.from_keys({k: v for k, v in saved_keys(checkpoint).items() if k not in unneeded})
+        return cls.of(saved_layers(checkpoint, RULES.keys() - {"optim.name", "imports"}))
+
+    def given(self, *layers: Layer) -> "RunConfig":
+        """The config that these further layers make. Each wins only where its rank does."""
+        return self._built([*self._layers, *layers], self)
+
+    def with_flags(self, values: dict[str, Any]) -> "RunConfig":
+        return self.given(Layer(Rank.COMMAND, COMMAND_LINE, values))
+
+    def draft(self) -> "RunConfig":
+        """A copy that may change, for users' code and for models, which keep their settings."""
+        return self._built(self._layers, self, is_frozen=False)
+
+    def layers_beyond(self, earlier: "RunConfig") -> list[Layer]:
+        """Those that were `given` to `earlier` to make this config."""
+        return self._layers[len(earlier._layers) :]
+
+    def settings(self) -> dict[str, Setting]:
+        """Each key's value, and the layer that it has come from."""
+        values, merged = self.as_keys(), merge(self._layers, RULES)
+        return {key: Setting(value, merged[key].origin) for key, value in values.items()}
+
+    def is_stated_against_default(self, key: str) -> bool:
+        """Whether this command or its files give `key` another value than it would have had."""
+        unstated = [layer for layer in self._layers if layer.rank < Rank.FILE]
+        return values_of(unstated)[key] != values_of(self._layers)[key]
+
+    def origins(self) -> dict[str, str]:
+        return {key: setting.origin.reason for key, setting in self.settings().items()}
 
     def as_keys(self) -> dict[str, Any]:
         return flatten(asdict(self), RULES)
 
-    def with_absolute_paths(self) -> "RunConfig":
-        """So that a checkpoint finds its data from any working directory."""
-        paths = {
-            key: str(Path(value).expanduser().absolute())
-            for key, value in self.as_keys().items()
-            if RULES[key].is_path and value
-            if not (RULES[key].may_be_a_name and (value == BPE or is_on_hub(value)))
-        }
-        return RunConfig.from_keys(self.as_keys() | paths)
+    @classmethod
+    def _built(
+        cls, layers: list[Layer], earlier: "RunConfig | None", is_frozen: bool = True
+    ) -> "RunConfig":
+        """Options that are read from it count as read from the `earlier` config too."""
+        values: dict[str, dict[str, Any]] = {}
+        for key, value in deepcopy(values_of(layers)).items():
+            section, _, name = key.rpartition(".")
+            values.setdefault(section, {})[name] = value
+        kinds: dict[str, Any] = {f.name: f.type for f in fields(cls) if is_dataclass(f.type)}
+        config = cls(**{name: kind(**values[name]) for name, kind in kinds.items()}, **values[""])
+        config._layers = layers
+        for name in kinds if earlier else ():
+            if isinstance(options := getattr(getattr(config, name), "options", None), Options):
+                options.count_reads_with(getattr(earlier, name).options)
+        if is_frozen:
+            config.freeze()
+        return config
 
 
 RULES = rules_of(RunConfig)
+
+
+def values_of(layers: Iterable[Layer]) -> dict[str, Any]:
+    """Not yet checked. Paths are absolute, so that a checkpoint finds its data from anywhere."""
+    values = {key: setting.value for key, setting in merge(layers, RULES).items()}
+    for key, value in values.items():
+        is_name = RULES[key].may_be_a_name and value and (value in (BPE, BYTES) or is_on_hub(value))
+        if RULES[key].is_path and value and not is_name:
+            values[key] = str(Path(value).expanduser().absolute())
+    return values
 
 
 def is_on_hub(name: str) -> bool:
@@ -139,3 +181,11 @@ def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
             "upgrade it."
         )
     return {key: deepcopy(rules.default) for key, rules in RULES.items()} | values
+
+
+def saved_layers(checkpoint: Checkpoint, keys: Iterable[str]) -> list[Layer]:
+    """These of its settings, each with the reason that it had when the run began."""
+    saved, by_reason = saved_keys(checkpoint), dict[str, dict[str, Any]]()
+    for key in keys:
+        by_reason.setdefault(checkpoint.origins.get(key, COMMAND_LINE), {})[key] = saved[key]
+    return [Layer(Rank.SAVED, reason, values) for reason, values in by_reason.items()]

@@ -9,18 +9,20 @@ from typing import Any
 
 from revformer.data.corpus import Corpus
 from revformer.errors import ConfigError, DataError, require_at_least
-from revformer.models.language_model import LanguageModel
-from revformer.runs.backbones.tokenizers import saved_tokenizer
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.load import restore_model
+from revformer.runs.load import restore_model, saved_tokenizer
 from revformer.runs.options import CheckpointOptions
-from revformer.runs.registry import OpenTask, construct_task, import_modules, takes_scoring
+from revformer.runs.registry import (
+    OpenTask,
+    backbone_for,
+    construct_task,
+    import_modules,
+    takes_scoring,
+)
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process
 from revformer.training.validation import validate
-
-_SLICE_LEN = {"cpu": 1 << 14, "cuda": 1 << 17}  # for models that were trained without slices
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,12 @@ def evaluate_contexts(path: Path, options: EvaluationOptions) -> list[Scores]:
 
 
 def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[OpenTask, str]:
-    config = RunConfig.from_checkpoint(checkpoint)
-    reading = _given(
-        seq_len=options.seq_len,
-        text_field=options.text_field,
-        encoding=options.encoding,
-        format=options.format,
+    flags = options.as_settings() | (
+        {} if options.n_hashes is None else {"model.n_hashes": options.n_hashes}
     )
-    data = replace(config.data, start_len=None, growth_steps=None, **reading)
-    if not Path(data.dir).is_dir():  # the checkpoint has come from another machine
-        data = replace(data, dir="data")
-    model = replace(config.model, **_given(n_hashes=options.n_hashes))
+    config = RunConfig.from_checkpoint(checkpoint).with_flags(flags)
+    if not Path(config.data.dir).is_dir():  # the checkpoint has come from another machine
+        config = config.with_flags({"data.dir": "data"})
     can_choose = takes_scoring(config)
     if not can_choose and (options.split not in (None, "val") or options.tokens or options.stride):
         raise ConfigError(
@@ -89,24 +86,24 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
     if (options.contexts or options.by_position) and config.task.name != "lm":
         raise ConfigError(f"--context and --plot need task=lm, and this is {config.task.name}.")
 
-    def open_split(split: str, /, **changes: Any) -> tuple[OpenTask, str]:
-        changed = replace(config, model=model, data=replace(data, **changes)).with_absolute_paths()
+    def open_split(split: str, changes: dict[str, Any]) -> tuple[OpenTask, str]:
         how = options.tokens, options.stride, tuple(options.contexts), options.by_position
         scoring = Scoring(split if can_choose else "val", *how, checkpoint.fingerprint)
-        return construct_task(changed, saved_tokenizer(checkpoint), scoring), scoring.split
+        tokenizer = saved_tokenizer(checkpoint)
+        return construct_task(config.with_flags(changes), tokenizer, scoring), scoring.split
 
-    def is_known(found: tuple[OpenTask, str], **changes: Any) -> bool:
+    def is_known(found: tuple[OpenTask, str], changes: dict[str, Any]) -> bool:
         """A user's fingerprint may cover the scored examples, and then only "val" can match."""
         if found[0].task.fingerprint != checkpoint.fingerprint and found[1] != "val":
-            found = open_split("val", **changes)
+            found = open_split("val", changes)
         return found[0].task.fingerprint == checkpoint.fingerprint
 
     if options.data is None:
         try:
-            found = open_split(options.split or "val")
+            found = open_split(options.split or "val", {})
         except DataError as error:
             raise DataError(f"{error} (If the corpus has moved, name it with --data.)") from None
-        if not is_known(found):
+        if not is_known(found, {}):
             raise DataError(
                 f"The corpus has changed since {checkpoint.path} was saved, or is read differently "
                 "now (see CHANGELOG.md). Read it as then with --format or --encoding, or name it "
@@ -115,11 +112,10 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
         return found
     # The training corpus at a new place is read and split as in training.
     with suppress(DataError):
-        moved = open_split(options.split or "val", path=options.data)
-        if is_known(moved, path=options.data):
+        moved = open_split(options.split or "val", {"data.path": options.data})
+        if is_known(moved, {"data.path": options.data}):
             return moved
-    other = options.for_other_data(options.data, data)
-    found = open_split(options.split or "all", **vars(other))
+    found = open_split(options.split or "all", options.for_other_data(options.data, config.data))
     if isinstance(corpus := getattr(found[0].task, "corpus", None), Corpus):
         options.check_other_data(options.data, corpus.formats)
     return found
@@ -131,17 +127,8 @@ def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions)
     model = restore_model(checkpoint, opened.config, world.device)
     if options.n_hashes and not any(hasattr(module, "n_hashes") for module in model.modules()):
         raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
-    slice_long_inputs(model, world)
+    backbone_for(opened.config).prepare_for_scoring(model, world.device)
     precision = world.resolve_precision(options.precision or trainer.precision)
     batch_size = options.batch_size or trainer.micro_batch_size
     with tuned_process(world.device, deterministic=trainer.deterministic):
         return validate(model, opened.task, world, batch_size, precision)
-
-
-def slice_long_inputs(model: Any, world: World) -> None:
-    if isinstance(model, LanguageModel) and model.stack._can_slice() and not model.slice_len:
-        model.slice_len = _SLICE_LEN[world.device.type]
-
-
-def _given(**values: Any) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

@@ -1,7 +1,6 @@
 """From a checkpoint alone to a model."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,10 @@ from torch import nn
 
 from revformer.data.sampling import mix
 from revformer.data.tokenizer import Tokenizer
-from revformer.runs.backbones.tokenizers import saved_tokenizer
-from revformer.runs.config import RunConfig
-from revformer.runs.registry import construct_model
+from revformer.runs.backbones import backbone_class
+from revformer.runs.backbones.tokenizers import stored_tokenizer
+from revformer.runs.config import RunConfig, saved_keys
+from revformer.runs.registry import backbone_for, construct_model
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.checkpoints.tensors import load_weights
 
@@ -40,18 +40,22 @@ def load(
 
 
 def restore_model(checkpoint: Checkpoint, config: RunConfig, device: torch.device) -> Any:
-    if checkpoint.fraction_bits is not None:  # so that the model's own config tells the truth
-        bits = min(checkpoint.fraction_bits, config.model.fraction_bits)
-        config = replace(config, model=replace(config.model, fraction_bits=bits))
-    if config.model.pretrained:  # which is quantized on the device that it will run on
-        config = replace(
-            config,
-            trainer=replace(config.trainer, device="cuda" if device.type == "cuda" else "cpu"),
-        )
+    """A model that is quantized as it loads needs to know its device."""
+    bits = config.model.fraction_bits  # lowered, so that the model's own config tells the truth
+    bits = bits if checkpoint.fraction_bits is None else min(bits, checkpoint.fraction_bits)
+    kind = "cuda" if device.type == "cuda" else "cpu"
+    config = config.with_flags({"model.fraction_bits": bits, "trainer.device": kind})
     # Seeded as in training, for tensors that are not saved.
     with torch.random.fork_rng([]), torch.cuda.device(device if device.type == "cuda" else -1):
         torch.default_generator.manual_seed(mix(config.seed))
         return _restore(construct_model(config), checkpoint).to(device)
+
+
+def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """A backbone with weights of its own brings its tokenizer too."""
+    if checkpoint.is_from_config and backbone_class(saved_keys(checkpoint)).has_weights:
+        return backbone_for(RunConfig.from_checkpoint(checkpoint)).tokenizer(checkpoint)
+    return stored_tokenizer(checkpoint)
 
 
 def attach_tokenizer(model: Any, tokenizer: Tokenizer) -> None:

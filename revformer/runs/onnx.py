@@ -2,11 +2,10 @@
 
 import importlib.util
 import logging
-import math
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +13,16 @@ from torch import Tensor, nn
 from revformer.drafts import publish
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.models.encoder_decoder import EncoderDecoder
-from revformer.models.readouts import Readout
-from revformer.models.token_model import TokenModel
 
 # Rounding alone gives about 1e-6. It can also move a token to another of LSH's buckets.
 _LARGEST_ERROR = 0.02
+
+
+@runtime_checkable
+class _ReadsTokens(Protocol):
+    longest_input: float
+
+    def prepare_for_tracing(self) -> int: ...
 
 
 def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
@@ -28,13 +32,16 @@ def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
     """
     if not all(map(importlib.util.find_spec, ["onnxscript", "onnxruntime"])):
         raise ConfigError("ONNX needs further packages; run: pip install 'revformer[onnx]'")
-    limits = _input_limits(model)
+    if not (isinstance(model, _ReadsTokens) and isinstance(model, nn.Module)):
+        raise UnsupportedError(
+            f"The inputs of a {type(model).__name__} are not known here; pass revformer.load(DIR) "
+            "and an example to torch.onnx.export."
+        )
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"{path} cannot be written; give --output a file in an existing folder.")
     if path.suffix != ".onnx":  # other suffixes choose formats that onnxruntime does not read
         raise ConfigError(f"{path} must end in .onnx; give --output such a name.")
-    if not isinstance(model, TokenModel):
-        model.merge()
+    limits = model.prepare_for_tracing(), model.longest_input
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
         draft = Path(scratch, path.name)
         _trace(model, _examples(model, limits, 2, 37, with_mask)).save(draft)
@@ -47,21 +54,6 @@ def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
         for file in Path(scratch).iterdir():  # above 2 GB, the weights are a second file
             publish(file, path.with_name(file.name))
     return error
-
-
-def _input_limits(model: Any) -> tuple[int, float]:
-    """The size of the vocabulary, and the most tokens in a row."""
-    if isinstance(model, TokenModel):
-        positions = model.stack.positions
-        return model.vocab_size, positions.max_len if positions else math.inf
-    if isinstance(getattr(model, "readout", None), Readout):  # on a pretrained body
-        from revformer.hf.pretrained import longest_input
-
-        return model.tokenizer.base_size, longest_input(model.base.config) or math.inf
-    raise UnsupportedError(
-        f"The inputs of a {type(model).__name__} are not known here; pass revformer.load(DIR) "
-        "and an example to torch.onnx.export."
-    )
 
 
 def _examples(

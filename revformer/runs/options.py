@@ -1,7 +1,8 @@
 """The flags that `evaluate` and `predict` share, and what follows from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import check_options
@@ -33,18 +34,26 @@ class CheckpointOptions:
     def ranks(self) -> TrainerConfig:
         return TrainerConfig(nproc=self.nproc, device=self.device)
 
-    def for_other_data(self, path: str, data: DataConfig) -> DataConfig:
-        """With these flags, and without what was only about the files of training."""
+    def as_settings(self) -> dict[str, Any]:
+        """What these flags say of the run's own data."""
+        names = "seq_len", "text_field", "encoding", "format"
+        given = {
+            f"data.{name}": value for name in names if (value := getattr(self, name)) is not None
+        }
+        return given | {"data.start_len": None, "data.growth_steps": None}
+
+    def for_other_data(self, path: str, data: DataConfig) -> dict[str, Any]:
+        """The same for data at `path`, without what was only about the files of training."""
         inherited = None if path.lower().endswith(".npy") else data.token_dtype
-        return replace(
-            data,
-            path=path,
-            format=self.format or (data.format if data.format in ("bytes", "text") else "auto"),
-            encoding=self.encoding,
-            token_dtype=self.token_dtype or inherited,
-            val_path=None,
-            split_seed=None,
-        )
+        return self.as_settings() | {
+            "data.path": path,
+            "data.format": self.format
+            or (data.format if data.format in ("bytes", "text") else "auto"),
+            "data.encoding": self.encoding,
+            "data.token_dtype": self.token_dtype or inherited,
+            "data.val_path": None,
+            "data.split_seed": None,
+        }
 
     def check_other_data(self, path: str, formats: set[str]) -> None:
         """`formats` are those that were found at `path`."""

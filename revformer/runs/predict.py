@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from inspect import getattr_static
 from pathlib import Path
@@ -22,12 +22,10 @@ from revformer.data.tokenizer import Tokenizer
 from revformer.drafts import replacing
 from revformer.errors import ConfigError, DataError, DivergedError, InputTypeError, require_at_least
 from revformer.models.decoding import evaluating
-from revformer.runs.backbones.tokenizers import saved_tokenizer
 from revformer.runs.config import RunConfig
-from revformer.runs.evaluate import slice_long_inputs
-from revformer.runs.load import restore_model
+from revformer.runs.load import restore_model, saved_tokenizer
 from revformer.runs.options import CheckpointOptions
-from revformer.runs.registry import import_modules, task_class
+from revformer.runs.registry import backbone_for, call_with, import_modules, task_class
 from revformer.runs.tasks.rows import Results, batches
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 from revformer.training.distributed.launch import on_ranks
@@ -56,7 +54,7 @@ def predict(path: Path, options: PredictionOptions) -> int:
     _parts_of(config, options)
     _check_output(options.output, find_files(options.data, "--data"))
     count, formats = 0, set()
-    examples = _examples(config, saved_tokenizer(checkpoint))
+    examples = _examples(config, saved_tokenizer(checkpoint), lambda _: True)
     for example in tqdm(examples, "checking", unit=" records", delay=1):
         count += 1
         formats |= {example.format} if isinstance(example, Example) else set()
@@ -68,9 +66,11 @@ def predict(path: Path, options: PredictionOptions) -> int:
     return count
 
 
-def _examples(config: RunConfig, tokenizer: Tokenizer) -> Iterable[Any]:
+def _examples(
+    config: RunConfig, tokenizer: Tokenizer, is_wanted: Callable[[int], bool]
+) -> Iterable[Any]:
     if read := getattr(task_class(config), "read_inputs", None):
-        return read(config, tokenizer)
+        return call_with(read, config, tokenizer, is_wanted=is_wanted)
     data = config.data
     return read_examples(data.path or "", format=data.format, encoding=data.encoding)
 
@@ -89,14 +89,11 @@ def _parts_of(config: RunConfig, options: PredictionOptions) -> list[Callable[..
 
 
 def _with_flags(config: RunConfig, options: PredictionOptions) -> RunConfig:
-    data = options.for_other_data(options.data, config.data)
-    data = replace(data, name=DataConfig.name)  # or a file could pass for a benchmark's stand-in
-    data = replace(data, start_len=None, growth_steps=None, seq_len=options.seq_len or data.seq_len)
-    if field := options.text_field:
-        data = replace(data, text_field=field)
-        config = replace(config, task=replace(config.task, source_field=field))
-    size = options.batch_size or config.trainer.micro_batch_size
-    return replace(config, data=data, trainer=replace(config.trainer, micro_batch_size=size))
+    flags = options.for_other_data(options.data, config.data)
+    flags["data.name"] = DataConfig.name  # or a file could pass for a benchmark's stand-in
+    flags["task.source_field"] = options.text_field or config.task.source_field
+    flags["trainer.micro_batch_size"] = options.batch_size or config.trainer.micro_batch_size
+    return config.with_flags(flags)
 
 
 def _predict(
@@ -108,13 +105,14 @@ def _predict(
     import_modules(options.imports)  # on a rank, they are not loaded yet
     world, trainer = World.join(options.device), config.trainer
     model = restore_model(checkpoint, config, world.device)
-    slice_long_inputs(model, world)
+    backbone_for(config).prepare_for_scoring(model, world.device)
     size, parts = trainer.micro_batch_size, _parts_of(config, options)
     precision = world.resolve_precision(options.precision or trainer.precision)
-    own_examples = (
-        example if number // size % world.size == world.rank else None
-        for number, example in enumerate(_examples(config, model.tokenizer))
-    )
+
+    def is_own(number: int) -> bool:
+        return number // size % world.size == world.rank
+
+    examples = enumerate(_examples(config, model.tokenizer, is_own))
     with (
         tuned_process(world.device, deterministic=trainer.deterministic),
         evaluating(model),
@@ -122,8 +120,8 @@ def _predict(
         _replacing(options.output) if world.rank == 0 else nullcontext() as file,
         tqdm(desc="predicting", total=count, unit=" records", disable=world.rank > 0) as bar,
     ):
-        for turn in batches(own_examples, size * world.size):  # a batch for each rank
-            own = [example for example in turn if example is not None]
+        for turn in batches(examples, size * world.size):  # a batch for each rank
+            own = [example for number, example in turn if is_own(number)]
             work = partial(_results, parts, model, config, own)
             results, is_finite = within_range(model, world, work)
             if not is_finite:

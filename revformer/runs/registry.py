@@ -1,7 +1,7 @@
 """Load users' parts, and build a task and its model from whichever class a config names."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module, invalidate_caches
 from inspect import getattr_static, signature
 from pathlib import Path
@@ -14,11 +14,14 @@ from revformer.data.sampling import mix
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, InputTypeError
 from revformer.registry import find_part, register_folder
+from revformer.runs.backbones import Backbone, backbone_of
 from revformer.runs.config import RunConfig, Scoring
+from revformer.runs.layers import Layer, Rank
+from revformer.runs.tasks.base import JoinedTask
+from revformer.training.checkpoints.format import as_json
 from revformer.training.task import Task
 
-for _folder in "", ".inputs", ".objectives":
-    register_folder(f"revformer.runs.tasks{_folder}")
+register_folder("revformer.runs.tasks")
 
 
 class OpenTask(NamedTuple):
@@ -63,25 +66,36 @@ def task_class(config: RunConfig) -> Any:
     return kind
 
 
+def backbone_for(config: RunConfig) -> Backbone:
+    return backbone_of(config, getattr(task_class(config), "takes_pretrained_as", "language model"))
+
+
 def takes_scoring(config: RunConfig) -> bool:
     """Whether the task can score other examples than those of its validation."""
     return "scoring" in signature(task_class(config)).parameters
 
 
+def call_with(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
+    """With those of the `offered` arguments that it names."""
+    wanted = signature(function).parameters
+    return function(*args[: len(wanted)], **{k: v for k, v in offered.items() if k in wanted})
+
+
 def construct_task(config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> OpenTask:
-    """The constructor gets `config`, and whichever of the others it names."""
-    kind, offered = task_class(config), {"tokenizer": tokenizer, "scoring": scoring}
-    wanted = signature(kind).parameters
+    """A user's task gets a draft of the config, and what it changes there becomes a layer."""
     torch.manual_seed(mix(config.seed, 0))  # so that data that it draws is the same at each start
-    task = kind(*[config][: len(wanted)], **{k: v for k, v in offered.items() if k in wanted})
-    completed = getattr(task, "config", None)
-    if isinstance(own := getattr(task, "tokenizer", None), Tokenizer):
-        tokenizer = own
-    return OpenTask(task, completed if isinstance(completed, RunConfig) else config, tokenizer)
+    if issubclass(kind := task_class(config), JoinedTask):
+        return OpenTask(ours := kind(config, tokenizer, scoring), ours.config, ours.tokenizer)
+    task = call_with(kind, draft := config.draft(), tokenizer=tokenizer, scoring=scoring)
+    before, now = config.as_keys(), as_json(draft.as_keys())
+    changes = {key: value for key, value in now.items() if value != before[key]}
+    completed = config.given(Layer(Rank.FACT, f"the task {config.task.name}", changes))
+    own = getattr(task, "tokenizer", None)
+    return OpenTask(task, completed, own if isinstance(own, Tokenizer) else tokenizer)
 
 
 def construct_model(config: RunConfig) -> Any:
-    model = task_class(config).build_model(config)
+    model = task_class(config).build_model(config.draft())
     if not isinstance(model, nn.Module):
         raise InputTypeError(
             f"build_model of the task {config.task.name} gave a {type(model).__name__}; return an "

@@ -18,8 +18,10 @@ from filelock import FileLock, Timeout
 from revformer.errors import CheckpointError, DivergedError, RevformerError, StreamOverflowError
 from revformer.migrate import lift_job
 from revformer.runs.config import RULES, RunConfig
+from revformer.runs.layers import SWEEP, Layer, Rank
+from revformer.runs.opening import open_task
 from revformer.runs.registry import OpenTask
-from revformer.runs.train import objective_of, open_task, run_task
+from revformer.runs.train import objective_of, run_task
 from revformer.settings import flatten
 from revformer.training.checkpoints.files import write_atomically
 from revformer.training.checkpoints.format import as_json, list_checkpoints, newest_manifest
@@ -69,11 +71,14 @@ def run_job(
             return earlier.score
         if not is_taken:
             job.write()
-        name = config.wandb.name or f"{sweep.name}/{directory.name}"
-        wandb = replace(config.wandb, group=config.wandb.group or sweep.name, name=name)
+        names = {
+            "wandb.group": config.wandb.group or sweep.name,
+            "wandb.name": config.wandb.name or f"{sweep.name}/{directory.name}",
+        }
         with _own_devices(config, sweep) as device:
-            trainer = replace(config.trainer, device=device)
-            placed = replace(opened.config, wandb=wandb, trainer=trainer)
+            placed = opened.config.given(
+                Layer(Rank.FACT, SWEEP, names | {"trainer.device": device})
+            )
             score = run_task(opened._replace(config=placed), directory, isolated=True)
         replace(job, state="finished", score=score).write()
     except Exception as error:

@@ -338,6 +338,7 @@ class Trainer:
             seconds=self._progress.seconds,
             callbacks={name: dict(c.state) for name, c in self._callbacks.items() if c.state},
             config=self._describe(),
+            origins=self._run_config.origins() if self._run_config else {},
             fingerprint=self.task.fingerprint,
             identity=identity | self._optimizer_identity,
             scaler=stepper.scaler.state_dict(),

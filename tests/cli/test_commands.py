@@ -18,7 +18,8 @@ from revformer.cli.train import CONF
 from revformer.errors import ConfigError, DataError, RevformerError
 from revformer.runs.config import RULES
 from revformer.runs.evaluate import EvaluationOptions, evaluate
-from revformer.runs.train import build_model, open_task
+from revformer.runs.opening import open_task
+from revformer.runs.train import build_model
 from tests.support import sample_text, slow, write_tokenizer
 from tests.tiny_runs import ROOT, TINY, column, command, configure, tiny, train
 

@@ -8,7 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
-from revformer.data.tokenizer import read_tokenizer
+from revformer.runs.backbones.tokenizers import named_tokenizer
 from tests.data.files import as_fasta, save
 from tests.support import sample_text, write_tokenizer
 from tests.tiny_runs import ROOT, TINY, command
@@ -48,7 +48,7 @@ def test_from_fasta_to_predictions(tmp_path):
 
 @pytest.mark.slow
 def test_from_token_ids_to_generated_text(tmp_path):
-    tokenizer = read_tokenizer(write_tokenizer(tmp_path))
+    tokenizer = named_tokenizer(write_tokenizer(tmp_path))
     for name, size in ("train", 9000), ("val", 900):
         ids = tokenizer.encode(sample_text(size, seed=size))
         np.array(ids, "<u2").tofile(tmp_path / f"{name}.bin")

@@ -6,9 +6,10 @@ import pytest
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import open_corpus
-from revformer.data.sampling import RowWindows, ScoringWindows, mix, shuffled, training_window
-from revformer.data.tokenizer import Tokenizer, read_tokenizer
+from revformer.data.sampling import RowWindows, ScoringWindows, TrainingWindows, mix, shuffled
+from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
+from revformer.runs.backbones.tokenizers import named_tokenizer
 from tests.support import sample_text, write_tokenizer
 
 
@@ -69,7 +70,7 @@ def test_the_fingerprint_follows_the_text_and_the_split_but_not_the_place(tmp_pa
 def test_a_tokenizer_keeps_the_text_its_bytes_and_its_splits(as_documents, tmp_path):
     text = sample_text(40_000) + " é 😀 <eos> end"
     texts = [text[i : i + 900] for i in range(0, len(text), 900)] if as_documents else text
-    tokenizer = pickle.loads(pickle.dumps(read_tokenizer(write_tokenizer(tmp_path))))
+    tokenizer = pickle.loads(pickle.dumps(named_tokenizer(write_tokenizer(tmp_path))))
     plain, ours = (corpus_of(tmp_path, texts, t, split_seed=None) for t in (None, tokenizer))
     tokens = ours.store.read(1, len(ours.store.tokens), tokenizer.separator)
     assert tokenizer.decode(tokens) == ("".join(t + "\n" for t in texts) if as_documents else text)
@@ -84,7 +85,7 @@ def test_a_bad_tokenizer_file_is_named(tmp_path):
     (tmp_path / "t.json").write_text("{}")
     for name, message in ("t.json", "no `tokenizers` file"), ("absent", "cannot be read"):
         with pytest.raises(DataError, match=message):
-            read_tokenizer(str(tmp_path / name))
+            named_tokenizer(str(tmp_path / name))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 64, 1000])
@@ -103,7 +104,7 @@ def test_the_order_of_examples_is_part_of_the_checkpoint_format():
 
 @pytest.mark.parametrize("size", [10, 11, 29, 105])
 def test_training_windows_are_whole_and_reach_every_token(size):
-    windows = [training_window(range(5, 5 + size), 10, i, 0) for i in range(2000)]
+    windows = [TrainingWindows(range(5, 5 + size), 10, 0, True)[i] for i in range(2000)]
     assert {len(window) for window in windows} == {10}
     assert {token for window in windows for token in window} == set(range(5, 5 + size))
 

@@ -13,8 +13,9 @@ import pytest
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import open_corpus
-from revformer.data.tokenizer import Tokenizer, read_tokenizer
+from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
+from revformer.runs.backbones.tokenizers import named_tokenizer
 from tests.data.files import as_jsonl, corpus_at, save
 from tests.support import sample_text, write_tokenizer
 
@@ -179,7 +180,7 @@ def test_a_store_is_prepared_once_and_again_when_its_source_changes_or_it_is_dam
 def test_any_changed_byte_of_a_store_is_noticed_and_mended(labelled, has_tokenizer, tmp_path):
     records = [{"text": sample_text(30, n), "label": "ab"[n % 2]} for n in range(9)]
     path = save(tmp_path, {"a": as_jsonl(records) if labelled else sample_text(99).encode()})
-    tokenizer = read_tokenizer(write_tokenizer(tmp_path) if has_tokenizer else None)
+    tokenizer = named_tokenizer(write_tokenizer(tmp_path) if has_tokenizer else None)
     folder, rng = corpus_at(path, labelled, tokenizer).store.folder, random.Random(0)
     whole = {file: file.read_bytes() for file in folder.iterdir()}
     for file, data in whole.items():

@@ -19,8 +19,9 @@ from revformer.hf.pretrained import PretrainedLM
 from revformer.models.config import ModelConfig
 from revformer.reversible import chunking
 from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.opening import open_task
 from revformer.runs.predict import PredictionOptions, predict
-from revformer.runs.train import open_task, run
+from revformer.runs.train import run
 from revformer.training.checkpoints.format import find_checkpoint
 from tests.data.files import as_csv, as_parquet, save
 from tests.hf.tiny import TEMPLATE, download, quantized, save_base

@@ -8,10 +8,12 @@ import transformers as tf
 import revformer
 from revformer.reversible.layers import rewound_layers
 from revformer.runs import dry_run
-from revformer.runs.backbones.pretrained import rewind_for_training
 from revformer.runs.evaluate import evaluate
 from revformer.runs.onnx import export_onnx
-from revformer.runs.train import build_model, open_task, run
+from revformer.runs.opening import open_task
+from revformer.runs.registry import backbone_for
+from revformer.runs.tasks.base import Sample
+from revformer.runs.train import build_model, run
 from tests.data.files import as_jsonl, save
 from tests.hf.tiny import save_base
 from tests.runs.test_heads import ALL, sentences, words
@@ -48,10 +50,10 @@ def test_the_body_is_rewound_and_reads_a_padded_batch_as_transformers_reads_each
 ):
     opened = open_task(config := configure(*settings(tmp_path, name, "classification")))
     model, texts = build_model(opened).eval(), ["a b the sees", "c"]
-    rewind_for_training(model, config.model, torch.device("cpu"))
+    backbone_for(config).prepare_for_training(model, torch.device("cpu"))
     assert rewound_layers(model)
-    ids = [opened.tokenizer.encode(text) for text in texts]
-    hidden = model.hidden_states(**opened.task.inputs_of(ids, config, opened.tokenizer))
+    ids = [Sample(opened.tokenizer.encode(text), None) for text in texts]
+    hidden = model.hidden_states(**opened.task.goal.inputs(ids))
     plain = tf.AutoModel.from_pretrained(tmp_path / "base")
     plain = plain.encoder if name == "t5" else plain
     for row, text in zip(hidden, texts, strict=True):

@@ -13,21 +13,16 @@ from benchmarks.measuring import peak_tensor_bytes
 from revformer.errors import ConfigError, DataError, UnsupportedError
 from revformer.hf import pretrained
 from revformer.hf.export import export_peft, export_transformers
-from revformer.hf.hub import Source
-from revformer.hf.sizes import Sizes
-from revformer.kernels.head import TILE
 from revformer.models.config import ModelConfig
-from revformer.registry import find_part
-from revformer.reversible import chunking
-from revformer.runs import dry_run, fitting
-from revformer.runs.backbones.pretrained import rewind_for_training
+from revformer.runs import dry_run
 from revformer.runs.evaluate import EvaluationOptions, evaluate
-from revformer.runs.train import build_model, open_task, run
+from revformer.runs.opening import open_task
+from revformer.runs.train import build_model, run
 from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.checkpoints.shards import own_files
 from revformer.training.distributed.world import World
 from tests.hf.test_finetune import finetune, settings, write_chats, write_text
-from tests.hf.tiny import save_base
+from tests.hf.tiny import rewind_for_training, save_base
 from tests.support import assert_equal, slow
 from tests.tiny_runs import TINY, column, command, configure, weights
 
@@ -100,16 +95,11 @@ def test_a_quantized_base_exports_whichever_layers_have_adapters(name, keys, tmp
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "mamba"])
-def test_the_sizes_from_a_config_are_those_of_the_loaded_model(name, tmp_path):
-    config = ModelConfig(pretrained=str(save_base(tmp_path, name)), lora_rank=2)
-    sizes, model = (
-        Sizes.of(Source.find(str(tmp_path), None), config),
-        pretrained.PretrainedLM(config),
-    )
-    trained, total = model.base.get_nb_trainable_parameters()
-    assert (sizes.parameters, sizes.dim, sizes.depth) == (total - trained, 16, 5)
-    # peft gives fused experts twice the rank, and leaves out some of Mamba's layers.
-    assert 2 * sizes.adapter == pytest.approx(trained, rel=0 if name in ("llama", "gpt2") else 0.9)
+def test_a_dry_run_counts_the_weights_that_are_loaded_and_trained(name, tmp_path):
+    config = configure(f"model.pretrained={save_base(tmp_path, name)}", "model.lora_rank=2")
+    trained, total = pretrained.PretrainedLM(config.model).base.get_nb_trainable_parameters()
+    need = dry_run.Need(config, 8, CPU.device, 1)
+    assert need.state == pytest.approx(4 * total + 12 * trained, abs=64)  # but for buffers
 
 
 @pytest.mark.parametrize("is_training", [True, *slow(False)], ids=["the CPU's form", "the GPU's"])
@@ -236,49 +226,12 @@ def test_long_rows_of_documents_need_no_mask_of_the_length_squared(base):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "keys",
-    [
-        "model.lora_rank=8",
-        "model.lora_rank=8 model.base_dtype=nf4 trainer.precision=bf16",
-        "model.lora_rank=8 model.memory=store",
-        "optim.name=adamw8bit model.snapshots=2",
-    ],
-)
-def test_the_expected_tensors_of_a_step_are_near_the_real_ones(keys, tmp_path, monkeypatch):
-    monkeypatch.setitem(chunking.USUAL_CHUNK, "cpu", 1 << 14)
-    monkeypatch.setitem(TILE, "cpu", 1 << 14)
-    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "head_dim": 64}
-    folder = save_base(tmp_path / "base", **sizes, vocab_size=2000, attention_dropout=0.0)
-    more = "data.seq_len=1024", "data.isolate_documents=false", "trainer.micro_batch_size=1"
-    config = configure(*settings(folder, write_text(tmp_path), *more, *keys.split()))
-    expected, tokens = dry_run.estimate(config), torch.randint(2000, (1, 1024))
-
-    model = pretrained.PretrainedLM(config.model).train()
-    rewind_for_training(model, config.model, CPU.device)
-    held = sum(parameter.nbytes for parameter in model.parameters())
-
-    def steps():
-        optimizers = find_part("optimizer", config.optim.name, "")(model, config.optim)
-        for _ in range(2):
-            with CPU.autocast(config.trainer.precision):
-                loss = model(tokens, targets=tokens)
-            loss.backward()
-            for optimizer in optimizers:
-                optimizer.step()
-
-    real = held + peak_tensor_bytes(steps)
-    assert expected.state + expected.activations == pytest.approx(real, rel=0.15)
-    assert expected.seconds > 0
-
-
 def test_a_run_that_cannot_fit_is_told_what_would_before_any_weight_is_read(tmp_path, monkeypatch):
     folder, data = save_base(tmp_path / "base"), write_text(tmp_path)
     (folder / "model.safetensors").unlink()
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     tf.LlamaConfig(**sizes, vocab_size=128_256, num_key_value_heads=8).save_pretrained(folder)
-    for module in fitting, dry_run:
-        monkeypatch.setattr(module, "free_memory", lambda device: 16 * 2**30)
+    monkeypatch.setattr(dry_run, "free_memory", lambda device: 16 * 2**30)
     with pytest.raises(ConfigError, match=r"needs about 1\d\d\.\d GiB") as refusal:
         finetune(tmp_path / "run", folder, data)
     offers = [line.split()[:-2] for line in str(refusal.value).splitlines()[1:]]

@@ -8,6 +8,8 @@ import tokenizers
 import torch
 import transformers as tf
 
+from revformer.runs.config import RunConfig
+from revformer.runs.registry import backbone_for
 from tests.support import sample_text
 
 VOCABULARY = 211
@@ -115,3 +117,9 @@ def quantized(folder, method):
         bits = {"load_in_4bit": method == "nf4", "load_in_8bit": method == "int8"}
         config = tf.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4")
     return CAUSAL.from_pretrained(folder, quantization_config=config)
+
+
+def rewind_for_training(model, config, device):
+    """As a run does to a `PretrainedLM` with this `ModelConfig`."""
+    keys = {f"model.{name}": value for name, value in vars(config).items()}
+    backbone_for(RunConfig.from_keys(keys)).prepare_for_training(model, device)

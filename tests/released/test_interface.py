@@ -7,7 +7,8 @@ import pytest
 
 from revformer.runs.config import RULES
 from tests.released import interface
-from tests.tiny_runs import ROOT
+from tests.released.conftest import RELEASES
+from tests.tiny_runs import ROOT, configure
 
 # Removed, and shown by no release's manual.
 NEVER_PROMISED = "attend_slice", "learning_rate"
@@ -53,8 +54,10 @@ def test_arguments_may_be_added_but_not_moved_or_required(now, accepts):
 
 def test_documented_names_take_their_released_arguments(released):
     now = interface.names()
+    changelog = (ROOT / "CHANGELOG.md").read_text()
     for name, before in released["names"].items():
-        if not name.endswith(NEVER_PROMISED):
+        is_withdrawn = name not in now and f"`{name.rpartition('.')[2]}` is gone" in changelog
+        if not (is_withdrawn or name.endswith(NEVER_PROMISED)):
             assert accepts_the_same_calls(before, now[name]), (name, before, now[name])
 
 
@@ -67,3 +70,24 @@ def test_released_keys_and_choices_exist_unless_the_changelog_names_them(release
 
 def test_released_flags_exist(released):
     assert released["flags"].keys() - interface.flags().keys() == set()
+
+
+@pytest.mark.parametrize("release", [r for r in RELEASES if (r / "experiments.json").exists()])
+def test_an_experiment_has_its_released_values_unless_the_changelog_names_the_key(
+    release, monkeypatch
+):
+    monkeypatch.chdir(release)
+    changed, named = set(), (ROOT / "CHANGELOG.md").read_text()
+    for name, before in json.loads((release / "experiments.json").read_text()).items():
+        now = configure(
+            f"+experiment={name}", *["model.pretrained=base"] * (name == "finetune")
+        ).as_keys()
+        # The release filled in the last two only when a run started.
+        for key in before.keys() - {
+            "data.dir",
+            "model.pretrained",
+            "model.revision",
+            "model.base_dtype",
+        }:
+            changed |= {key} if now.get(key) != before[key] else set()
+    assert [key for key in changed if f"`{key}" not in named] == []

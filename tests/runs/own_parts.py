@@ -45,6 +45,8 @@ class Bigram(nn.Embedding):
 
 @revformer.register("task", "alphabet")
 class Alphabet(revformer.DatasetTask):
+    defaults = {"trainer.batch_size": 6}
+
     def __init__(self, config):
         pairs = [(letter, letter + 1) for letter in range(ord("a"), ord("g"))]
         super().__init__(pairs, pairs, cross_entropy)

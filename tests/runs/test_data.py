@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 import revformer
 from revformer.errors import ConfigError, DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.opening import open_task
 from revformer.runs.predict import PredictionOptions, predict
-from revformer.runs.train import open_task
 from revformer.training.checkpoints.format import list_checkpoints
 from revformer.training.reporting.metrics import printable
 from tests.data.files import as_csv, as_jsonl, as_parquet, save

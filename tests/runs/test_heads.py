@@ -15,7 +15,7 @@ from sklearn import datasets, metrics
 import revformer
 from revformer.errors import DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
-from revformer.runs.train import open_task
+from revformer.runs.opening import open_task
 from tests.data.files import as_csv, as_jsonl, save
 from tests.runs.test_predict import lines
 from tests.runs.test_tasks import QUICK
@@ -127,7 +127,7 @@ def test_each_file_of_tags_puts_them_on_the_last_byte_of_their_words(name, tmp_p
     data = save(tmp_path, {name: TAGGED[name](records := sentences(30))})
     keys = "task=tagging", "data.split_seed=null", "data.seq_len=99", f"task.labels={NAMES}"
     task = task_of(tmp_path, data, *keys)
-    batch = task.batch(task.corpus.splits["train"], [(0, 0)])
+    batch = task.goal.batch([task.input.sample(task.corpus.splits["train"], (0, 0))])
     text = " ".join(records[0]["tokens"]).encode() + b" "
     assert bytes(batch["tokens"][0].tolist()) == text[:-1]
     tags = iter(map(NAMES.index, records[0]["ner_tags"]))
@@ -241,7 +241,7 @@ def test_labels_are_found_beside_an_array(arrays, tmp_path):
     for name, x in arrays.items():
         np.savez(folder / name, **x) if isinstance(x, dict) else np.save(folder / name, x)
     task = task_of(tmp_path, folder, "task=classification", "data.split_seed=null")
-    batch = task.batch(task.corpus.splits["all"], range(40))
+    batch = task.goal.batch([task.input.sample(task.corpus.splits["all"], n) for n in range(40)])
     assert batch["tokens"].tolist() == ROWS.reshape(40, 6).tolist()
     assert batch["targets"].tolist() == LABELS.tolist()
     assert task_of(tmp_path, folder).config.data.row_shape == [2, 3]
@@ -283,8 +283,9 @@ def test_a_bad_array_is_refused_with_its_row(task, arrays, message, tmp_path):
     ],
 )
 def test_positions_are_learned_where_each_place_has_its_meaning(shape, key, positions, tmp_path):
-    np.save(tmp_path / "a.npy", np.zeros(shape))
-    assert configure(f"data.path={tmp_path}", key).model.positions == positions
+    np.savez(tmp_path / "a.npz", x=np.zeros(shape), y=np.arange(9))
+    keys = f"data.path={tmp_path}/a.npz", f"data.dir={tmp_path}", key
+    assert open_task(configure(*keys)).config.model.positions == positions
 
 
 def test_new_labels_beside_an_array_are_read(tmp_path):

@@ -5,7 +5,8 @@ import pytest
 
 from revformer.data.listops import WORDS, expression
 from revformer.runs.evaluate import EvaluationOptions, evaluate
-from revformer.runs.train import open_task, run
+from revformer.runs.opening import open_task
+from revformer.runs.train import run
 from tests.data.files import save
 from tests.runs.test_predict import lines
 from tests.tiny_runs import TINY, column, configure

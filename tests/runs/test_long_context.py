@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import revformer
 from revformer.errors import ConfigError, DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate, evaluate_contexts
-from revformer.runs.train import open_task
+from revformer.runs.opening import open_task
 from tests.support import sample_text
 from tests.tiny_runs import assert_same_run, column, command, configure, tiny, train
 
@@ -83,7 +83,7 @@ def test_a_delta_model_learns_recall_and_is_evaluated_in_slices(tmp_path, monkey
     run = train(tmp_path / "run", *RECALL, *sizes.split(), *steps.split(), "optim.lr=0.02")
     assert column(run, "val/accuracy")[-1] > 0.9
     whole = evaluate(run, EvaluationOptions(seq_len=100, tokens=60))
-    monkeypatch.setattr("revformer.runs.evaluate._SLICE_LEN", {"cpu": 16})
+    monkeypatch.setattr("revformer.runs.backbones.own._SLICE_LEN", {"cpu": 16})
     sliced = evaluate(run, EvaluationOptions(seq_len=100, tokens=60))
     for key in "loss", "accuracy", "tokens":
         assert sliced[key] == pytest.approx(whole[key], rel=1e-3)

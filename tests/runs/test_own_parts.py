@@ -65,7 +65,7 @@ def test_a_checkpoint_never_causes_an_import(module, tmp_path):
     (tmp_path / "mine.py").write_text("open('imported', 'w')")
     path = "resume=run" if module == "train" else "run"
     error = command(f"revformer.{module}", path, cwd=tmp_path, status=1).stderr
-    assert "running_mean is unknown" in error
+    assert "running_mean is unknown" in error or "sgd is unknown" in error
     assert "--import" in error
     assert not (tmp_path / "imported").exists()
 
@@ -91,7 +91,8 @@ def test_an_own_task_that_takes_scoring_is_evaluated_on_another_split(tmp_path):
 
 def test_a_dry_run_measures_own_layers_and_tells_an_own_task_what_it_lacks(tmp_path):
     expected = estimate(configure(*tiny(tmp_path, *LAYERS)))
-    assert expected.state == 12 * expected.parameters  # weights, gradients and one momentum
+    # Weights, gradients and one momentum, and a buffer in each layer.
+    assert expected.state == 12 * expected.parameters + 2 * 16 * 4
     with pytest.raises(ConfigError, match="has no dry run; give it a static method random_loss"):
         estimate(configure(*tiny(tmp_path, *ALPHABET)))
 

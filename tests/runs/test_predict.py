@@ -14,7 +14,7 @@ import revformer
 from revformer.errors import ConfigError, DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.predict import PredictionOptions, predict
-from revformer.runs.tasks.objectives.classes import Classification
+from revformer.runs.tasks.built_in import Classification
 from tests.data.files import as_csv, as_jsonl, as_parquet, save
 from tests.support import sample_text, write_tokenizer
 from tests.tiny_runs import command, train

@@ -9,7 +9,7 @@ import transformers as tf
 import revformer
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.hf.export import export_transformers
-from revformer.runs.train import open_task
+from revformer.runs.opening import open_task
 from revformer.training.checkpoints.format import find_checkpoint
 from revformer.training.reporting.metrics import printable
 from tests.support import sample_text

@@ -1,14 +1,15 @@
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 
 import revformer
 from revformer.errors import DataError
 from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.opening import open_task
 from revformer.runs.sweep import labels_by_settings
-from revformer.runs.train import open_task
 from tests.tiny_runs import column, command, configure, tiny, train, weights
 
 QUICK = [
@@ -93,7 +94,10 @@ def test_a_masked_model_starts_from_a_language_model_with_fewer_tokens(tmp_path)
 
 def test_masking_hides_its_share_and_scores_only_that(tmp_path):
     task = open_task(configure(*tiny(tmp_path, "task=mlm", "data.seq_len=1000"))).task
-    batch, original = task.train_batch(range(20)), task.training_rows(range(20))[:, 1:]
+    batch, original = (
+        task.train_batch(range(20)),
+        torch.tensor(np.stack([x.tokens[1:] for x in task.input.train(range(20))])),
+    )
     chosen = batch["targets"] != -100
     assert chosen.sum(1).tolist() == [150] * 20
     assert torch.equal(torch.where(chosen, batch["targets"], batch["tokens"]), original)

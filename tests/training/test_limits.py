@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from revformer import OptimConfig
 from revformer.errors import ConfigError
-from revformer.runs import train as runs_train
+from revformer.runs import opening
 from revformer.training import limits
 from tests.tiny_runs import column, configure, train
 from tests.training.regression import Regression, fit, make_model
@@ -77,7 +77,7 @@ def test_a_resumed_run_has_the_time_that_was_left_and_goes_on_only_with_more(tmp
 def test_preparing_the_data_counts(tmp_path, monkeypatch, capsys):
     readings = iter([0, 3600])
     hour = SimpleNamespace(monotonic=lambda: next(readings), time=limits.time.time)
-    monkeypatch.setattr(runs_train, "time", hour)
+    monkeypatch.setattr(opening, "time", hour)
     run = train(tmp_path / "run", "trainer.max_minutes=59")
     assert column(run, "step") == [1]
     assert "the start has used up trainer.max_minutes" in capsys.readouterr().out

@@ -9,9 +9,9 @@ from torch import nn
 import revformer
 from benchmarks.measuring import peak_tensor_bytes
 from revformer import OptimConfig, Task, TrainerConfig
-from revformer.data.sampling import repeated_window
+from revformer.data.sampling import TrainingWindows
 from revformer.registry import find_part
-from revformer.runs.train import open_task
+from revformer.runs.opening import open_task
 from revformer.training.callbacks import Session
 from revformer.training.callbacks.ngram_tables import NgramTables
 from revformer.training.checkpoints.format import find_checkpoint
@@ -22,6 +22,7 @@ from revformer.training.distributed.world import World
 from revformer.training.limits import Limits, Progress
 from revformer.training.optim.row_adagrad import RowAdagrad
 from revformer.training.step import Stepper
+from tests.hf.tiny import save_base
 from tests.support import assert_equal
 from tests.tiny_runs import column, configure, tiny, train, weights
 from tests.training.regression import fit
@@ -152,7 +153,7 @@ def test_a_finished_run_that_is_given_most_of_another_epoch_clears_too(tmp_path)
 
 
 def test_in_a_fixed_order_an_epoch_covers_every_token():
-    windows = [repeated_window(range(1, 5410), 2048, index, 0) for index in range(3)]
+    windows = [TrainingWindows(range(1, 5410), 2048, 0, False)[index] for index in range(3)]
     assert {token for window in windows for token in window} == set(range(1, 5410))
     assert {*map(len, windows)} == {2048}
 
@@ -162,7 +163,7 @@ def test_only_a_new_language_model_gets_ngrams_by_default(tmp_path):
     old = train(tmp_path / "run", "model.ngrams=[]", "trainer.steps=1")
     for keys in (
         "task.name=mlm",
-        "task=lm model.pretrained=gpt2 data.seq_len=8",
+        f"task=lm model.pretrained={save_base(tmp_path / 'base')}",
         f"task=lm init_from={old}",
     ):
         assert configure(*keys.split()).model.ngrams == []

@@ -11,7 +11,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 import revformer
 from revformer import TrainerConfig
 from revformer.models import stack
-from revformer.runs.train import build_model, open_task
+from revformer.runs.opening import open_task
+from revformer.runs.train import build_model
 from revformer.torch_private import is_sharded
 from revformer.training.checkpoints import format
 from revformer.training.checkpoints.shards import gathered

@@ -39,7 +39,7 @@ class DeltaAttention(SelfAttention):
             must stay shut then learns to do so with a margin, which holds at greater lengths.
     """
 
-    is_linear = can_split = True
+    can_split = True
 
     def __init__(
         self,

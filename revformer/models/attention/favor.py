@@ -22,7 +22,7 @@ class FavorAttention(SelfAttention):
     """Performer attention. Its features change only through `redraw_features`."""
 
     features: Tensor
-    is_linear = can_split = True
+    can_split = True
 
     def __init__(
         self,

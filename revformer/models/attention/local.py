@@ -21,7 +21,7 @@ from revformer.registry import register
 class LocalAttention(SoftmaxAttention):
     """Softmax attention to the tokens less than `window` away."""
 
-    is_linear = can_split = True
+    can_split = True
 
     def __init__(self, dim: int, heads: int = 8, *, window: int = 128, **options: Any) -> None:
         super().__init__(dim, heads, **options)
@@ -62,7 +62,7 @@ class WithLocalHeads(nn.Module):
     def __init__(self, far: nn.Module, near: nn.Module) -> None:
         super().__init__()
         self.far, self.near = far, near
-        for ability in "can_cache", "can_slice", "can_split", "can_pack", "is_linear":
+        for ability in "can_cache", "can_slice", "can_split", "can_pack":
             setattr(self, ability, getattr(far, ability, False))
 
     def forward(

@@ -30,7 +30,7 @@ class LSHAttention(SelfAttention):
     """
 
     projections = 2  # shared queries and keys, and values
-    is_linear = can_split = True
+    can_split = True
 
     def __init__(
         self,

@@ -1,147 +1,246 @@
-"""What `model.pretrained` changes in a run. Only such a run imports transformers."""
+"""A transformers model. Only a run with one imports transformers, so the imports are local."""
 
 import logging
-from dataclasses import replace
-from functools import partial
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from revformer.data.chats import ChatReading
-from revformer.data.corpus import reading_of
-from revformer.data.files import find_files
-from revformer.data.records import first_row
+from revformer.data.chats import holds_chats
+from revformer.data.corpus import Corpus
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget
-from revformer.models.config import ModelConfig
-from revformer.models.readouts import Readout
-from revformer.registry import find_part
+from revformer.models.config import QUANTIZED
+from revformer.models.readouts import Readout, Tags
 from revformer.reversible.replay.undo import defer, undoing
+from revformer.reversible.snapshots import extra_passes, fewest_for_one_repeat
 from revformer.rewinding import rewind
-from revformer.runs.config import RunConfig
+from revformer.runs.backbones.base import Backbone, Build, Depth, SpecialTokens
+from revformer.runs.config import RULES
+from revformer.runs.layers import Layer, Rank
+from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.distributed.world import has_bf16, pick_device
 
-
-def pinned(config: RunConfig) -> RunConfig:
-    """With the exact revision of the model, and with the task that the data calls for."""
-    from revformer.hf.hub import Source
-
-    data, task = config.data, config.task
-    assert config.model.pretrained is not None
-    if data.tokenizer or data.separator:
-        key = "data.tokenizer" if data.tokenizer else "data.separator"
-        raise ConfigError(f"A pretrained model brings its own tokenizer; unset {key}.")
-    if task.name == "lm" and data.path and data.format not in ("text", "bytes"):
-        chats = reading_of(data, ChatReading.of(data.text_field))
-        row = first_row(find_files(data.path), chats)
-        if row and ChatReading.of(data.text_field).recognises(row.values):
-            task = replace(task, name="chat")
-    name, revision = Source.find(config.model.pretrained, config.model.revision)
-    model = replace(config.model, pretrained=name, revision=revision)
-    return with_base_dtype(replace(config, task=task, model=model))
-
-
-def with_base_dtype(config: RunConfig) -> RunConfig:
-    """For "auto": bf16 where the model was saved in it and the run computes in it, else fp32."""
-    model = config.model
-    if model.base_dtype != "auto":
-        return config
-    is_narrow = model.lora_rank and _placement(config).keeps_bf16
-    return replace(config, model=replace(model, base_dtype="bf16" if is_narrow else "fp32"))
+_DEFAULTS = {
+    "model.ngrams": [],
+    "data.isolate_documents": True,
+    "trainer.steps": 200,
+    "trainer.batch_size": 8,
+    "trainer.micro_batch_size": 1,
+    "trainer.eval_every": 50,
+    "trainer.eval_tokens": 8192,
+    "trainer.save_every": 50,
+    "trainer.log_every": 1,
+    "optim.name": "adamw",
+    "optim.weight_decay": 0.0,
+    "optim.beta2": 0.999,
+    "optim.warmup_steps": 5,
+}
+_ONLY_FOR_OURS = {key for key in RULES if key.startswith("model.") and not RULES[key].of_pretrained}
+_ONLY_FOR_OURS |= {"optim.embedding_lr_ratio", "optim.ngram_lr_ratio", "optim.clear_ngrams"}
 
 
-def pretrained_tokenizer(config: RunConfig) -> Tokenizer:
-    from revformer.hf.tokenizers import ChatTokenizer, FramingTokenizer, PretrainedTokenizer
+class PretrainedBackbone(Backbone):
+    has_weights = True
 
-    kind = PretrainedTokenizer if generates(config) else FramingTokenizer
-    return (ChatTokenizer if config.task.name == "chat" else kind)(source_of(config))
+    @staticmethod
+    def layers(values: Mapping[str, Any]) -> Iterator[Layer]:
+        from revformer.hf.body import longest_input
+        from revformer.hf.hub import Source
 
-
-def generates(config: RunConfig) -> bool:
-    """Otherwise the task puts a new head on the model's body."""
-    return not hasattr(find_part("task", config.task.name, "task.name"), "readout")
-
-
-def pretrained_with_head(config: RunConfig, readout: Readout) -> nn.Module:
-    from revformer.hf.body import PretrainedWithHead
-
-    return PretrainedWithHead(config.model, readout, _placement(config))
-
-
-def source_of(config: RunConfig) -> Any:
-    from revformer.hf.hub import Source
-
-    assert config.model.pretrained is not None
-    return Source.find(config.model.pretrained, config.model.revision)
-
-
-def longest_input_of(name: str, revision: str | None) -> int | None:
-    from revformer.hf.hub import Source
-    from revformer.hf.pretrained import longest_input
-
-    return longest_input(Source.find(name, revision).config())
-
-
-def check_length(config: RunConfig) -> None:
-    name, length = str(config.model.pretrained), config.data.seq_len
-    if (most := longest_input_of(name, config.model.revision)) and length > most:
-        raise ConfigError(
-            f"{name} has positions for {most} tokens, fewer than {length}; use "
-            f"data.seq_len={most} or less."
+        source, reason = (
+            Source.find(values["model.pretrained"], values["model.revision"]),
+            "model.pretrained",
         )
+        yield Layer(Rank.FACT, reason, {"model.revision": source.revision})
+        has_lora = bool(values["model.lora_rank"])
+        own = {
+            "data.seq_len": min(1024, longest_input(source.config()) or 1024),
+            "optim.lr": 3e-4 if has_lora else 2e-5,
+            "model.base_dtype": "bf16"
+            if has_lora and _placement(values, source).keeps_bf16
+            else "fp32",
+        }
+        yield Layer(Rank.BACKBONE, reason, _DEFAULTS | own)
+        reading = (values[f"data.{name}"] for name in ("path", "format", "encoding", "text_field"))
+        if values["task.name"] == "lm" and holds_chats(*reading):
+            yield Layer(Rank.FACT, "the conversations in data.path", {"task.name": "chat"})
+
+    def check(self, stated: Mapping[str, Any]) -> None:
+        model, data, trainer = self.config.model, self.config.data, self.config.trainer
+        if self.role is None:
+            name = self.config.task.name
+            raise ConfigError(f"task={name} has no use for model.pretrained; unset it.")
+        for key in sorted(
+            key for key in stated.keys() & _ONLY_FOR_OURS if stated[key] not in ([], None)
+        ):
+            raise ConfigError(
+                f"{key} has no effect on a pretrained model; leave it out, or the group or "
+                "experiment that sets it."
+            )
+        for key, is_read, condition in (
+            ("model.snapshots", model.memory == "reversible", "model.memory=reversible"),
+            ("model.memory_budget", model.memory == "auto", "model.memory=auto"),
+            ("model.trained_tokens", model.lora_rank, "model.lora_rank"),
+        ):
+            if stated.get(key) and not is_read:
+                raise ConfigError(
+                    f"{key} has no effect without {condition}; set that, or unset it."
+                )
+        if data.tokenizer or data.separator:
+            key = "data.tokenizer" if data.tokenizer else "data.separator"
+            raise ConfigError(f"A pretrained model brings its own tokenizer; unset {key}.")
+        if trainer.sequence_ranks > 1:
+            raise ConfigError(
+                "trainer.sequence_ranks does not go with model.pretrained; unset one."
+            )
+        if model.base_dtype in QUANTIZED and trainer.strategy == "fsdp":
+            raise ConfigError(
+                f"FSDP cannot shard model.base_dtype={model.base_dtype}; use bf16, or "
+                "trainer.strategy=ddp."
+            )
+
+    def tokenizer(self, start: Checkpoint | None) -> Tokenizer:
+        from revformer.hf.tokenizers import ChatTokenizer, FramingTokenizer, PretrainedTokenizer
+
+        kinds: dict[Any, Any] = {"chat model": ChatTokenizer, "body": FramingTokenizer}
+        return kinds.get(self.role, PretrainedTokenizer)(self._source)
+
+    def layers_for_data(
+        self, tokenizer: Tokenizer | None, special: SpecialTokens | None, corpus: Corpus | None
+    ) -> list[Layer]:
+        from revformer.hf.body import longest_input
+
+        length, most = self.config.data.seq_len, longest_input(self._source.config())
+        if length > (most or math.inf):
+            raise ConfigError(
+                f"{self.config.model.pretrained} has positions for {most} tokens, fewer than "
+                f"{length}; use data.seq_len={most} or less."
+            )
+        return []
+
+    def language_model(self) -> nn.Module:
+        from revformer.hf.pretrained import PretrainedLM
+
+        model = self.config.model
+        asks_weights = self.role == "chat model" and model.trained_tokens is None
+        return PretrainedLM(model, self.tokenizer(None) if asks_weights else None, self._placement)
+
+    def with_head(self, readout: Readout) -> nn.Module:
+        from revformer.hf.body import PretrainedWithHead
+
+        return PretrainedWithHead(self.config.model, readout, self._placement)
+
+    def prepare_for_training(self, model: Any, device: torch.device) -> list[Layer]:
+        """It is rewound under `model.memory=store` too, whose bits are the same only with the same
+        chunks. A user's task sees to its own model."""
+        from revformer.hf.body import Pretrained
+        from revformer.hf.stand_ins import layers_of
+
+        if not isinstance(model, Pretrained):
+            return []
+        if (config := self.config.model).memory == "auto":
+            rewind(model.base, memory_budget=config.memory_budget or default_budget(device))
+        elif config.memory == "reversible":
+            rewind(model.base, snapshots=config.snapshots)
+        else:
+            rewind(model.base, snapshots=len(layers_of(model.base)) or 1)
+        found = {"model.trained_tokens": model.config.trained_tokens}
+        return [Layer(Rank.DATA, "the chat template's untrained tokens", found)]
+
+    def smaller_model(self) -> str:
+        return "Take a smaller model, or set model.lora_rank and model.base_dtype=nf4."
+
+    def leaner_weights(self) -> Iterator[dict[str, Any]]:
+        model, is_sharded = self.config.model, self.config.trainer.strategy == "fsdp"
+        if not (model.lora_rank or is_sharded):
+            yield {"optim.name": "adamw8bit"}
+        can_quantize = not (
+            is_sharded or getattr(self._source.config(), "quantization_config", None)
+        )
+        dtypes = ["fp32", "bf16", *QUANTIZED * can_quantize]
+        for dtype in dtypes[dtypes.index(model.base_dtype) + bool(model.lora_rank) :]:
+            if dtype != "bf16" or _computes_in_bf16(self.config.as_keys()):
+                yield ({} if model.lora_rank else {"model.lora_rank": 8}) | {
+                    "model.base_dtype": dtype
+                }
+
+    def skeleton(self, build: Build, depth: int | None = None) -> nn.Module:
+        from revformer.hf.lora import with_lora
+
+        base, config = self._random_model("meta", depth), self.config.model
+        with torch.device("meta"):
+            return with_lora(base, config) if config.lora_rank else base
+
+    def weight_bytes(self, skeleton: nn.Module) -> float:
+        from revformer.hf.stand_ins import saved_by_quantizing
+
+        saved = saved_by_quantizing(skeleton, self._source, self.config.model)
+        return super().weight_bytes(skeleton) - saved
+
+    def depth(self, skeleton: nn.Module) -> Depth:
+        from revformer.hf.stand_ins import layers_of, shallowest
+
+        count, config = len(layers_of(skeleton)) or 1, self.config.model
+        period = shallowest(skeleton, lambda depth: self._random_model("meta", depth))
+        if config.memory != "reversible":
+            return Depth(count, period, count)
+        held = min(count, config.snapshots or fewest_for_one_repeat(count))
+        return Depth(count, period, held, extra_passes(count, held))
+
+    @undoing
+    def stand_in(self, build: Build, device: torch.device, depth: int | None) -> nn.Module:
+        from revformer.hf.body import PretrainedWithHead
+        from revformer.hf.pretrained import PretrainedLM
+
+        defer(logging.disable, logging.root.manager.disable)
+        logging.disable()  # `rewind` would describe it
+        base, config = self._random_model(device, depth), self.config.model
+        model: Any = (
+            PretrainedWithHead(config, Tags(2), base=base)
+            if self.role == "body"
+            else PretrainedLM(config, base=base)
+        )
+        every_layer = self.config.with_flags({"model.snapshots": depth} if depth else {})
+        PretrainedBackbone(every_layer, self.role).prepare_for_training(model, device)
+        return model.to(device)
+
+    def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return {"model.memory": "reversible", "model.snapshots": 1}, {"model.memory": "checkpoint"}
+
+    @property
+    def _source(self) -> Any:
+        from revformer.hf.hub import Source
+
+        return Source.find(str(self.config.model.pretrained), self.config.model.revision)
+
+    @property
+    def _placement(self) -> Any:
+        return _placement(self.config.as_keys(), self._source)
+
+    def _random_model(self, device: Any, depth: int | None) -> Any:
+        from revformer.hf.stand_ins import random_model
+
+        dtype = self._placement.float_dtype(self.config.model)
+        return random_model(self._source, self.role != "body", dtype, device, depth)
 
 
-def pretrained_model(config: RunConfig) -> nn.Module:
-    """For conversations under LoRA, this completes `config.model.trained_tokens`."""
-    from revformer.hf.pretrained import PretrainedLM
-
-    is_open = config.task.name == "chat" and config.model.trained_tokens is None
-    tokenizer = pretrained_tokenizer(config) if is_open else None
-    return PretrainedLM(config.model, tokenizer, _placement(config))
-
-
-@undoing
-def shallow_model(config: RunConfig, depth: int, device: torch.device) -> nn.Module | None:
-    """A stand-in with random weights and few layers, if the architecture allows one."""
-    from revformer.hf.lora import with_lora
-    from revformer.hf.sizes import count_layers, random_model
-
-    dtype = _placement(config).float_dtype(config.model)
-    build = partial(random_model, source_of(config), generates(config), dtype)
-    try:
-        if count_layers(build("meta", depth)) != depth:
-            return None
-    except Exception:  # its config may have further settings for each layer
-        return None
-    model = build(device, depth)
-    if config.model.lora_rank:
-        model = with_lora(model, replace(config.model, lora_targets=None))
-    defer(logging.disable, logging.root.manager.disable)
-    logging.disable()  # `rewind` would describe it
-    return rewind(model.train(), snapshots=depth)
-
-
-def _placement(config: RunConfig) -> Any:
+def _placement(values: Mapping[str, Any], source: Any) -> Any:
     from revformer.hf.weights import Placement
 
-    device = pick_device(config.trainer.device)
-    if device.type == "cuda":  # this rank's
-        device = torch.device("cuda", torch.cuda.current_device())
-    computes_in_bf16 = config.trainer.precision in ("auto", "bf16") and has_bf16(device)
-    return Placement(
-        device, computes_in_bf16 and source_of(config).config().dtype == torch.bfloat16
-    )
+    keeps_bf16 = _computes_in_bf16(values) and source.config().dtype == torch.bfloat16
+    return Placement(_device(values), keeps_bf16)
 
 
-def rewind_for_training(model: Any, config: ModelConfig, device: Any) -> None:
-    """Under `model.memory=store` too, whose bits are the same only with the same chunks."""
-    if config.memory == "auto":
-        rewind(model.base, memory_budget=config.memory_budget or default_budget(device))
-    elif config.memory == "reversible":
-        rewind(model.base, snapshots=config.snapshots)
-    else:
-        from revformer.hf.sizes import count_layers
+def _computes_in_bf16(values: Mapping[str, Any]) -> bool:
+    precision = values["trainer.precision"]
+    return precision in ("auto", "bf16") and has_bf16(_device(values))
 
-        rewind(model.base, snapshots=count_layers(model.base))
+
+def _device(values: Mapping[str, Any]) -> torch.device:
+    """This rank's."""
+    device = pick_device(values["trainer.device"])
+    return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device

@@ -1,7 +1,6 @@
-"""Which tokenizer a run has: a new one that its config names, or that of its checkpoint."""
+"""The tokenizers of our own models: one that a config names, and one that a checkpoint holds."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from revformer.data.bpe import BpeTokenizer, is_our_bpe
@@ -11,81 +10,54 @@ from revformer.data.tokenizer import (
     IdTokenizer,
     LevelTokenizer,
     Tokenizer,
-    read_tokenizer,
+    read_definition,
 )
 from revformer.errors import ConfigError
-from revformer.runs.backbones.pretrained import pinned, pretrained_tokenizer
-from revformer.runs.config import RunConfig, is_on_hub
-from revformer.training.checkpoints.format import TOKENIZER, Checkpoint, find_checkpoint
+from revformer.runs.config import is_on_hub
+from revformer.training.checkpoints.format import TOKENIZER, Checkpoint
 
 
 def named_tokenizer(name: str | None) -> Tokenizer:
     """Bytes, or from a file, a model's folder or the hub."""
-    if name and (is_on_hub(name) or _is_other_folder(Path(name))):
+    if name is None:
+        return Tokenizer()
+    needs_transformers = any(Path(name).glob("*config.json")) and not Path(name, TOKENIZER).exists()
+    if is_on_hub(name) or needs_transformers:
         from revformer.hf.hub import tokenizer_definition
 
-        return FileTokenizer(tokenizer_definition(name))
-    found = read_tokenizer(name)
-    return BpeTokenizer(text) if (text := found.definition) and is_our_bpe(text) else found
+        return _from_definition(tokenizer_definition(name), name)
+    return _from_definition(read_definition(name), name)
 
 
-def saved_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    config = checkpoint.config if checkpoint.is_from_config else {}
-    if config.get("model", {}).get("pretrained"):
-        return pretrained_tokenizer(RunConfig.from_checkpoint(checkpoint))
+def stored_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     if TOKENIZER not in checkpoint.files:
         return Tokenizer()
-    tokenizer = _from_definition((checkpoint.path / TOKENIZER).read_text("utf-8"))
-    tokenizer.use_separator(config.get("data", {}).get("separator"))
+    file = checkpoint.path / TOKENIZER
+    tokenizer = _from_definition(file.read_text("utf-8"), str(file))
+    if checkpoint.is_from_config:
+        tokenizer.use_separator(checkpoint.config["data"].get("separator"))
     return tokenizer
 
 
-def tokenizer_for(config: RunConfig, start: Checkpoint | None) -> tuple[RunConfig, Tokenizer]:
-    """Also returns the config with what follows from the tokenizer's source.
-
-    `start` is the checkpoint from which the run goes on, if there is one. For a BPE that is still
-    to be trained, this gives bytes.
-    """
-    data, source = config.data, config.resume or config.init_from
-    if config.model.pretrained:
-        return (config := pinned(config)), pretrained_tokenizer(config)
-    if data.tokenizer == BPE and not source:
-        is_trained = start and start.config.get("data", {}).get("tokenizer") == BPE
-        return config, saved_tokenizer(start) if start and is_trained else Tokenizer()
-    if not source:
-        tokenizer = named_tokenizer(data.tokenizer)
-        if data.tokenizer:  # otherwise it may be an id, which the task checks
-            tokenizer.use_separator(data.separator)
-        return config, tokenizer
-    checkpoint = find_checkpoint(Path(source).expanduser(), needs="settings")
-    tokenizer = saved_tokenizer(checkpoint)
-    if _names_another(data, tokenizer, checkpoint):
-        raise ConfigError(
-            f"data.tokenizer={data.tokenizer} is not the tokenizer that {source} was trained with; "
-            "set data.tokenizer=null to use the one in the checkpoint."
-        )
-    if data.separator is None and tokenizer.own_separator is not None:
-        data = replace(data, separator=checkpoint.config["data"]["separator"])
-    tokenizer.use_separator(data.separator)
-    return replace(config, data=data), tokenizer
-
-
-def _names_another(data: DataConfig, saved: Tokenizer, checkpoint: Checkpoint) -> bool:
+def require_same(data: DataConfig, stored: Tokenizer, checkpoint: Checkpoint) -> Tokenizer:
+    """Returns `stored`, unless `data` names another. A file that it names may be gone."""
     if data.tokenizer == BPE:
-        sizes = None, saved.base_size, checkpoint.config.get("data", {}).get("vocab_size")
-        return not isinstance(saved, BpeTokenizer) or data.vocab_size not in sizes
-    if not (data.tokenizer and Path(data.tokenizer).exists()):
-        return False
-    return named_tokenizer(data.tokenizer).definition != saved.definition
+        sizes = None, stored.base_size, checkpoint.config["data"].get("vocab_size")
+        is_same = isinstance(stored, BpeTokenizer) and data.vocab_size in sizes
+    else:
+        is_there = data.tokenizer and Path(data.tokenizer).exists()
+        is_same = not is_there or named_tokenizer(data.tokenizer).definition == stored.definition
+    if not is_same:
+        raise ConfigError(
+            f"data.tokenizer={data.tokenizer} is not the tokenizer that {checkpoint.path} was "
+            "trained with; set data.tokenizer=null to use the one in the checkpoint."
+        )
+    stored.use_separator(data.separator)
+    return stored
 
 
-def _from_definition(definition: str) -> Tokenizer:
+def _from_definition(definition: str, label: str) -> Tokenizer:
     if definition.startswith('{"format": 1, '):
         own = json.loads(definition)
         return LevelTokenizer(own["levels"]) if "levels" in own else IdTokenizer(own["bare_ids"])
-    return BpeTokenizer(definition) if is_our_bpe(definition) else FileTokenizer(definition)
-
-
-def _is_other_folder(path: Path) -> bool:
-    """One whose tokenizer only transformers can put together."""
-    return any(path.glob("*config.json")) and not (path / "tokenizer.json").exists()
+    return (BpeTokenizer if is_our_bpe(definition) else FileTokenizer)(definition, label=label)

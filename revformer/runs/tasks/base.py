@@ -1,73 +1,78 @@
-"""What the built-in tasks, which all work on tokens, add to `Task`."""
+"""Each of our tasks joins an input, which gives examples, to an objective that learns them."""
 
-import math
-from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from os.path import commonprefix
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from revformer.data.config import DataConfig
-from revformer.data.corpus import Corpus, Split, check_options, open_corpus
+from revformer.data.corpus import Corpus
 from revformer.data.formats.base import Reading
+from revformer.data.records import Record
 from revformer.data.sampling import length_at
-from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
-from revformer.errors import ConfigError, DataError
-from revformer.models.head import IGNORED, cross_entropy
-from revformer.models.slices import Slices
-from revformer.runs.backbones.pretrained import check_length
+from revformer.data.tokenizer import Tokenizer
+from revformer.errors import ConfigError
+from revformer.models.head import IGNORED
+from revformer.runs.backbones import Backbone, Role, backbone_of
+from revformer.runs.backbones.base import SpecialTokens
 from revformer.runs.config import RunConfig, Scoring
-from revformer.torch_private import is_sharded
+from revformer.runs.layers import Layer, Rank
+from revformer.runs.tasks.rows import (
+    Item,
+    Results,
+    mean_hidden_states,
+    random_tokens,
+    read_items,
+    windows_of,
+)
 from revformer.training.task import Task
 
 
-class ConfiguredTask(Task):
-    """Opens the data and completes `config` with the values that follow from it."""
+class Sample(NamedTuple):
+    tokens: np.ndarray
+    label: Any
 
-    extras: tuple[str, ...] = ()  # the optional settings below that it follows, by their last names
 
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        data = config.data
-        for key, value in (
-            ("data.start_len", data.start_len),
-            ("data.isolate_documents", data.isolate_documents),
-            ("model.pretrained", config.model.pretrained),
-        ):
-            if value and key.partition(".")[2] not in self.extras:
-                raise ConfigError(f"task={config.task.name} has no use for {key}; unset it.")
-        if config.model.pretrained:
-            check_length(config)
-        if data.start_len and not data.growth_steps:  # saved, so that more steps make no jump
-            if config.trainer.max_minutes or not config.trainer.steps:
-                raise ConfigError(
-                    "The length grows by steps, and this run ends by time or by epochs; set "
-                    "data.growth_steps to the step at which data.start_len has grown in full."
-                )
-            data = replace(data, growth_steps=max(1, config.trainer.steps * 3 // 4))
-        model = config.model
-        if model.grow_buckets is None:
-            model = replace(model, grow_buckets=bool(data.start_len))
-        self.config = replace(config, data=data, model=model)
-        self.tokenizer, self.scoring = tokenizer, scoring
+class Opened(NamedTuple):
+    """An input's data. `layers` has the settings that follow from it."""
+
+    tokenizer: Tokenizer
+    fingerprint: str
+    corpus: Corpus | None = None
+    layers: Iterable[Layer] = ()
+
+
+class Input(ABC):
+    """Made once the settings are decided, around the data that `open` has given.
+
+    Attributes:
+        length: The tokens that may be scored in a typical example.
+    """
+
+    follows: ClassVar[tuple[str, ...]] = ()  # of data.start_len and data.isolate_documents
+    length = 1
+
+    def __init__(self, config: RunConfig, data: Opened, scoring: Scoring) -> None:
+        self.config, self.tokenizer, self.scoring = config, data.tokenizer, scoring
 
     @classmethod
     @abstractmethod
-    def build_model(cls, config: RunConfig) -> nn.Module: ...
+    def open(
+        cls, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, goal: type["Objective"]
+    ) -> Opened: ...
 
-    @staticmethod
-    def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
-        """For a dry run."""
-        tokens = random_tokens(model, config, batch_size, length)
-        return model(tokens, targets=tokens)
+    @abstractmethod
+    def train(self, indices: range) -> list[Any]: ...
 
-    def training_length(self, indices: range) -> int:
-        """Of the rows into which these examples are cut, while the length grows."""
-        data, step = self.config.data, indices[0] // self.config.trainer.batch_size
-        return length_at(step, data.start_len or data.seq_len, data.seq_len, data.growth_steps or 1)
+    @abstractmethod
+    def val(self, indices: range) -> list[Any]: ...
+
+    @abstractmethod
+    def val_size(self) -> int: ...
+
+    def train_size(self) -> int:
+        return 0
 
     def longest_row(self) -> int:
         """The tokens that some row is sure to have."""
@@ -75,126 +80,195 @@ class ConfiguredTask(Task):
 
     def check_trainable(self) -> None:
         """Raise if the data, or the options for it, will not do for training."""
-
-    def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
-        metrics = super().metrics(totals)
-        if "correct" in totals:
-            metrics["accuracy"] = totals["correct"] / totals["count"]
-        return metrics | {"tokens": int(totals["count"])}
-
-    def complete_model(self, n_special: int, required: int = 0, causal: bool | None = True) -> None:
-        """Unless `model.vocab_size` is set, add `n_special` ids; `required` of them must exist."""
-        model, base = self.config.model, self.tokenizer.base_size
-        vocab_size = model.vocab_size or base + max(n_special, self.tokenizer.n_special)
-        if vocab_size < (least := base + max(required, self.tokenizer.n_special)):
-            raise ConfigError(
-                f"model.vocab_size={vocab_size} is less than the {least} tokens of this task; "
-                "use null to derive it."
-            )
-        if causal not in (None, model.causal):
-            raise ConfigError(
-                f"task={self.config.task.name} needs model.causal={str(causal).lower()}."
-            )
-        self.tokenizer.n_special = vocab_size - base
-        model = replace(
-            model, vocab_size=vocab_size, max_len=model.max_len or self.config.data.seq_len
-        )
-        self.config = replace(self.config, model=model)
-        if model.positions in ("axial", "learned") and self.config.data.seq_len > (
-            model.max_len or 0
-        ):
-            raise ConfigError(
-                f"A length of {self.config.data.seq_len} is beyond the model.max_len="
-                f"{model.max_len} of these {model.positions} positions; use a shorter one."
-            )
-
-
-class CorpusTask(ConfiguredTask):
-    """A task that reads files."""
-
-    corpus: Corpus
-    n_special = 0  # the ids that it needs beyond those in a corpus of ids
-
-    def open_corpus(self, reading: Reading | None = None) -> Split:
-        """Returns the split to validate on."""
-        config, data = self.config, self.config.data
-        is_settled = self.tokenizer.definition or config.resume or config.init_from
-        for_ids = None if is_settled else self._tokenizer_for_ids
-        self.corpus = open_corpus(data, self.tokenizer, reading, for_ids, self.scoring.trained_on)
-        self.tokenizer, self.fingerprint = self.corpus.tokenizer, self.corpus.fingerprint
-        if self.tokenizer.own_separator is None:
-            self.tokenizer.use_separator(data.separator)
-        if found := self.corpus.row_shape:
-            check_row(self.config, math.prod(found), self.corpus.label, not self.scoring.trained_on)
-            self.config = replace(
-                self.config, data=replace(data, row_shape=data.row_shape or found)
-            )
-        if (model := self.config.model).ngrams:
-            rows = model.count_ngram_rows(len(self.corpus.splits["train"].tokens))
-            self.config = replace(self.config, model=replace(model, ngram_rows=rows))
-        return self.corpus.split(self.scoring.split)
-
-    def check_trainable(self) -> None:
-        data = self.config.data
-        names = "text_field", "encoding", "token_dtype"
-        given = {n: f"data.{n}" for n in names if getattr(data, n) != getattr(DataConfig, n)}
-        if self.fingerprint != self.scoring.trained_on:
-            check_options(self.corpus.formats, self.corpus.label, given)
+        self.train_size()
 
     def describe(self) -> str:
         """What has been read, for the start of a run."""
-        return self.corpus.describe()
+        return ""
 
-    def _tokenizer_for_ids(self, fitting: IdTokenizer) -> Tokenizer:
-        size = None if isinstance(fitting, LevelTokenizer) else self.config.model.vocab_size
-        return IdTokenizer(max(1, size - self.n_special)) if size else fitting
+    def training_length(self, indices: range) -> int:
+        """Of the rows into which these examples are cut, while the length grows."""
+        data, step = self.config.data, indices[0] // self.config.trainer.batch_size
+        return length_at(step, data.start_len or data.seq_len, data.seq_len, data.growth_steps or 1)
 
 
-def check_row(config: RunConfig, count: int, place: str, is_new_run: bool = False) -> None:
-    """A trained model with rotary positions takes rows of any length."""
-    shape = config.data.row_shape
-    if shape and math.prod(shape) != count and (is_new_run or config.model.positions != "rotary"):
-        raise DataError(
-            f"{place}: a row has {count:,} numbers, and this run has data.row_shape={shape}; make "
-            "them alike."
+class Objective(ABC):
+    """The model, its loss, its metrics and its predictions. A checkpoint is enough to make one."""
+
+    metric, progress_unit = "loss", "tokens"
+    causal: ClassVar[bool | None] = None  # what model.causal must be
+    special_tokens: ClassVar[SpecialTokens | None] = SpecialTokens(wanted=1)
+
+    def __init__(
+        self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring | None = None
+    ) -> None:
+        self.config, self.tokenizer, self.scoring = config, tokenizer, scoring or Scoring()
+
+    @staticmethod
+    def reading(config: RunConfig, has_labels: bool = True) -> Reading:
+        """The fields of a record."""
+        return Reading(fields=(config.data.text_field,))
+
+    @classmethod
+    def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterable[Layer]:
+        """The settings that follow from the labels. Raises if those will not do."""
+        return ()
+
+    @classmethod
+    def special_tokens_for(cls, data: Opened) -> SpecialTokens | None:
+        return cls.special_tokens
+
+    @staticmethod
+    def build_model(backbone: Backbone) -> nn.Module:
+        return backbone.language_model()
+
+    @staticmethod
+    def random_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+        return model(tokens, targets=tokens)
+
+    @abstractmethod
+    def batch(self, samples: list[Any]) -> dict[str, Any]: ...
+
+    def targets_in(self, length: int) -> int:
+        """How many terms the loss has, roughly, for an example of this length."""
+        return max(1, length // 2)
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+        return model(**batch, reduction="sum"), (batch["targets"] != IGNORED).sum()
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        return dict(zip(["loss", "count"], self.loss(model, batch), strict=True))
+
+    def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
+        count = max(totals["count"], 1)
+        accuracy = {"accuracy": totals["correct"] / count} if "correct" in totals else {}
+        return {"loss": totals["loss"] / count, **accuracy, "tokens": int(totals["count"])}
+
+    def describe(self, corpus: Corpus) -> str:
+        """What it adds to the input's description. It may also warn of trouble in training."""
+        return ""
+
+    def sample(self, model: Any, examples: Any) -> Any:
+        """`examples` is the task's input."""
+        return None
+
+    def item_of(self, record: Record) -> Item:
+        """For a prediction. Raises if the model cannot take this record."""
+        return Item(record, *self.tokenizer.encode_whole(record.documents[0], record.row.place))
+
+    def rows_of(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """The rows in which the model reads a record."""
+        return windows_of(tokens, self.config, self.tokenizer)
+
+    def predict(self, model: Any, items: list[Any]) -> Results:
+        """For each item, the fields of its line in the output."""
+        return [{} for _ in items]
+
+
+class JoinedTask(Task):
+    """A subclass names its two parts and its `defaults`. The rest is what any task may have."""
+
+    reads: ClassVar[type[Input]]
+    learns: ClassVar[type[Objective]]
+    defaults: ClassVar[dict[str, Any]] = {}
+    takes_pretrained_as: ClassVar[Role] = None
+
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
+        self._check(config)
+        data = self.reads.open(config, tokenizer, scoring, self.learns)
+        self.tokenizer, self.fingerprint, self.corpus = (
+            data.tokenizer,
+            data.fingerprint,
+            data.corpus,
         )
+        self.config = config.given(*self.layers(config, data, scoring))
+        self.input = self.reads(self.config, data, scoring)
+        self.goal = self.learns(self.config, self.tokenizer, scoring)
+        self.objective, self.progress_unit = self.goal.metric, self.goal.progress_unit
+        self.targets_per_example = self.goal.targets_in(self.input.length)
+
+    @classmethod
+    def layers(cls, config: RunConfig, data: Opened | None, scoring: Scoring) -> Iterator[Layer]:
+        """All that follows from the data. Without any, the model's sizes are guessed."""
+        backbone = backbone_of(config, cls.takes_pretrained_as)
+        yield Layer(Rank.DATA, "data.start_len", _growth(config))
+        if data is None:
+            yield from backbone.layers_for_data(None, SpecialTokens(), None)
+            return
+        yield from data.layers
+        yield from cls.learns.layers(config, data.corpus, scoring) if data.corpus else ()
+        special = cls.learns.special_tokens_for(data)
+        yield from backbone.layers_for_data(data.tokenizer, special, data.corpus)
+
+    @classmethod
+    def _check(cls, config: RunConfig) -> None:
+        name, causal = config.task.name, cls.learns.causal
+        for key in {"start_len", "isolate_documents"} - {*cls.reads.follows}:
+            if getattr(config.data, key):
+                raise ConfigError(f"task={name} has no use for data.{key}; unset it.")
+        if causal not in (None, config.model.causal):
+            raise ConfigError(f"task={name} needs model.causal={str(causal).lower()}.")
+
+    def describe(self) -> str:
+        return self.input.describe() + (self.goal.describe(self.corpus) if self.corpus else "")
+
+    def train_size(self) -> int:
+        return self.input.train_size()
+
+    def val_size(self) -> int:
+        return self.input.val_size()
+
+    def train_batch(self, indices: range) -> dict[str, Any]:
+        return self.goal.batch(self.input.train(indices))
+
+    def val_batch(self, indices: range) -> dict[str, Any]:
+        return self.goal.batch(self.input.val(indices))
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+        return self.goal.loss(model, batch)
+
+    def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        return self.goal.measure(model, batch)
+
+    def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
+        return self.goal.metrics(totals)
+
+    def sample(self, model: nn.Module) -> Any:
+        return self.goal.sample(model, self.input)
+
+    @classmethod
+    def build_model(cls, config: RunConfig) -> nn.Module:
+        return cls.learns.build_model(backbone_of(config, cls.takes_pretrained_as))
+
+    @classmethod
+    def random_loss(cls, model: Any, config: RunConfig, batch_size: int, length: int) -> Tensor:
+        return cls.learns.random_loss(model, random_tokens(model, config, batch_size, length))
+
+    @classmethod
+    def read_inputs(
+        cls, config: RunConfig, tokenizer: Tokenizer, is_wanted: Callable[[int], bool]
+    ) -> Iterator[Item | None]:
+        reading, goal = cls.learns.reading(config, has_labels=False), cls.learns(config, tokenizer)
+        return read_items(config, reading, goal.item_of, is_wanted)
+
+    @classmethod
+    def predict(cls, model: Any, config: RunConfig, items: list[Item]) -> Results:
+        return cls.learns(config, model.tokenizer).predict(model, items)
+
+    @classmethod
+    def embed(cls, model: Any, config: RunConfig, items: list[Item]) -> Results:
+        rows_of = cls.learns(config, model.tokenizer).rows_of
+        return mean_hidden_states(model, config, [rows_of(item.tokens) for item in items])
 
 
-def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
-    device = next(model.parameters()).device
-    return torch.randint(config.model.vocab_size or 1, (batch_size, length), device=device)
-
-
-def marked_sample(model: Any, tokenizer: Tokenizer, prompt: Tensor, count: int) -> str:
-    """The prompt, and in ⟦brackets⟧ what the model adds."""
-    whole = tokenizer.decode(model.generate(prompt, count, temperature=0.7)[0])
-    given = commonprefix([tokenizer.decode(prompt), whole])  # noqa: RUF071 (these are no paths)
-    return f"{given}⟦{whole[len(given) :]}⟧"
-
-
-def token_accuracy(logits: Tensor, targets: Tensor) -> dict[str, Tensor | float]:
-    return {
-        "loss": cross_entropy(logits.flatten(0, -2), targets.flatten(), "sum"),
-        "count": (targets != IGNORED).sum(),
-        "correct": (logits.argmax(-1) == targets).sum(),
-    }
-
-
-def accuracy_at_targets(model: Any, tokens: Tensor, targets: Tensor) -> dict[str, Tensor | float]:
-    """Of a language model. If it goes in slices, the other positions never get logits."""
-    size = model.config.slice_len or math.inf
-    if tokens.shape[1] <= size or any(map(is_sharded, model.parameters())):
-        return token_accuracy(model(tokens), targets)
-    pairs = zip(Slices(model).read(tokens), targets.split(size, 1), strict=True)
-    parts = [(hidden[part != IGNORED], part[part != IGNORED]) for hidden, part in pairs]
-    hidden, targets = map(torch.cat, zip(*parts, strict=True))
-    return token_accuracy(model.head(hidden), targets)
-
-
-def padded(rows: Sequence[np.ndarray], fill: int = 0) -> tuple[Tensor, Tensor]:
-    """The rows, padded on the right, and the mask of their real tokens."""
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(max(1, lengths.max())) < lengths[:, None]
-    tokens = np.full(mask.shape, fill, np.int64)
-    tokens[mask] = np.concatenate(rows)
-    return torch.from_numpy(tokens), torch.from_numpy(mask)
+def _growth(config: RunConfig) -> dict[str, Any]:
+    """Its end is saved with the run, so that more steps make no jump."""
+    data, trainer = config.data, config.trainer
+    if not data.start_len or data.growth_steps:
+        return {"model.grow_buckets": bool(data.start_len)}
+    if trainer.max_minutes or not trainer.steps:
+        raise ConfigError(
+            "The length grows by steps, and this run ends by time or by epochs; set "
+            "data.growth_steps to the step at which data.start_len has grown in full."
+        )
+    return {"model.grow_buckets": True, "data.growth_steps": max(1, trainer.steps * 3 // 4)}

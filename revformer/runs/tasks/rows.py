@@ -1,6 +1,8 @@
-"""What our tasks share for predictions: records as tokens, in rows that a model can take."""
+"""Records as tokens, in rows that a model can take."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -14,9 +16,8 @@ from revformer.data.files import find_files
 from revformer.data.formats.base import Reading
 from revformer.data.records import Record
 from revformer.data.tokenizer import Tokenizer
-from revformer.models.head import IGNORED
+from revformer.errors import DataError
 from revformer.runs.config import RunConfig
-from revformer.runs.tasks.base import check_row, padded
 from revformer.torch_private import tree_map
 
 T = TypeVar("T")
@@ -31,66 +32,44 @@ class Item(Example):
         self.tokens, self.widths = tokens, widths
 
 
-class ReadsTokens:
-    """For a task that predicts from one text or row of each record."""
+def read_items(
+    config: RunConfig,
+    reading: Reading,
+    item_of: Callable[[Record], Item],
+    is_wanted: Callable[[int], bool],
+) -> Iterator[Item | None]:
+    """The records at `data.path`. One whose number is not wanted gives None, untokenized."""
+    data, files = config.data, find_files(config.data.path or "", "--data")
+    reading = as_published(files, data, reading_of(data, reading))
+    for number, record in enumerate(records_in(files, reading, data.token_dtype)):
+        item = item_of(record) if is_wanted(number) else None
+        deque(record.documents[0], 0)  # which must be read before the next
+        if item is not None and record.format == "rows":
+            check_row(config, len(item.tokens), item.place)
+        yield item
 
-    @staticmethod
-    def input_reading(config: RunConfig) -> Reading:
-        return Reading(fields=(config.data.text_field,))
 
-    @classmethod
-    def read_inputs(cls, config: RunConfig, tokenizer: Tokenizer) -> Iterator[Item]:
-        data, files = config.data, find_files(config.data.path or "", "--data")
-        reading = as_published(files, data, reading_of(data, cls.input_reading(config)))
-        for record in records_in(files, reading, data.token_dtype):
-            item = cls.item_of(record, config, tokenizer)
-            if record.format == "rows":
-                check_row(config, len(item.tokens), item.place)
-            yield item
-
-    @classmethod
-    def item_of(cls, record: Record, config: RunConfig, tokenizer: Tokenizer) -> Item:
-        """Raises if the model cannot take this record."""
-        return Item(record, *tokenizer.encode_whole(record.documents[0], record.row.place))
-
-    @staticmethod
-    def rows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> list[np.ndarray]:
-        """The rows in which the model reads a record."""
-        size = room_in_row(config, tokenizer)
-        return [framed(tokens[at : at + size], tokenizer) for at in range(0, len(tokens), size)]
-
-    @classmethod
-    def embed(cls, model: Any, config: RunConfig, items: list[Item]) -> Results:
-        """The mean of the last hidden states over a record's tokens."""
-        sums: list[Any] = [0.0] * len(items)
-        counts = [0] * len(items)
-        rows = (
-            (number, row)
-            for number, item in enumerate(items)
-            for row in cls.rows_of(item.tokens, config, model.tokenizer)
-            if len(row)
+def check_row(config: RunConfig, count: int, place: str, is_new_run: bool = False) -> None:
+    """A trained model with rotary positions takes rows of any length."""
+    shape = config.data.row_shape
+    if shape and math.prod(shape) != count and (is_new_run or config.model.positions != "rotary"):
+        raise DataError(
+            f"{place}: a row has {count:,} numbers, and this run has data.row_shape={shape}; make "
+            "them alike."
         )
-        for batch in batches(rows, config.trainer.micro_batch_size):
-            tokens, mask = to_device_of(model, padded([row for _, row in batch]))
-            totals = (model.hidden_states(tokens, mask).float() * mask[..., None]).sum(1)
-            for (number, row), total in zip(batch, totals.double().cpu(), strict=True):
-                sums[number], counts[number] = sums[number] + total, counts[number] + len(row)
-        means = zip(sums, counts, strict=True)
-        return [{"embedding": short(total / count) if count else None} for total, count in means]
 
 
-def summed_losses(
-    model: Any, config: RunConfig, records: list[Iterable[T]], collate: Callable[[list[T]], Any]
-) -> list[tuple[float, int]]:
-    """For each record's rows: a language model's loss, and the count of its targets."""
-    totals = np.zeros((len(records), 2))
-    rows = ((number, row) for number, own in enumerate(records) for row in own)
+def mean_hidden_states(model: Any, config: RunConfig, records: list[list[np.ndarray]]) -> Results:
+    """Over all rows of each record."""
+    sums: list[Any] = [0.0] * len(records)
+    rows = ((number, row) for number, own in enumerate(records) for row in own if len(row))
     for batch in batches(rows, config.trainer.micro_batch_size):
-        inputs = to_device_of(model, collate([row for _, row in batch]))
-        losses = model(**inputs, reduction="none").double().sum(1)
-        counts = (inputs["targets"] != IGNORED).sum(1)
-        np.add.at(totals, [n for n, _ in batch], torch.stack([losses, counts], 1).cpu().numpy())
-    return [(loss, int(count)) for loss, count in totals.tolist()]
+        tokens, mask = to_device_of(model, padded([row for _, row in batch]))
+        totals = (model.hidden_states(tokens, mask).float() * mask[..., None]).sum(1)
+        for (number, _), total in zip(batch, totals.double().cpu(), strict=True):
+            sums[number] = sums[number] + total
+    means = zip(sums, (sum(map(len, own)) for own in records), strict=True)
+    return [{"embedding": short(total / count) if count else None} for total, count in means]
 
 
 def room_in_row(config: RunConfig, tokenizer: Tokenizer) -> int:
@@ -98,10 +77,29 @@ def room_in_row(config: RunConfig, tokenizer: Tokenizer) -> int:
     return max(1, config.data.seq_len - sum(map(len, tokenizer.frame)))
 
 
+def windows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> list[np.ndarray]:
+    size = room_in_row(config, tokenizer)
+    return [framed(tokens[at : at + size], tokenizer) for at in range(0, len(tokens), size)]
+
+
 def framed(tokens: np.ndarray, tokenizer: Tokenizer, fill: int | None = None) -> np.ndarray:
     """Between the tokens that a pretrained model expects, or with `fill` in their places."""
     before, after = (part if fill is None else [fill] * len(part) for part in tokenizer.frame)
     return np.concatenate([np.asarray(part, np.int64) for part in (before, tokens, after)])
+
+
+def padded(rows: Sequence[np.ndarray], fill: int = 0) -> tuple[Tensor, Tensor]:
+    """The rows, padded on the right, and the mask of their real tokens."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(max(1, lengths.max())) < lengths[:, None]
+    tokens = np.full(mask.shape, fill, np.int64)
+    tokens[mask] = np.concatenate(rows)
+    return torch.from_numpy(tokens), torch.from_numpy(mask)
+
+
+def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
+    """A model whose vocabulary is not in the config has at least 16 tokens."""
+    return to_device_of(model, torch.randint(config.model.vocab_size or 16, (batch_size, length)))
 
 
 def to_device_of(model: nn.Module, batch: T) -> T:

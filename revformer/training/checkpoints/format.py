@@ -53,6 +53,7 @@ class Checkpoint:
     validation: dict[str, Any] = field(default_factory=dict)  # what decides the scored examples
     seconds: float = 0.0  # that the run has taken, over all its starts
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the state of each
+    origins: dict[str, str] = field(default_factory=dict)  # of the values in `config`, by key
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":

@@ -91,7 +91,10 @@ def changed_settings(
     before = {key: rule.default for key, rule in rules.items()} | flatten(saved, rules)
     now = flatten(settings, rules)
     for key, value in before.items():
-        if key == "optim.decay_steps" and {value, now[key]} == {None, before["trainer.steps"]}:
+        if key == "optim.decay_steps" and {value, now.get(key, value)} == {
+            None,
+            before["trainer.steps"],
+        }:
             continue  # two ways to say the same
         may_change = rules.get(key, Rules()).resume
         is_free = may_change == "free" or (may_change == "by request" and is_named)

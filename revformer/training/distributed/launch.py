@@ -71,8 +71,7 @@ def launch(
     if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method("spawn", force=True)  # children would not know joblib's
     context: Any = multiprocessing.get_context(START_METHOD)
-    shared = "OMP_NUM_THREADS" not in os.environ
-    threads = max(1, torch.get_num_threads() // (nproc if shared else 1))
+    threads = threads_of_a_rank(nproc)
     ranks: dict[Any, Any] = {}
 
     def ask_to_stop() -> None:
@@ -105,6 +104,11 @@ def launch(
     if signals.received:
         raise Interrupted(128 + signals.received)
     return outcomes[0].value
+
+
+def threads_of_a_rank(nproc: int) -> int:
+    """The cores are shared out, unless OMP_NUM_THREADS says how many each rank gets."""
+    return max(1, torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else nproc))
 
 
 def exit_now(status: int) -> NoReturn:

@@ -8,9 +8,11 @@ from revformer.registry import declares, register
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.row_adagrad import RowAdagrad, ngram_tables
 
+ADAMW_DEFAULTS = {"optim.lr": 6e-3}
+
 
 @register("optimizer", "adamw")
-@declares(takes_sparse_gradients=True)
+@declares(defaults=ADAMW_DEFAULTS, takes_sparse_gradients=True)
 def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
     return adamw(model, [p for p in model.parameters() if p.requires_grad], config)
 

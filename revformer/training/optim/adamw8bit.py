@@ -7,12 +7,12 @@ from revformer.errors import ConfigError
 from revformer.quantizing import import_bitsandbytes
 from revformer.registry import declares, register
 from revformer.torch_private import is_sharded
-from revformer.training.optim.adamw import adamw
+from revformer.training.optim.adamw import ADAMW_DEFAULTS, adamw
 from revformer.training.optim.config import OptimConfig
 
 
 @register("optimizer", "adamw8bit")
-@declares(takes_sparse_gradients=True)
+@declares(defaults=ADAMW_DEFAULTS, takes_sparse_gradients=True)
 def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
     trainable = [p for p in model.parameters() if p.requires_grad]
     if any(map(is_sharded, trainable)):

@@ -14,11 +14,10 @@ from revformer.hf.pretrained import PretrainedLM
 from revformer.kernels.delta import library
 from revformer.kernels.delta.spec import Rule
 from revformer.models.config import ModelConfig
-from revformer.runs.backbones.pretrained import rewind_for_training
 from revformer.training.distributed.world import World
 from tests.gpu.offline.fake_gpu import fake_gpu
 from tests.gpu.offline.test_budgets import Tokens, model_of, second_step, stepper_for
-from tests.hf.tiny import save_base
+from tests.hf.tiny import rewind_for_training, save_base
 from tests.support import Lambda, make_stack
 
 

@@ -1,44 +1,84 @@
-"""Recall of keys and values across filler, which shows how far back a model can reach."""
+"""Inputs that make each example when it is needed, from a seed."""
 
-from dataclasses import replace
-from typing import Any
+from abc import abstractmethod
+from functools import lru_cache
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from revformer.data.sampling import mix
-from revformer.data.tokenizer import Tokenizer
+from revformer.data import listops
+from revformer.data.built_in import DUPLICATION_SYMBOLS, duplication
+from revformer.data.sampling import mix, shuffled
+from revformer.data.tokenizer import FileTokenizer, Tokenizer
 from revformer.errors import ConfigError
 from revformer.models.head import IGNORED
-from revformer.models.language_model import LanguageModel
-from revformer.registry import register
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.base import ConfiguredTask, accuracy_at_targets
+from revformer.runs.layers import Layer, Rank
+from revformer.runs.tasks.base import Input, Objective, Opened, Sample
 
+_EXPRESSIONS = {"train": 96_000, "val": 2_000, "test": 2_000}  # as published
 _FILLERS, _FEWEST_KEYS = 64, 96  # symbols; there are as many values as keys
-_MOST_EXAMPLES, _DEFAULT_TOKENS = 256, 2**22  # of validation
 
 
-@register("task", "recall")
-class Recall(ConfiguredTask):
-    """Pairs of a key and a value stand early in a sequence of filler. Late in it each key comes
-    once more, and there its value is the target. Nothing else is scored."""
+class _Symbols(Input):
+    """Sequences of symbols that stand for no text. A sample's label has a target for each."""
 
-    fingerprint, extras = "recall", ("start_len",)
+    @staticmethod
+    @abstractmethod
+    def count_symbols(config: RunConfig) -> int: ...
 
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        if not config.model.causal or config.data.path:
-            raise ConfigError(
-                "task=recall makes its own data; it needs model.causal=true and no data.path."
-            )
-        self.targets_per_example, self._keys = (
-            config.task.pairs,
-            max(_FEWEST_KEYS, config.task.pairs),
+    @abstractmethod
+    def make(self, index: int, seed: int, length: int) -> list[Sample]: ...
+
+    @classmethod
+    def open(
+        cls, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, goal: type[Objective]
+    ) -> Opened:
+        if config.data.path:
+            raise ConfigError(f"task={config.task.name} makes its own data; unset data.path.")
+        size = Layer(
+            Rank.FACT, "the task's symbols", {"model.vocab_size": cls.count_symbols(config)}
         )
-        max_len = config.model.max_len or config.data.seq_len
-        model = replace(config.model, vocab_size=_FILLERS + 2 * self._keys, max_len=max_len)
-        super().__init__(replace(config, model=model), tokenizer, scoring)
+        return Opened(tokenizer, config.task.name, layers=[size])
+
+    def train(self, indices: range) -> list[Sample]:
+        length = self.training_length(indices)
+        return [row for index in indices for row in self.make(index, self.config.seed, length)]
+
+    def val(self, indices: range) -> list[Sample]:
+        seed, length = -2 if self.scoring.split == "test" else -1, self.config.data.seq_len
+        return [row for index in indices for row in self.make(index, seed, length)]
+
+
+class Duplicates(_Symbols):
+    """Sequences `0w0w`, whose second w is scored. That takes attention across half of one."""
+
+    def __init__(self, config: RunConfig, data: Opened, scoring: Scoring) -> None:
+        super().__init__(config, data, scoring)
+        if config.data.seq_len < 4 or config.data.seq_len % 2:
+            raise ConfigError("task=duplication needs an even data.seq_len of at least 4.")
+        self.length = config.data.seq_len // 2 - 1
+
+    @staticmethod
+    def count_symbols(config: RunConfig) -> int:
+        return DUPLICATION_SYMBOLS + 1
+
+    def val_size(self) -> int:
+        return max(1, (self.scoring.limit or 2**17) // self.length)
+
+    def make(self, index: int, seed: int, length: int) -> list[Sample]:
+        row = duplication(length, seed, index)
+        return [Sample(row[:-1], np.where(np.arange(length - 1) < length // 2, IGNORED, row[1:]))]
+
+
+class KeysAndValues(_Symbols):
+    """Pairs of a key and a value stand early in a sequence of filler. Late in it each key comes
+    once more, and there its value is the target. That shows how far back a model can reach."""
+
+    follows = ("start_len",)
+
+    def __init__(self, config: RunConfig, data: Opened, scoring: Scoring) -> None:
+        super().__init__(config, data, scoring)
+        self.length = config.task.pairs
         for length in config.data.start_len or config.data.seq_len, config.data.seq_len:
             if sum(self._spans(length)) > length:
                 raise ConfigError(
@@ -47,27 +87,27 @@ class Recall(ConfiguredTask):
                 )
 
     @staticmethod
-    def build_model(config: RunConfig) -> nn.Module:
-        return LanguageModel(config.model)
-
-    def train_batch(self, indices: range) -> dict[str, Tensor]:
-        length = self.training_length(indices)
-        return self._batch(indices, self.config.seed, length)
+    def count_symbols(config: RunConfig) -> int:
+        return _FILLERS + 2 * max(_FEWEST_KEYS, config.task.pairs)
 
     def val_size(self) -> int:
         if self.scoring.limit:
-            return min(max(1, self.scoring.limit // self.targets_per_example), _MOST_EXAMPLES)
-        return min(max(8, _DEFAULT_TOKENS // self.config.data.seq_len), _MOST_EXAMPLES)
+            return min(max(1, self.scoring.limit // self.length), 256)
+        return min(max(8, 2**22 // self.config.data.seq_len), 256)
 
-    def val_batch(self, indices: range) -> dict[str, Tensor]:
-        seed = -2 if self.scoring.split == "test" else -1
-        return self._batch(indices, seed, self.config.data.seq_len)
-
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, int]:
-        return model(**batch, reduction="sum"), len(batch["tokens"]) * self.targets_per_example
-
-    def measure(self, model: nn.Module, batch: Any) -> dict[str, Tensor | float]:
-        return accuracy_at_targets(model, **batch)
+    def make(self, index: int, seed: int, length: int) -> list[Sample]:
+        pairs, (early, late) = self.config.task.pairs, self._spans(length)
+        rng, n_keys = np.random.default_rng(mix(seed, index)), max(_FEWEST_KEYS, pairs)
+        rows = rng.integers(_FILLERS, size=(self.config.data.seq_len // length, length))
+        samples = [Sample(row, np.full_like(row, IGNORED)) for row in rows]
+        for row, targets in samples:
+            keys = _FILLERS + rng.choice(n_keys, pairs, replace=False)
+            values = _FILLERS + n_keys + rng.choice(n_keys, pairs, replace=False)
+            places = np.sort(rng.choice(early - pairs, pairs, replace=False)) + np.arange(pairs)
+            queries = length - 1 - rng.choice(late, pairs, replace=False)
+            row[places], row[places + 1] = keys, values
+            row[queries], targets[queries] = keys, values
+        return samples
 
     def _spans(self, length: int) -> tuple[int, int]:
         """How many of the first tokens may hold pairs, and how many of the last queries."""
@@ -75,25 +115,54 @@ class Recall(ConfiguredTask):
         early, late = int(length * task.pair_span), int(length * task.query_span)
         return max(2 * task.pairs, early), max(task.pairs, late)
 
-    def _batch(self, indices: range, seed: int, length: int) -> dict[str, Tensor]:
-        pairs, (early, late) = self.config.task.pairs, self._spans(length)
-        tokens = np.empty((len(indices), self.config.data.seq_len // length, length), np.int64)
-        targets = np.full_like(tokens, IGNORED)
-        for index, rows, answers in zip(indices, tokens, targets, strict=True):
-            rng = np.random.default_rng(mix(seed, index))
-            rows[:] = rng.integers(_FILLERS, size=rows.shape)
-            for row, answer in zip(rows, answers, strict=True):
-                keys = _FILLERS + rng.choice(self._keys, pairs, replace=False)
-                values = _FILLERS + self._keys + rng.choice(self._keys, pairs, replace=False)
-                places = np.sort(rng.choice(early - pairs, pairs, replace=False)) + np.arange(pairs)
-                queries = length - 1 - rng.choice(late, pairs, replace=False)
-                row[places], row[places + 1], row[queries], answer[queries] = (
-                    keys,
-                    values,
-                    keys,
-                    values,
-                )
-        return {
-            "tokens": torch.from_numpy(tokens).flatten(0, 1),
-            "targets": torch.from_numpy(targets).flatten(0, 1),
-        }
+
+class Expressions(Input):
+    """ListOps of Long Range Arena. The splits are the same for every seed."""
+
+    follows = ("start_len",)
+
+    @classmethod
+    def open(
+        cls, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, goal: type[Objective]
+    ) -> Opened:
+        data = config.data
+        fits = (data.start_len or data.seq_len) >= 8 and data.seq_len <= 8000
+        if data.path or data.tokenizer or not fits or scoring.split == "all":
+            raise ConfigError(
+                "task=listops makes its own data, in the splits train, val and test. It needs "
+                "lengths from 8 to 8000, and no data.path or data.tokenizer."
+            )
+        labels = Layer(Rank.FACT, "the task's symbols", {"task.labels": [*"0123456789"]})
+        return Opened(FileTokenizer(listops.tokenizer_definition()), "listops", layers=[labels])
+
+    def train_size(self) -> int:
+        return _EXPRESSIONS["train"]
+
+    def train(self, indices: range) -> list[Sample]:
+        """While the length grows, several shorter expressions stand for each example."""
+        config, size = self.config, self.config.trainer.batch_size
+        (step, first), length = divmod(indices[0], size), self.training_length(indices)
+        count = config.data.seq_len // length
+        samples = _of_step(range(step * size, (step + 1) * size), config.seed, length, count)
+        return samples[first * count : (first + len(indices)) * count]
+
+    def val_size(self) -> int:
+        size = _EXPRESSIONS[self.scoring.split]
+        return min(size, self.config.task.eval_examples) if self.scoring.limit else size
+
+    def val(self, indices: range) -> list[Sample]:
+        split, length = [*_EXPRESSIONS].index(self.scoring.split), self.config.data.seq_len
+        return [_expression(mix(split, index), length) for index in indices]
+
+
+def _expression(seed: int, length: int) -> Sample:
+    tokens, value = listops.expression(seed, length)
+    return Sample(np.array(tokens), str(value))
+
+
+@lru_cache(maxsize=1)
+def _of_step(indices: range, seed: int, length: int, count: int) -> list[Sample]:
+    """Sorted by length, so that a micro-batch is not half padding."""
+    numbers = (shuffled(index, _EXPRESSIONS["train"], seed) for index in indices)
+    seeds = (mix(0, number + n * _EXPRESSIONS["train"]) for number in numbers for n in range(count))
+    return sorted((_expression(seed, length) for seed in seeds), key=lambda x: len(x.tokens))

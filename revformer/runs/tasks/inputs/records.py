@@ -1,83 +1,90 @@
-"""Tasks whose examples are records with several fields."""
+"""Records with labels. No row reaches beyond one record."""
 
-from abc import abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+import numpy as np
 
 from revformer.data.corpus import Split
-from revformer.data.formats.base import Reading
-from revformer.data.sampling import shuffled
-from revformer.data.tokenizer import Tokenizer
-from revformer.errors import ConfigError, DataError
-from revformer.models.head import IGNORED
+from revformer.data.sampling import drawn
+from revformer.errors import ConfigError
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.base import CorpusTask
+from revformer.runs.tasks.base import Opened, Sample
+from revformer.runs.tasks.inputs.files import Files
+from revformer.runs.tasks.rows import room_in_row
 
 
-class ReadsRecords(CorpusTask):
-    """No row reaches beyond one record."""
+class Records(Files):
+    """An example is a whole record. A subclass may make several of one, each with its own place."""
 
-    def __init__(
-        self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
-    ) -> None:
-        super().__init__(config, tokenizer, scoring)
+    follows = ("isolate_documents",)  # each row is one document anyway
+
+    def __init__(self, config: RunConfig, data: Opened, scoring: Scoring) -> None:
+        super().__init__(config, data, scoring)
         if scoring.stride:
             raise ConfigError("This task scores whole records; leave out --stride.")
-        self.val = self.open_corpus(reading)
+        self.length = len(self.scored.tokens) // len(self.scored.records)
+        self._val = self.scored_places()
+
+    def places(self, split: Split, records: Any) -> Sequence[Any]:
+        """Of the examples in these records."""
+        return records
+
+    def sample(self, split: Split, place: Any) -> Sample:
+        return Sample(split.document(place), split.label(place))
+
+    def scored_places(self) -> Any:
+        count = len(self.scored.records)
+        size = min(count, max(int(count * self.scored_share()), self.config.task.eval_examples))
+        return self.places(self.scored, np.arange(size) * count // size)
+
+    @cached_property
+    def _train(self) -> Any:
+        split = self.corpus.split("train")
+        return self.places(split, range(len(split.records)))
 
     def longest_row(self) -> int:
-        return min(self.config.data.seq_len, self.val.record_store.longest)
-
-
-class RecordTask(ReadsRecords):
-    def __init__(
-        self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, reading: Reading
-    ) -> None:
-        super().__init__(config, tokenizer, scoring, reading)
-        self.longest = max(split.record_store.longest for split in self.corpus.splits.values())
-
-    @abstractmethod
-    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]: ...
-
-    def train_batch(self, indices: range) -> dict[str, Tensor]:
-        split = self.corpus.splits["train"]
-        return self.batch(
-            split, [shuffled(i, len(split.records), self.config.seed) for i in indices]
-        )
+        return min(self.config.data.seq_len, self.corpus.longest)
 
     def train_size(self) -> int:
-        return len(self.corpus.splits["train"].records)
+        return len(self._train)
+
+    def train(self, indices: range) -> list[Sample]:
+        order = len(self._train), self.config.seed, self.config.data.reshuffle
+        split = self.corpus.splits["train"]
+        return [self.sample(split, self._train[drawn(index, *order)]) for index in indices]
 
     def val_size(self) -> int:
-        share = min(1, (self.scoring.limit or len(self.val.tokens)) / len(self.val.tokens))
-        count = len(self.val.records)
-        return min(count, max(int(count * share), self.config.task.eval_examples))
+        return len(self._val)
 
-    def val_batch(self, indices: range) -> dict[str, Tensor]:
-        return self.batch(self.val, [i * len(self.val.records) // self.val_size() for i in indices])
+    def val(self, indices: range) -> list[Sample]:
+        return [self.sample(self.scored, self._val[index]) for index in indices]
 
-    def found_labels(self) -> set[str]:
-        stores = (split.record_store for split in self.corpus.splits.values())
-        return {name for store in stores for name in store.label_names}
 
-    def require_known(self, known: Iterable[str], labels: list[str], noun: str) -> None:
-        """`known` are all the spellings that stand for one of `labels`."""
-        if unknown := sorted(self.found_labels().difference(known)):
-            raise DataError(
-                f"{self.corpus.label} has the {noun} {unknown[0]!r}, which is not among "
-                f"task.labels={labels}; mend those records."
-            )
+class WindowTags(NamedTuple):
+    names: list[str]
+    tags: np.ndarray  # for each token, a place in `names`, or -1
+    is_first: bool  # of its record's windows
 
-    def describe_cuts(self, room: int) -> str:
-        splits = (self.corpus.splits[name] for name in ("train", "val", "test"))
-        if not (count := sum(int((split.lengths() > room).sum()) for split in splits)):
-            return ""
-        length = self.config.data.seq_len
-        return (
-            f"\n{count:,} texts are cut to data.seq_len={length}; the longest has {self.longest:,}."
-        )
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        return model(**batch, reduction="sum"), (batch["targets"] != IGNORED).sum()
+class TaggedWindows(Records):
+    """An example is a window of a record, so no part of a long one is lost."""
+
+    def __init__(self, config: RunConfig, data: Opened, scoring: Scoring) -> None:
+        self._room = room_in_row(config, data.tokenizer)
+        super().__init__(config, data, scoring)
+        self.length = min(self.length, self._room)
+
+    def places(self, split: Split, records: Any) -> Any:
+        """For each window: its record, and the token at which it starts."""
+        counts = np.maximum(1, -(-split.lengths()[records] // self._room))
+        starts = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        return np.c_[np.repeat(records, counts), starts * self._room]
+
+    def sample(self, split: Split, place: Any) -> Sample:
+        (record, start), store = place, split.record_store
+        tags = split.tags(record)[start : start + self._room]
+        first = store.document_start(split.records[record]) + start
+        tokens = store.tokens[first : first + len(tags)]
+        return Sample(tokens, WindowTags(store.label_names, tags, bool(start == 0)))

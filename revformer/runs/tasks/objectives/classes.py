@@ -2,41 +2,65 @@
 
 import logging
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from revformer.data.corpus import Corpus, Split
+from revformer.data.corpus import Corpus
 from revformer.data.formats.base import Reading, plain_label
-from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
-from revformer.models.classifier import SequenceClassifier
+from revformer.models import readouts
 from revformer.models.head import cross_entropy
-from revformer.models.readouts import Classes
-from revformer.registry import register
+from revformer.runs.backbones import Backbone
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.inputs.records import RecordTask
-from revformer.runs.tasks.objectives.heads import WholeRecordTask
-from revformer.runs.tasks.rows import room_in_row, short
+from revformer.runs.layers import Layer, Rank
+from revformer.runs.tasks.objectives.heads import WholeRecord, require_known
+from revformer.runs.tasks.rows import short
 
 logger = logging.getLogger(__name__)
 
 _MOST_IN_MATRIX = 1000  # classes, above which there is no confusion matrix
 
 
-class ClassTask(WholeRecordTask):
-    """All but the data. `task.labels` names the classes."""
+class Classes(WholeRecord):
+    """`task.labels` names them."""
 
     @staticmethod
-    def readout(config: RunConfig) -> Classes:
-        return Classes(config.task.labels or 2)
+    def reading(config: RunConfig, has_labels: bool = True) -> Reading:
+        label_field = config.task.label_field if has_labels else None
+        return Reading(fields=(config.data.text_field,), label_field=label_field)
 
     @classmethod
-    def own_model(cls, config: RunConfig) -> SequenceClassifier:
-        return SequenceClassifier(cls.readout(config).labels, **vars(config.model))
+    def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
+        labels = config.task.labels or sorted(corpus.label_names)
+        if config.task.labels is None:
+            _check_classes(corpus, labels)
+        require_known(corpus, _numbered(labels), labels, "label")
+        if len(labels) < 2:
+            raise DataError(f"{corpus.label} has only the label {labels[0]!r}; add another.")
+        yield Layer(Rank.DATA, "the labels", {"task.labels": labels})
+
+    @staticmethod
+    def build_model(backbone: Backbone) -> nn.Module:
+        return backbone.with_head(readouts.Classes(backbone.config.task.labels or 2))
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return _numbered(self.config.task.labels or [])
+
+    def targets(self, labels: list[str]) -> Tensor:
+        return torch.tensor([self._numbers[name] for name in labels])
+
+    def describe(self, corpus: Corpus) -> str:
+        train, val, test = (corpus.splits[name].labels() for name in ("train", "val", "test"))
+        if unseen := sorted((val + test).keys() - train.keys())[:10]:
+            logger.warning(
+                "In %s, the classes %s are held out and never trained on.", corpus.label, unseen
+            )
+        return super().describe(corpus)
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         logits, targets = model(batch["tokens"], batch["mask"]), batch["targets"]
@@ -46,7 +70,7 @@ class ClassTask(WholeRecordTask):
     def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
         from sklearn import metrics
 
-        true, said, names = totals["true"], totals["said"], self.readout(self.config).labels
+        true, said, names = totals["true"], totals["said"], self.config.task.labels or []
         scores = {
             "loss": totals["loss"] / len(true),
             "accuracy": metrics.accuracy_score(true, said),
@@ -59,50 +83,18 @@ class ClassTask(WholeRecordTask):
             scores["confusion"] = dict(zip(names, rows, strict=True))
         return scores
 
-    @staticmethod
-    def answer(outputs: Tensor, config: RunConfig) -> dict[str, Any]:
-        chances, names = outputs.softmax(0), config.task.labels or []
+    def answer(self, outputs: Tensor) -> dict[str, Any]:
+        chances, names = outputs.softmax(0), self.config.task.labels or []
         return {
             "label": names[chances.argmax()] if chances.isfinite().all() else None,
             "probabilities": dict(zip(names, short(chances), strict=True)),
         }
 
 
-@register("task", "classification")
-class Classification(ClassTask, RecordTask):
-    """A text and its label."""
-
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        reading = Reading(fields=(config.data.text_field,), label_field=config.task.label_field)
-        RecordTask.__init__(self, config, tokenizer, scoring, reading)
-        labels = config.task.labels or sorted(self.found_labels())
-        if config.task.labels is None:
-            _check_classes(self.corpus, labels)
-        self._classes = {plain_label(name): index for index, name in enumerate(labels)}
-        self._classes |= {name: index for index, name in enumerate(labels)}
-        self.require_known(self._classes, labels, "label")
-        if len(labels) < 2:
-            raise DataError(f"{self.corpus.label} has only the label {labels[0]!r}; add another.")
-        self.config = replace(self.config, task=replace(config.task, labels=labels))
-        self.complete_body()
-
-    def check_trainable(self) -> None:
-        super().check_trainable()
-        trained, label = self.corpus.splits["train"].labels(), self.corpus.label
-        held_out = self.val.labels() + self.corpus.splits["test"].labels()
-        if unseen := sorted(held_out.keys() - trained.keys()):
-            logger.warning(
-                "In %s, the classes %s are held out and never trained on.", label, unseen[:10]
-            )
-
-    def describe(self) -> str:
-        return super().describe() + self.describe_cuts(room_in_row(self.config, self.tokenizer))
-
-    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
-        records, store = list(records), split.record_store
-        names = [store.label_names[store.labels[split.records[i]]] for i in records]
-        inputs = self.inputs_of(map(split.document, records), self.config, self.tokenizer)
-        return inputs | {"targets": torch.tensor([self._classes[name] for name in names])}
+def _numbered(labels: list[str]) -> dict[str, int]:
+    """By each spelling that a record may have."""
+    plain = {plain_label(name): number for number, name in enumerate(labels)}
+    return plain | {name: number for number, name in enumerate(labels)}
 
 
 def _check_classes(corpus: Corpus, labels: list[str]) -> None:

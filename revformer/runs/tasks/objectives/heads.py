@@ -1,4 +1,4 @@
-"""What the tasks share whose model is a body with a head: ours, or a pretrained one."""
+"""What the objectives share whose model is a body with a head."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -7,72 +7,67 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from revformer.data.tokenizer import Tokenizer
-from revformer.models.classifier import ModelWithHead
-from revformer.models.readouts import Readout
-from revformer.runs.backbones.pretrained import pretrained_with_head
-from revformer.runs.config import RunConfig
-from revformer.runs.tasks.base import ConfiguredTask, padded, random_tokens
-from revformer.runs.tasks.rows import Item, ReadsTokens, framed, room_in_row, to_device_of
+from revformer.data.corpus import Corpus
+from revformer.errors import DataError
+from revformer.runs.tasks.base import Objective
+from revformer.runs.tasks.rows import Item, Results, framed, padded, room_in_row, to_device_of
 
 
-class HeadTask(ReadsTokens, ConfiguredTask):
-    extras: tuple[str, ...] = "pretrained", "isolate_documents"  # each row is one document anyway
-
-    @staticmethod
-    @abstractmethod
-    def readout(config: RunConfig) -> Readout:
-        """Also without the values that come from the data, as in a dry run."""
-
-    @classmethod
-    def build_model(cls, config: RunConfig) -> nn.Module:
-        if config.model.pretrained:
-            return pretrained_with_head(config, cls.readout(config))
-        return cls.own_model(config)
-
-    @classmethod
-    @abstractmethod
-    def own_model(cls, config: RunConfig) -> ModelWithHead: ...
-
-    @staticmethod
-    def random_loss(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
-        return model(random_tokens(model, config, batch_size, length)).float().square().mean()
-
-    def complete_body(self) -> None:
-        if not self.config.model.pretrained:
-            self.complete_model(n_special=1, causal=None)
+def outputs_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    """For a dry run, whatever the head gives."""
+    return model(tokens).float().square().mean()
 
 
-class WholeRecordTask(HeadTask):
+def require_known(corpus: Corpus, known: Iterable[str], labels: list[str], noun: str) -> None:
+    """`known` are all the spellings that stand for one of `labels`."""
+    if unknown := sorted(corpus.label_names.difference(known)):
+        raise DataError(
+            f"{corpus.label} has the {noun} {unknown[0]!r}, which is not among "
+            f"task.labels={labels}; mend those records."
+        )
+
+
+class WholeRecord(Objective):
     """One answer for a record, from its first `data.seq_len` tokens."""
 
-    progress_unit = "examples"
+    progress_unit, random_loss = "examples", staticmethod(outputs_loss)
 
-    @staticmethod
-    def rows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> list[np.ndarray]:
-        return [framed(tokens[: room_in_row(config, tokenizer)], tokenizer)]
+    @abstractmethod
+    def targets(self, labels: list[Any]) -> Tensor: ...
 
-    @classmethod
-    def inputs_of(
-        cls, records: Iterable[np.ndarray], config: RunConfig, tokenizer: Tokenizer
-    ) -> dict[str, Tensor]:
-        tokens, mask = padded([cls.rows_of(record, config, tokenizer)[0] for record in records])
+    @abstractmethod
+    def answer(self, outputs: Tensor) -> dict[str, Any]:
+        """From the model's outputs for one record."""
+
+    def targets_in(self, length: int) -> int:
+        return 1
+
+    def rows_of(self, tokens: np.ndarray) -> list[np.ndarray]:
+        return [framed(tokens[: room_in_row(self.config, self.tokenizer)], self.tokenizer)]
+
+    def inputs(self, samples: list[Any]) -> dict[str, Tensor]:
+        tokens, mask = padded([self.rows_of(sample.tokens)[0] for sample in samples])
         return {"tokens": tokens, "mask": mask}
+
+    def batch(self, samples: list[Any]) -> dict[str, Tensor]:
+        return self.inputs(samples) | {"targets": self.targets([x.label for x in samples])}
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
         return model(**batch, reduction="sum"), len(batch["targets"])
 
-    @staticmethod
-    @abstractmethod
-    def answer(outputs: Tensor, config: RunConfig) -> dict[str, Any]:
-        """From the model's outputs for one record."""
+    def describe(self, corpus: Corpus) -> str:
+        room, length = room_in_row(self.config, self.tokenizer), self.config.data.seq_len
+        splits = (corpus.splits[name] for name in ("train", "val", "test"))
+        count = sum(int((split.lengths() > room).sum()) for split in splits)
+        cuts = (
+            f"{count:,} texts are cut to data.seq_len={length}; the longest has {corpus.longest:,}."
+        )
+        return f"\n{cuts}" if count else ""
 
-    @classmethod
-    def predict(cls, model: Any, config: RunConfig, items: list[Item]) -> list[dict[str, Any]]:
-        inputs = cls.inputs_of((item.tokens for item in items), config, model.tokenizer)
-        outputs = model(**to_device_of(model, inputs)).double().cpu()
-        room = room_in_row(config, model.tokenizer)
+    def predict(self, model: Any, items: list[Item]) -> Results:
+        outputs = model(**to_device_of(model, self.inputs(items))).double().cpu()
+        room = room_in_row(self.config, self.tokenizer)
         return [
-            cls.answer(row, config) | {"truncated": len(item.tokens) > room}
+            self.answer(row) | {"truncated": len(item.tokens) > room}
             for item, row in zip(items, outputs, strict=True)
         ]

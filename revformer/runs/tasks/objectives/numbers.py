@@ -1,72 +1,64 @@
 """One or several numbers for each record."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from revformer.data.corpus import Split
+from revformer.data.corpus import Corpus
+from revformer.data.formats.base import Reading
 from revformer.data.labels import NumberReading
-from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
-from revformer.models.classifier import SequenceRegressor
-from revformer.models.readouts import Numbers
-from revformer.registry import register
+from revformer.models import readouts
+from revformer.runs.backbones import Backbone
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.inputs.records import RecordTask
-from revformer.runs.tasks.objectives.heads import WholeRecordTask
-from revformer.runs.tasks.rows import room_in_row
+from revformer.runs.layers import Layer, Rank
+from revformer.runs.tasks.objectives.heads import WholeRecord
 
 _MOST_NAMED = 16  # outputs, above which only means over all of them are reported
 
 
-@register("task", "regression")
-class Regression(WholeRecordTask, RecordTask):
+class Numbers(WholeRecord):
     """The loss is the squared error in standard deviations of the training split. All else is in
-    the targets' own units."""
-
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        task, fields = config.task, _fields(config)
-        reading = NumberReading.of(config.data.text_field, fields)
-        RecordTask.__init__(self, config, tokenizer, scoring, reading)
-        count = self.val.numbers().shape[1]
-        if not task.scaling:
-            numbers = self.corpus.split("train").numbers()
-            spread = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(0), 1)
-            task = replace(task, scaling=[numbers.mean(0).tolist(), spread.tolist()])
-        names = task.labels or (fields if len(fields) == count else [*map(str, range(count))])
-        assert task.scaling is not None
-        if wrong := {len(names), len(task.scaling[0])} - {count}:
-            raise DataError(
-                f"The records of {self.corpus.label} have {count} numbers to predict, and the "
-                f"training data or task.labels {wrong.pop()}; make them alike."
-            )
-        self.config = replace(self.config, task=replace(task, labels=names))
-        self.complete_body()
-
-    def describe(self) -> str:
-        units = zip(self.config.task.labels or [], *self.config.task.scaling or [], strict=True)
-        shown = [f"{name} {centre:.4g} ± {spread:.4g}" for name, centre, spread in units]
-        cuts = self.describe_cuts(room_in_row(self.config, self.tokenizer))
-        return f"{super().describe()}, to predict: {', '.join(shown[:_MOST_NAMED])}{cuts}"
+    the targets' own units. `task.scaling` has the means, and then the deviations."""
 
     @staticmethod
-    def readout(config: RunConfig) -> Numbers:
-        return Numbers(config.task.labels or 1, *config.task.scaling or ())
+    def reading(config: RunConfig, has_labels: bool = True) -> Reading:
+        field = config.data.text_field
+        return NumberReading.of(field, _fields(config)) if has_labels else Reading(fields=(field,))
 
     @classmethod
-    def own_model(cls, config: RunConfig) -> SequenceRegressor:
-        units: Any = dict(zip(["centre", "spread"], config.task.scaling or [], strict=False))
-        return SequenceRegressor(config.task.labels or 1, **units, **vars(config.model))
+    def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
+        count, fields = corpus.split(scoring.split).numbers().shape[1], _fields(config)
+        if not (scaling := config.task.scaling):
+            numbers = corpus.split("train").numbers()
+            spread = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(0), 1)
+            scaling = [numbers.mean(0).tolist(), spread.tolist()]
+        names = config.task.labels or (
+            fields if len(fields) == count else [*map(str, range(count))]
+        )
+        if wrong := {len(names), len(scaling[0])} - {count}:
+            raise DataError(
+                f"The records of {corpus.label} have {count} numbers to predict, and the "
+                f"training data or task.labels {wrong.pop()}; make them alike."
+            )
+        yield Layer(Rank.DATA, "the labels", {"task.labels": names, "task.scaling": scaling})
 
-    def batch(self, split: Split, records: Iterable[int]) -> dict[str, Tensor]:
-        records = list(records)
-        inputs = self.inputs_of(map(split.document, records), self.config, self.tokenizer)
-        return inputs | {"targets": torch.from_numpy(split.numbers()[records])}
+    @staticmethod
+    def build_model(backbone: Backbone) -> nn.Module:
+        task = backbone.config.task
+        return backbone.with_head(readouts.Numbers(task.labels or 1, *task.scaling or ()))
+
+    def describe(self, corpus: Corpus) -> str:
+        units = zip(self.config.task.labels or [], *self.config.task.scaling or [], strict=True)
+        shown = [f"{name} {centre:.4g} ± {spread:.4g}" for name, centre, spread in units]
+        return f", to predict: {', '.join(shown[:_MOST_NAMED])}{super().describe(corpus)}"
+
+    def targets(self, labels: list[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.stack(labels))
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         said = model(batch["tokens"], batch["mask"])
@@ -87,10 +79,9 @@ class Regression(WholeRecordTask, RecordTask):
                 scores |= {f"{key}/{name}": value for key, value in own.items() if is_named}
         return scores | {"examples": len(true)}
 
-    @staticmethod
-    def answer(outputs: Tensor, config: RunConfig) -> dict[str, Any]:
+    def answer(self, outputs: Tensor) -> dict[str, Any]:
         """Under the names, and in the form, that the training records had."""
-        if len(fields := _fields(config)) == len(outputs):
+        if len(fields := _fields(self.config)) == len(outputs):
             return dict(zip(fields, outputs.tolist(), strict=True))
         return {fields[0] if len(fields) == 1 else "numbers": outputs.tolist()}
 

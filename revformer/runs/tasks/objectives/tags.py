@@ -1,29 +1,27 @@
 """A tag for each word, character or token of a record."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from revformer.data.corpus import Split
+from revformer.data.corpus import Corpus
 from revformer.data.formats.base import plain_label
 from revformer.data.labels import TagReading, last_tokens
 from revformer.data.records import Record
-from revformer.data.sampling import shuffled
-from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
-from revformer.models.classifier import TokenTagger
+from revformer.models import readouts
 from revformer.models.head import IGNORED, cross_entropy
-from revformer.models.readouts import Tags
-from revformer.registry import register
+from revformer.runs.backbones import Backbone
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.tasks.base import padded
-from revformer.runs.tasks.inputs.records import RecordTask
-from revformer.runs.tasks.objectives.heads import HeadTask
-from revformer.runs.tasks.rows import Item, Results, batches, framed, room_in_row, to_device_of
+from revformer.runs.layers import Layer, Rank
+from revformer.runs.tasks.base import Objective, Sample
+from revformer.runs.tasks.objectives.heads import outputs_loss, require_known
+from revformer.runs.tasks.rows import Item, Results, batches, framed, padded, to_device_of
 
 _MOST_TAGS = 10_000
 _END = -1  # of a record, among the tags of all
@@ -33,91 +31,68 @@ class _Words(Item):
     last_tokens: np.ndarray
 
 
-@register("task", "tagging")
-class Tagging(HeadTask, RecordTask):
-    """An example is a window of a record, so no part of a long one is lost."""
+class Tags(Objective):
+    random_loss = staticmethod(outputs_loss)
 
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        reading = TagReading(fields=(config.data.text_field,), label_field=config.task.label_field)
-        RecordTask.__init__(self, config, tokenizer, scoring, reading)
-        labels = config.task.labels or sorted(self.found_labels() - {str(IGNORED)})
-        # Numbers may stand for the tags in `task.labels`, as in the data sets of Hugging Face.
-        # Not where the order may be our own, and the numbers those of other data.
-        is_same_data = scoring.trained_on in ("", self.fingerprint)
-        is_given = config.task.labels and (is_same_data or labels != sorted(labels))
-        count = len(labels) if is_given and not any(map(str.isdecimal, labels)) else 0
-        self._classes = {str(number): number for number in (*range(count), IGNORED)}
-        self._classes |= {plain_label(name): number for number, name in enumerate(labels)}
-        self.require_known(self._classes, labels, "tag")
+    @staticmethod
+    def reading(config: RunConfig, has_labels: bool = True) -> TagReading:
+        label_field = config.task.label_field if has_labels else None
+        return TagReading(fields=(config.data.text_field,), label_field=label_field)
+
+    @classmethod
+    def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
+        labels = config.task.labels or sorted(corpus.label_names - {str(IGNORED)})
+        # Numbers stand for no tags whose order may be our own, if they are those of other data.
+        is_same_data = scoring.trained_on in ("", corpus.fingerprint)
+        is_ordered = bool(config.task.labels) and (is_same_data or labels != sorted(labels))
+        require_known(corpus, _numbered(labels, is_ordered), labels, "tag")
         if not config.task.labels and 0 < sum(map(str.isdecimal, labels)) < len(labels):
             raise DataError(
-                f"{self.corpus.label} has both numbers and names as tags; list the names in the "
+                f"{corpus.label} has both numbers and names as tags; list the names in the "
                 "order of their numbers in task.labels, or all tags if they are distinct."
             )
         if not 2 <= len(labels) <= _MOST_TAGS:
             raise DataError(
-                f"{self.corpus.label} has {len(labels):,} different tags, as in {labels[:3]}, and "
+                f"{corpus.label} has {len(labels):,} different tags, as in {labels[:3]}, and "
                 f"2 to {_MOST_TAGS:,} can be learnt; check task.label_field."
             )
-        self.config = replace(self.config, task=replace(config.task, labels=labels))
-        self.complete_body()
-        self._room = room_in_row(self.config, self.tokenizer)
-        self._train = self._windows(self.corpus.splits["train"], slice(None))
-        count, size = len(self.val.records), RecordTask.val_size(self)
-        self._val = self._windows(self.val, np.arange(size) * count // size)
-        self.targets_per_example = max(1, min(self._room, len(self.val.tokens) // count) // 2)
-
-    def describe(self) -> str:
-        labels = self.config.task.labels or []
-        return f"{super().describe()}, {len(labels)} tags: {', '.join(labels[:50])}"
+        yield Layer(Rank.DATA, "the labels", {"task.labels": labels})
 
     @staticmethod
-    def readout(config: RunConfig) -> Tags:
-        return Tags(config.task.labels or 2)
+    def build_model(backbone: Backbone) -> nn.Module:
+        return backbone.with_head(readouts.Tags(backbone.config.task.labels or 2))
 
-    @classmethod
-    def own_model(cls, config: RunConfig) -> TokenTagger:
-        return TokenTagger(cls.readout(config).labels, **vars(config.model))
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return _numbered(self.config.task.labels or [], is_ordered=True)
 
-    def _windows(self, split: Split, records: Any) -> np.ndarray:
-        """For each window of these records: its record, and the place at which it starts."""
-        counts = np.maximum(1, -(-split.lengths()[records] // self._room))
-        starts = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-        return np.c_[np.repeat(np.arange(len(split.records))[records], counts), starts * self._room]
+    def describe(self, corpus: Corpus) -> str:
+        labels = self.config.task.labels or []
+        return f", {len(labels)} tags: {', '.join(labels[:50])}"
 
-    def train_size(self) -> int:
-        return len(self._train)
+    def batch(self, samples: list[Sample]) -> dict[str, Tensor]:
+        numbers = np.array([*(self._numbers[name] for name in samples[0].label.names), IGNORED])
+        tokens, mask = padded([framed(x.tokens, self.tokenizer) for x in samples])
+        targets = [framed(numbers[x.label.tags], self.tokenizer, IGNORED) for x in samples]
+        firsts = torch.tensor([x.label.is_first for x in samples])
+        return {
+            "tokens": tokens,
+            "mask": mask,
+            "targets": padded(targets, IGNORED)[0],
+            "firsts": firsts,
+        }
 
-    def train_batch(self, indices: range) -> dict[str, Tensor]:
-        numbers = [shuffled(i, len(self._train), self.config.seed) for i in indices]
-        return self.batch(self.corpus.splits["train"], self._train[numbers])
-
-    def val_size(self) -> int:
-        return len(self._val)
-
-    def val_batch(self, indices: range) -> dict[str, Any]:
-        windows = self._val[indices]
-        return self.batch(self.val, windows) | {"starts": windows[:, 1].tolist()}
-
-    def batch(self, split: Split, records: Iterable[Any]) -> dict[str, Tensor]:
-        store, rows, targets = split.record_store, [], []
-        classes = np.array([*(self._classes[name] for name in store.label_names), IGNORED])
-        for record, start in records:
-            tags = split.tags(record)[start : start + self._room]
-            first = store.document_start(split.records[record]) + start
-            rows.append(framed(store.tokens[first : first + len(tags)], self.tokenizer))
-            targets.append(framed(classes[tags], self.tokenizer, IGNORED))
-        tokens, mask = padded(rows)
-        return {"tokens": tokens, "mask": mask, "targets": padded(targets, IGNORED)[0]}
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+        return super().loss(model, {key: x for key, x in batch.items() if key != "firsts"})
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         logits, targets = model(batch["tokens"], batch["mask"]), batch["targets"]
         totals: dict[str, Any] = {"true": [], "said": []}
-        for start, *rows in zip(
-            batch["starts"], targets.cpu(), logits.argmax(2).cpu(), strict=True
+        for is_first, *rows in zip(
+            batch["firsts"].tolist(), targets.cpu(), logits.argmax(2).cpu(), strict=True
         ):
             for tags, row in zip(totals.values(), rows, strict=True):
-                tags += [_END] * (start == 0) + row[rows[0] != IGNORED].tolist()
+                tags += [_END] * is_first + row[rows[0] != IGNORED].tolist()
         return totals | {"loss": cross_entropy(logits.flatten(0, 1), targets.flatten(), "sum")}
 
     def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +100,7 @@ class Tagging(HeadTask, RecordTask):
         from sklearn.metrics import accuracy_score
 
         true, said = np.array(totals["true"]), np.array(totals["said"])
-        labels, count = self.readout(self.config).labels, int((true != _END).sum())
+        labels, count = self.config.task.labels or [], int((true != _END).sum())
         scores = {
             "loss": totals["loss"] / max(count, 1),
             "accuracy": accuracy_score(true[true != _END], said[true != _END]) if count else 0.0,
@@ -136,27 +111,18 @@ class Tagging(HeadTask, RecordTask):
             scores["span_f1"] = f1_score(*rows, zero_division=0)
         return scores | {"tags": count}
 
-    @staticmethod
-    def input_reading(config: RunConfig) -> TagReading:
-        return TagReading(fields=(config.data.text_field,))
-
-    @classmethod
-    def item_of(cls, record: Record, config: RunConfig, tokenizer: Tokenizer) -> Item:
-        place, ends = record.row.place, cls.input_reading(config).ends_of(record.row)
-        item = _Words(record, *tokenizer.encode_whole(record.documents[0], place))
+    def item_of(self, record: Record) -> Item:
+        place, ends = record.row.place, self.reading(self.config, False).ends_of(record.row)
+        item = _Words(record, *self.tokenizer.encode_whole(record.documents[0], place))
         item.last_tokens = last_tokens(item.widths, ends, place)
         return item
 
-    @classmethod
-    def predict(cls, model: Any, config: RunConfig, items: list[_Words]) -> Results:
-        tokenizer, said = model.tokenizer, [list[int]() for _ in items]
-        rows = (
-            (tags, row)
-            for tags, item in zip(said, items, strict=True)
-            for row in cls.rows_of(item.tokens, config, tokenizer)
-        )
-        before, after = map(len, tokenizer.frame)
-        for batch in batches(rows, config.trainer.micro_batch_size):
+    def predict(self, model: Any, items: list[_Words]) -> Results:
+        said = [list[int]() for _ in items]
+        pairs = zip(said, items, strict=True)
+        rows = ((tags, row) for tags, item in pairs for row in self.rows_of(item.tokens))
+        before, after = map(len, self.tokenizer.frame)
+        for batch in batches(rows, self.config.trainer.micro_batch_size):
             best = model(*to_device_of(model, padded([row for _, row in batch]))).argmax(2)
             for (tags, row), found in zip(batch, best.tolist(), strict=True):
                 tags += found[before : len(row) - after]
@@ -164,6 +130,14 @@ class Tagging(HeadTask, RecordTask):
             {"tags": [model.labels[tags[place]] for place in item.last_tokens]}
             for item, tags in zip(items, said, strict=True)
         ]
+
+
+def _numbered(labels: list[str], is_ordered: bool) -> dict[str, int]:
+    """By each spelling that a record may have. In an order that the user has given, numbers stand
+    for the tags, as in the data sets of Hugging Face."""
+    count = len(labels) if is_ordered and not any(map(str.isdecimal, labels)) else 0
+    by_number = {str(number): number for number in (*range(count), IGNORED)}
+    return by_number | {plain_label(name): number for number, name in enumerate(labels)}
 
 
 def _as_spans(labels: list[str]) -> list[str]:

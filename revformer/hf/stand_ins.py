@@ -1,0 +1,70 @@
+"""Models of a pretrained one's make, from its config alone, on which a dry run measures."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+
+from revformer.errors import ConfigError
+from revformer.hf.adapter import LAYER_CLASS
+from revformer.hf.hub import Source
+from revformer.hf.lora import linear_layers
+from revformer.hf.weights import auto_class, body_of, is_saved_quantized
+from revformer.models.config import ModelConfig
+
+_BITS = {"int8": 8, "nf4": 4.5}  # with a scale in fp32 for every 64 weights
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, LAYER_CLASS)]
+
+
+def shallowest(model: Any, build: Callable[[int], nn.Module]) -> int:
+    """The fewest first layers that hold one of each kind, or all if `build` cannot cut it so."""
+    layers = layers_of(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
+    shapes = ([p.shape for p in layer.parameters()] for layer in layers)
+    kinds = [*zip(types, shapes, strict=False)]
+    period = max((kinds.index(kind) + 1 for kind in kinds), default=1)
+    with suppress(Exception):  # its config may have further settings for each layer
+        if all(len(layers_of(build(depth))) == depth for depth in (max(2, period), 2 * period + 1)):
+            return period
+    return len(layers) or 1
+
+
+def saved_by_quantizing(model: Any, source: Source, settings: ModelConfig) -> float:
+    """The bytes that the real weights take less than those of `model`, which are floats."""
+    matrices = {layer.weight for layer in linear_layers(model).values()}
+    bits = _BITS.get(settings.base_dtype)
+    if is_saved_quantized(source, settings):  # where it does not say, the least that is usual
+        how = source.config().quantization_config
+        bits = 8 if how.get("load_in_8bit") else how.get("bits") or 4
+        if how.get("quant_method") != "bitsandbytes":  # which alone leaves fused experts out
+            matrices = {p for layer in layers_of(model) for p in layer.parameters() if p.dim() > 1}
+    frozen = (matrix for matrix in matrices if bits and not matrix.requires_grad)
+    return sum(matrix.nbytes - matrix.numel() * (bits or 0) / 8 for matrix in frozen)
+
+
+def random_model(
+    source: Source, generates: bool, dtype: torch.dtype, device: Any, depth: int | None = None
+) -> Any:
+    """Of the same make, with only the first `depth` layers."""
+    config = deepcopy(source.config())
+    if depth:
+        text = config.get_text_config()
+        text.num_hidden_layers = depth
+        if vars(text).get("layer_types"):
+            text.layer_types = text.layer_types[:depth]
+    options = {"dtype": dtype, "attn_implementation": None, "trust_remote_code": False}
+    try:
+        with torch.device(device):
+            model = auto_class(source, generates).from_config(config, **options)
+    except ValueError:
+        raise ConfigError(
+            f"model.pretrained={source.name} is a {config.model_type}, which transformers cannot "
+            "run for this task; give one that it can."
+        ) from None
+    return model if generates else body_of(model)

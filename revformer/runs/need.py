@@ -1,0 +1,174 @@
+"""What one rank of a run needs in memory and time, for any backbone and task.
+
+Weights, gradients and the optimizer's state are counted on the meta device. Activations and
+operations are measured on stand-ins of two small depths, and extended from there.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from revformer.free_memory import default_budget
+from revformer.models.slices import SNAPSHOTS
+from revformer.registry import find_part
+from revformer.reversible.auxiliary import auxiliary_losses
+from revformer.reversible.budget import parse_budget
+from revformer.reversible.snapshots import extra_passes
+from revformer.runs.config import RunConfig
+from revformer.runs.registry import backbone_for, construct_model, task_class
+from revformer.training import probing
+from revformer.training.callbacks import Session, callbacks_for
+from revformer.training.distributed.world import World
+from revformer.training.optim.optimizers import Optimizers
+from revformer.training.probing import Cost, Curve, Size
+
+ENOUGH = {"cpu": 1 << 28, "cuda": 1 << 30}  # bytes of activations, from which to extend
+_TIMED_FLOPS = 1e11  # in the pass that is really computed
+
+
+class Need:
+    """`length` is that of the run's longest rows. Sizes are in bytes."""
+
+    def __init__(self, config: RunConfig, length: int, device: torch.device, ranks: int) -> None:
+        self.config, self.device, self.ranks = config, device, ranks
+        self._world, self._backbone, trainer = (
+            World(0, 1, device),
+            backbone_for(config),
+            config.trainer,
+        )
+        self._optimizer = find_part("optimizer", config.optim.name, "optim.name")
+        self.precision = self._world.resolve_precision(trainer.precision)
+        self.size = min(trainer.micro_batch_size, trainer.batch_size), length
+        self._passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
+        self.skeleton = self._backbone.skeleton(construct_model)
+        self._moments = probing.optimizer_bytes(self.skeleton, self._optimizers, device)
+        with self._training(self.skeleton):
+            sparse = (
+                m for m in self.skeleton.modules() if isinstance(m, nn.Embedding) and m.sparse
+            )
+            self._gradients = _trained_bytes(self.skeleton) - sum(map(_trained_bytes, sparse))
+        self._curves: dict[tuple[str, int | None], Curve] = {}
+
+    @cached_property
+    def state(self) -> float:
+        """The weights, their gradients and the optimizer's state."""
+        weights = self._backbone.weight_bytes(self.skeleton)
+        whole = weights + self._gradients + self._moments
+        if self.ranks == 1 or self.config.trainer.strategy == "ddp":
+            return whole + self._gradients * (self.ranks > 1)  # DDP's buckets
+        # Two layers and all outside the layers are gathered at once, each with its gradients.
+        gathered = 2 * self._backbone.weight_bytes(self._backbone.skeleton(construct_model, 2))
+        is_loaded_whole = self._backbone.has_weights and self.device.type == "cpu"
+        return max(whole / self.ranks + gathered, weights * is_loaded_whole)
+
+    def stand_in_bytes(self) -> float:
+        """What measuring takes: the gradients of a stand-in twice, and on a GPU its weights."""
+        skeleton = self._backbone.skeleton(construct_model, self._depths[-1])
+        weights = sum(p.nbytes for p in skeleton.parameters()) * (self.device.type != "cpu")
+        return weights + 2 * _trained_bytes(skeleton)
+
+    def activations(self, size: Size | None = None) -> float:
+        shallow, whole = self._costs(size or self.size)
+        # In a step's only pass, the gradients arrive as what the layers have kept goes.
+        spared = min(self._gradients, whole.bytes - shallow.bytes) if self._passes == 1 else 0
+        return whole.bytes - max(0, spared)
+
+    def seconds(self) -> float:
+        """Of a step, by the speed of a stand-in that really computes."""
+        flops, depth = self._costs(self.size)[1].flops, self._depths[-1]
+        costs = next(curve for (_, n), curve in self._curves.items() if n == depth).measured
+        size = max((s for s in costs if costs[s].flops <= _TIMED_FLOPS), default=min(costs))
+        with self._stand_in(self.config, depth) as model:
+            for weight in model.parameters():
+                weight.detach().mul_(1)  # so that its pages exist
+            optimizers, share = (
+                self._optimizers(model),
+                _trained_bytes(model) / _trained_bytes(self.skeleton),
+            )
+            a_pass = probing.least_seconds(
+                partial(self._pass, model, size, lambda: None), self.device
+            )
+            update = probing.least_seconds(lambda: [o.step() for o in optimizers], self.device)
+        return self._passes * a_pass * (flops / costs[size].flops if flops else 1) + update / share
+
+    @cached_property
+    def _depths(self) -> list[int | None]:
+        """Of the stand-ins; None is the whole model. The first layer of all may keep less than the
+        others, since its input may need no gradient."""
+        layers, period, *_ = self._backbone.depth(self.skeleton)
+        first = max(2, period)
+        return [None] if layers <= 2 * first + period else [first, first + period]
+
+    def _costs(self, size: Size) -> tuple[Cost, Cost]:
+        """Of a pass through the first stand-in, and through the whole model."""
+        if (model := self.config.model).memory != "auto":
+            return self._costs_under(self.config, size)
+        ends = map(self.config.with_flags, self._backbone.ends_of_budget())
+        (shallow, lean), (_, full) = (self._costs_under(config, size) for config in ends)
+        budget = parse_budget(model.memory_budget) or default_budget(self.device)
+        share = min(1, max(0, budget - lean.bytes) / max(1, full.bytes - lean.bytes))
+        flops = lean.flops + share * (full.flops - lean.flops)
+        return shallow, lean.towards(full, share)._replace(flops=flops)
+
+    def _costs_under(self, config: RunConfig, size: Size) -> tuple[Cost, Cost]:
+        shallow, *others = (self._cost_at(config, depth, size) for depth in self._depths)
+        if not others:
+            return shallow, shallow
+        first, second = filter(None, self._depths)
+        layers, _, held, passes = backbone_for(config).depth(self.skeleton)
+        whole, kept = (
+            shallow.towards(others[0], (n - first) / (second - first)) for n in (layers, held)
+        )
+        return shallow, whole._replace(bytes=kept.bytes).with_forward_passes(passes)
+
+    def _cost_at(self, config: RunConfig, depth: int | None, size: Size) -> Cost:
+        (rows, length), slice_len = self.size, config.model.slice_len or math.inf
+        if (key := (config.model.memory, depth)) not in self._curves:
+            sizes = [*probing.doubling_sizes(rows, length)]
+            sizes = (
+                [(rows, n * int(slice_len)) for n in (3, 6)] if length > 6 * slice_len else sizes
+            )
+            with self._stand_in(config, depth) as model:
+                self._curves[key] = Curve(
+                    partial(self._pass, model), sizes, ENOUGH[self.device.type]
+                )
+        curve, (rows, length) = self._curves[key], size
+        # Slices beyond the snapshots take only time.
+        held = curve.at(rows, int(min(length, (SNAPSHOTS + 1) * slice_len)))
+        passes = extra_passes(math.ceil(length / slice_len) or 1, SNAPSHOTS)
+        return curve.at(rows, length)._replace(bytes=held.bytes).with_forward_passes(passes)
+
+    def _pass(self, model: nn.Module, size: Size, between: Callable[[], Any]) -> None:
+        with self._world.autocast(self.precision), auxiliary_losses() as extra:
+            loss = task_class(self.config).random_loss(model, self.config, *size)
+        between()
+        sum(extra, loss).backward()
+
+    @contextmanager
+    def _stand_in(self, config: RunConfig, depth: int | None) -> Iterator[nn.Module]:
+        with probing.ZeroWeights():
+            model = backbone_for(config).stand_in(construct_model, self.device, depth)
+        with self._training(model.train()):
+            yield model
+
+    @contextmanager
+    def _training(self, model: nn.Module) -> Iterator[None]:
+        world, config = World(0, self.ranks, self.device), self.config
+        session = Session(model, world, config.trainer, config.optim, self._optimizer)
+        with ExitStack() as scopes:
+            for callback in callbacks_for(session).values():
+                scopes.enter_context(callback.training())
+            yield
+
+    def _optimizers(self, model: nn.Module) -> Optimizers:
+        with self._world.autocast(self.precision):
+            return Optimizers(model, lambda model: self._optimizer(model, self.config.optim))
+
+
+def _trained_bytes(model: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
