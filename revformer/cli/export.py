@@ -5,8 +5,8 @@ from pathlib import Path
 
 from revformer.cli.console import add_import_flag, run_command
 from revformer.errors import ConfigError
+from revformer.models.onnx import export_onnx
 from revformer.runs.load import load
-from revformer.runs.onnx import export_onnx
 from revformer.runs.registry import import_modules
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
@@ -152,18 +152,6 @@ def _print(
     tokenizer: Tokenizer, context: list[int], steps: Iterable[Tensor], stop: int | None
 ) -> None:
     tokens = (token for step in steps if (token := int(step)) != stop)
-    for text in _as_text(tokenizer, context, tokens):
+    for text in tokenizer.decode_stream(context, tokens):
         print(printable(text), end="", flush=True)
     print()
-
-
-def _as_text(tokenizer: Tokenizer, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Decode after some context, which decides spacing, and hold back half-finished characters."""
-    context, pending = context[-8:], []
-    for token in tokens:
-        pending.append(token)
-        text = tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
-        if not text.endswith("\ufffd"):
-            yield text
-            context, pending = (context + pending)[-8:], []
-    yield tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]

@@ -14,6 +14,7 @@ from revformer.drafts import replacing
 from revformer.errors import DataError
 
 DUPLICATION_SYMBOLS = 127
+_FILLERS, _FEWEST_KEYS = 64, 96  # symbols of the recall task; there are as many values as keys
 
 
 def standard_library() -> list[Path]:
@@ -30,6 +31,29 @@ def duplication(length: int, seed: int, index: int) -> np.ndarray:
     )
     word[0] = 0
     return np.tile(word, 2)
+
+
+def recall_symbols(pairs: int) -> int:
+    return _FILLERS + 2 * max(_FEWEST_KEYS, pairs)
+
+
+def recall(
+    shape: tuple[int, int], pairs: int, early: int, late: int, seed: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows of filler, with keys and values among their `early` first symbols and each key again
+    among the `late` last. With each row come the values at those queries, and -1 elsewhere."""
+    rng, n_keys = np.random.default_rng(seed), max(_FEWEST_KEYS, pairs)
+    for row in rng.integers(_FILLERS, size=shape):
+        keys = _FILLERS + rng.choice(n_keys, pairs, replace=False)
+        values = _FILLERS + n_keys + rng.choice(n_keys, pairs, replace=False)
+        places = np.sort(rng.choice(early - pairs, pairs, replace=False)) + np.arange(pairs)
+        queries, answers = (
+            len(row) - 1 - rng.choice(late, pairs, replace=False),
+            np.full_like(row, -1),
+        )
+        row[places], row[places + 1] = keys, values
+        row[queries], answers[queries] = keys, values
+        yield row, answers
 
 
 def generated_corpus(name: str, folder: Path) -> Path:

@@ -136,6 +136,17 @@ class Tokenizer:
                 documents[-1].append(token)
         return "\n".join(map(self._decode, documents))
 
+    def decode_stream(self, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """After some context, which decides spacing. Half-finished characters are held back."""
+        context, pending = context[-8:], []
+        for token in tokens:
+            pending.append(token)
+            text = self.decode(context + pending)[len(self.decode(context)) :]
+            if not text.endswith("\ufffd"):
+                yield text
+                context, pending = (context + pending)[-8:], []
+        yield self.decode(context + pending)[len(self.decode(context)) :]
+
     def _decode(self, ids: list[int]) -> str:
         return bytes(ids).decode("utf-8", "replace")
 

@@ -1,25 +1,20 @@
 """Apply a checkpoint to records, and write what it says of each as JSON Lines."""
 
-import base64
-import json
-import math
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from inspect import getattr_static
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tqdm import tqdm
 
 from revformer.data.config import DataConfig
 from revformer.data.examples import Example, read_examples
 from revformer.data.files import find_files
+from revformer.data.output import check_output, json_line, writing_lines
 from revformer.data.tokenizer import Tokenizer
-from revformer.drafts import replacing
 from revformer.errors import ConfigError, DataError, DivergedError, InputTypeError, require_at_least
 from revformer.models.decoding import evaluating
 from revformer.runs.config import RunConfig
@@ -52,7 +47,7 @@ def predict(path: Path, options: PredictionOptions) -> int:
     import_modules(options.imports)
     config = _with_flags(RunConfig.from_checkpoint(checkpoint), options)
     _parts_of(config, options)
-    _check_output(options.output, find_files(options.data, "--data"))
+    check_output(options.output, find_files(options.data, "--data"))
     count, formats = 0, set()
     examples = _examples(config, saved_tokenizer(checkpoint), lambda _: True)
     for example in tqdm(examples, "checking", unit=" records", delay=1):
@@ -117,7 +112,7 @@ def _predict(
         tuned_process(world.device, deterministic=trainer.deterministic),
         evaluating(model),
         world.autocast(precision),
-        _replacing(options.output) if world.rank == 0 else nullcontext() as file,
+        writing_lines(options.output) if world.rank == 0 else nullcontext() as file,
         tqdm(desc="predicting", total=count, unit=" records", disable=world.rank > 0) as bar,
     ):
         for turn in batches(examples, size * world.size):  # a batch for each rank
@@ -129,7 +124,7 @@ def _predict(
                     f"The model in {checkpoint.path} gives values that are not finite, from record "
                     f"{bar.n + 1} on; try an earlier checkpoint, or --precision fp32."
                 )
-            lines = [_line(example, new) for example, new in zip(own, results, strict=True)]
+            lines = [json_line(example, new) for example, new in zip(own, results, strict=True)]
             for part in world.gather(lines):
                 if file:
                     file.writelines(part)
@@ -144,63 +139,3 @@ def _results(parts: list[Any], model: Any, config: RunConfig, examples: list[Any
             raise InputTypeError(f"{part.__qualname__} must return one dict for each example.")
         results = [a | b for a, b in zip(results, rows, strict=True)]
     return results
-
-
-def _line(example: Any, results: dict[str, Any]) -> str:
-    """A field that has the name of a result stays, with "input_" before it."""
-    kept, values = {}, example if isinstance(example, dict) else {}
-    for key, value in values.items():
-        name = key
-        while name in results or (name != key and (name in values or name in kept)):
-            name = f"input_{name}"
-        kept[name] = value
-    return json.dumps(_plain(kept | results), allow_nan=False) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, dates or bytes."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if hasattr(value, "tolist"):  # tensors, arrays and their numbers
-        return _plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value if isinstance(value, int | str | None) else str(value)
-
-
-def _check_output(output: Path, inputs: list[Path]) -> None:
-    if not output.parent.is_dir() or (output.exists() and not output.is_file()):
-        raise ConfigError(
-            f"--output {output} cannot be written; name a file in an existing folder."
-        )
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise ConfigError(f"--output {output} is part of --data; write it elsewhere.")
-
-
-@contextmanager
-def _replacing(output: Path) -> Iterator[IO[str]]:
-    """Whatever is at `output` stays until the new file is whole.
-
-    Until then the rows go to a file without a name, so not even a kill leaves anything behind.
-    """
-    output = output.resolve()
-    try:
-        with tempfile.TemporaryFile(
-            "w+", encoding="ascii", newline="\n", dir=output.parent
-        ) as rows:
-            yield rows
-            rows.seek(0)
-            with (
-                replacing(output) as draft,
-                draft.open("w", encoding="ascii", newline="\n") as file,
-            ):
-                shutil.copyfileobj(rows, file)
-    except OSError as error:
-        raise ConfigError(
-            f"--output {output} cannot be written ({error.strerror}); free some space, or name "
-            "another."
-        ) from None

@@ -3,17 +3,11 @@
 import json
 import logging
 import math
-import os
-import socket
-import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-
-import torch
-from filelock import FileLock, Timeout
 
 from revformer.errors import CheckpointError, DivergedError, RevformerError, StreamOverflowError
 from revformer.migrate import lift_job
@@ -26,6 +20,7 @@ from revformer.settings import flatten
 from revformer.training.checkpoints.files import write_atomically
 from revformer.training.checkpoints.format import as_json, list_checkpoints, newest_manifest
 from revformer.training.checkpoints.identity import changed_settings
+from revformer.training.distributed.slots import own_devices
 from revformer.training.limits import Limits
 
 logger = logging.getLogger(__name__)
@@ -75,7 +70,7 @@ def run_job(
             "wandb.group": config.wandb.group or sweep.name,
             "wandb.name": config.wandb.name or f"{sweep.name}/{directory.name}",
         }
-        with _own_devices(config, sweep) as device:
+        with own_devices(config.trainer, sweep) as device:
             placed = opened.config.given(
                 Layer(Rank.FACT, SWEEP, names | {"trainer.device": device})
             )
@@ -136,38 +131,3 @@ def runs_in(path: Path) -> dict[Path, str]:
     labels = {job.directory: label for job, label in zip(jobs, job_labels(jobs), strict=True)}
     runs = sorted(file.parent for file in path.rglob("metrics.jsonl"))
     return {run: labels.get(run) or str(run.relative_to(path)) for run in runs}
-
-
-@contextmanager
-def claim_slot(folder: Path, name: str, count: int) -> Iterator[int]:
-    """Wait for one of `count` slots. The system frees it even if this process is killed."""
-    while True:
-        for slot in range(count):
-            lock = FileLock(folder / f".{name}-{slot}.lock")
-            try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                continue
-            try:
-                yield slot
-            finally:
-                lock.release()
-            return
-        time.sleep(0.5)
-
-
-@contextmanager
-def _own_devices(config: RunConfig, sweep: Path) -> Iterator[str]:
-    """Jobs that run side by side on one machine each get GPUs of their own."""
-    device, nproc = config.trainer.device, config.trainer.nproc
-    slots = torch.cuda.device_count() // nproc
-    # Slurm has already given its job the devices that it sees.
-    if (
-        device not in ("auto", "cuda")
-        or not slots
-        or os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
-    ):
-        yield device
-        return
-    with claim_slot(sweep, f"gpu-{socket.gethostname()}", slots) as slot:
-        yield f"cuda:{slot * nproc}"

@@ -14,14 +14,14 @@ from torch import nn
 
 from revformer.data.sampling import mix
 from revformer.errors import ConfigError
-from revformer.runs.config import RunConfig
+from revformer.runs.config import RunConfig, saved_keys
 from revformer.runs.dry_run import require_fit
 from revformer.runs.load import attach_tokenizer
 from revformer.runs.opening import describe, open_task
 from revformer.runs.registry import OpenTask, backbone_for, construct_model, import_modules
 from revformer.runs.tasks.base import JoinedTask
-from revformer.runs.warm_start import start_from
 from revformer.training.checkpoints.format import find_checkpoint
+from revformer.training.checkpoints.transfer import start_from
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.sharding import sharding_blocks
 from revformer.training.distributed.world import World, is_first_rank
@@ -60,7 +60,12 @@ def build_model(opened: OpenTask, world: World | None = None) -> Any:
     attach_tokenizer(model, opened.tokenizer)
     if config.init_from and not config.resume:
         find = partial(find_checkpoint, Path(config.init_from).expanduser())
-        start_from(world.on_first_rank(find), model, config)
+        saved = saved_keys(source := world.on_first_rank(find))
+        is_other = (saved["task.name"], saved["task.labels"]) != (
+            config.task.name,
+            config.task.labels,
+        )
+        start_from(source, model, is_other, saved["model.causal"] and not config.model.causal)
     return model
 
 

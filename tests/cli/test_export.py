@@ -6,7 +6,7 @@ import torch
 
 import revformer
 from revformer.errors import UnsupportedError
-from revformer.runs.onnx import export_onnx
+from revformer.models.onnx import export_onnx
 from tests.support import Lambda, relative_error
 from tests.tiny_runs import command, train
 

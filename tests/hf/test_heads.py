@@ -6,10 +6,10 @@ import torch
 import transformers as tf
 
 import revformer
+from revformer.models.onnx import export_onnx
 from revformer.reversible.layers import rewound_layers
 from revformer.runs import dry_run
 from revformer.runs.evaluate import evaluate
-from revformer.runs.onnx import export_onnx
 from revformer.runs.opening import open_task
 from revformer.runs.registry import backbone_for
 from revformer.runs.tasks.base import Sample

@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 
 from revformer.cli.sweeps import gpus_for_a_job
-from revformer.runs.sweep import claim_slot, list_jobs, run_job
+from revformer.runs.sweep import list_jobs, run_job
+from revformer.training.distributed.slots import claim_slot
 from tests.runs.test_own_parts import IMPORT, LAYERS
 from tests.tiny_runs import (
     assert_same_run,

@@ -167,7 +167,6 @@ def test_only_a_new_language_model_gets_ngrams_by_default(tmp_path):
         f"task=lm init_from={old}",
     ):
         assert configure(*keys.split()).model.ngrams == []
-    assert configure("task=lm", directory=old).model.ngrams == []
 
 
 @pytest.mark.slow

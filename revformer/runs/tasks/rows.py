@@ -14,6 +14,7 @@ from revformer.data.corpus import as_published, reading_of
 from revformer.data.examples import Example, records_in
 from revformer.data.files import find_files
 from revformer.data.formats.base import Reading
+from revformer.data.output import short
 from revformer.data.records import Record
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
@@ -69,7 +70,9 @@ def mean_hidden_states(model: Any, config: RunConfig, records: list[list[np.ndar
         for (number, _), total in zip(batch, totals.double().cpu(), strict=True):
             sums[number] = sums[number] + total
     means = zip(sums, (sum(map(len, own)) for own in records), strict=True)
-    return [{"embedding": short(total / count) if count else None} for total, count in means]
+    return [
+        {"embedding": short((total / count).numpy()) if count else None} for total, count in means
+    ]
 
 
 def room_in_row(config: RunConfig, tokenizer: Tokenizer) -> int:
@@ -111,8 +114,3 @@ def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch
-
-
-def short(values: Tensor) -> list[float]:
-    """With no more digits than single precision has."""
-    return [float(str(value)) for value in values.float().cpu().numpy()]

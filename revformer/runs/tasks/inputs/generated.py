@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from revformer.data import listops
-from revformer.data.built_in import DUPLICATION_SYMBOLS, duplication
+from revformer.data.built_in import DUPLICATION_SYMBOLS, duplication, recall, recall_symbols
 from revformer.data.sampling import mix, shuffled
 from revformer.data.tokenizer import FileTokenizer, Tokenizer
 from revformer.errors import ConfigError
@@ -16,7 +16,6 @@ from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Input, Objective, Opened, Sample
 
 _EXPRESSIONS = {"train": 96_000, "val": 2_000, "test": 2_000}  # as published
-_FILLERS, _FEWEST_KEYS = 64, 96  # symbols; there are as many values as keys
 
 
 class _Symbols(Input):
@@ -88,7 +87,7 @@ class KeysAndValues(_Symbols):
 
     @staticmethod
     def count_symbols(config: RunConfig) -> int:
-        return _FILLERS + 2 * max(_FEWEST_KEYS, config.task.pairs)
+        return recall_symbols(config.task.pairs)
 
     def val_size(self) -> int:
         if self.scoring.limit:
@@ -96,18 +95,9 @@ class KeysAndValues(_Symbols):
         return min(max(8, 2**22 // self.config.data.seq_len), 256)
 
     def make(self, index: int, seed: int, length: int) -> list[Sample]:
-        pairs, (early, late) = self.config.task.pairs, self._spans(length)
-        rng, n_keys = np.random.default_rng(mix(seed, index)), max(_FEWEST_KEYS, pairs)
-        rows = rng.integers(_FILLERS, size=(self.config.data.seq_len // length, length))
-        samples = [Sample(row, np.full_like(row, IGNORED)) for row in rows]
-        for row, targets in samples:
-            keys = _FILLERS + rng.choice(n_keys, pairs, replace=False)
-            values = _FILLERS + n_keys + rng.choice(n_keys, pairs, replace=False)
-            places = np.sort(rng.choice(early - pairs, pairs, replace=False)) + np.arange(pairs)
-            queries = length - 1 - rng.choice(late, pairs, replace=False)
-            row[places], row[places + 1] = keys, values
-            row[queries], targets[queries] = keys, values
-        return samples
+        shape = self.config.data.seq_len // length, length
+        rows = recall(shape, self.config.task.pairs, *self._spans(length), mix(seed, index))
+        return [Sample(row, np.where(answers < 0, IGNORED, answers)) for row, answers in rows]
 
     def _spans(self, length: int) -> tuple[int, int]:
         """How many of the first tokens may hold pairs, and how many of the last queries."""

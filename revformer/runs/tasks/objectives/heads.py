@@ -1,14 +1,12 @@
 """What the objectives share whose model is a body with a head."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from revformer.data.corpus import Corpus
-from revformer.errors import DataError
 from revformer.runs.tasks.base import Objective
 from revformer.runs.tasks.rows import Item, Results, framed, padded, room_in_row, to_device_of
 
@@ -16,15 +14,6 @@ from revformer.runs.tasks.rows import Item, Results, framed, padded, room_in_row
 def outputs_loss(model: nn.Module, tokens: Tensor) -> Tensor:
     """For a dry run, whatever the head gives."""
     return model(tokens).float().square().mean()
-
-
-def require_known(corpus: Corpus, known: Iterable[str], labels: list[str], noun: str) -> None:
-    """`known` are all the spellings that stand for one of `labels`."""
-    if unknown := sorted(corpus.label_names.difference(known)):
-        raise DataError(
-            f"{corpus.label} has the {noun} {unknown[0]!r}, which is not among "
-            f"task.labels={labels}; mend those records."
-        )
 
 
 class WholeRecord(Objective):

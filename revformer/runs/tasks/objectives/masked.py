@@ -4,24 +4,23 @@ import re
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from revformer.data.corpus import Split
 from revformer.data.examples import whole
 from revformer.data.records import Record
 from revformer.data.tokenizer import LevelTokenizer, Tokenizer
 from revformer.errors import ConfigError
+from revformer.models.filling import fill_masks, pseudo_likelihood
 from revformer.models.head import IGNORED, token_accuracy
 from revformer.runs.backbones.base import SpecialTokens
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.tasks.base import Objective
 from revformer.runs.tasks.inputs.windows import Window
 from revformer.runs.tasks.objectives.next_token import documents_of
-from revformer.runs.tasks.rows import Item, Results, padded, short, to_device_of
+from revformer.runs.tasks.rows import Item, Results, padded
 
 _MASK = r"(?:\[MASK\]|<mask>)"
-_CHOICES = 5  # that are shown for each mask
 
 
 class MaskedTokens(Objective):
@@ -69,7 +68,7 @@ class MaskedTokens(Objective):
         mask, size = self.tokenizer.base_size + 1, self.config.trainer.micro_batch_size
         windows = ((item.tokens, self.rows_of(item.tokens)) for item in items)
         return [
-            _filled(model, w) if mask in tokens else _scored(model, w, size)
+            fill_masks(model, w) if mask in tokens else pseudo_likelihood(model, w, size)
             for tokens, w in windows
         ]
 
@@ -88,39 +87,3 @@ class MaskedTokens(Objective):
         elsewhere = split.tokens[rng.integers(max(1, len(split.tokens) - count)) :][:count]
         pool = split.store.read(elsewhere.start, elsewhere.stop, self.tokenizer.separator)
         return rng.choice(pool, count)
-
-
-def _log_chances(model: Any, rows: Tensor) -> Tensor:
-    """At each mask of the rows, in their order."""
-    rows, base = to_device_of(model, rows), model.tokenizer.base_size
-    return model.head(model.hidden_states(rows)[rows == base + 1]).double().log_softmax(1).cpu()
-
-
-def _filled(model: Any, windows: list[np.ndarray]) -> dict[str, Any]:
-    """Each mask is filled for itself, with all others still masked."""
-    tokenizer, tokens, masks = model.tokenizer, [], []
-    for row in map(torch.from_numpy, windows):
-        if (is_mask := row == tokenizer.base_size + 1).any():
-            chances = _log_chances(model, row[None])[:, : tokenizer.base_size].exp()
-            best = chances.topk(min(_CHOICES, tokenizer.base_size))
-            row[is_mask] = best.indices[:, 0]
-            for values, ids in zip(best.values, best.indices.tolist(), strict=True):
-                pairs = zip(ids, short(values), strict=True)
-                masks.append([{"token": tokenizer.decode([i]), "probability": p} for i, p in pairs])
-        tokens += row.tolist()
-    return {"filled": tokenizer.decode(tokens), "masks": masks}
-
-
-def _scored(model: Any, windows: list[np.ndarray], batch_size: int) -> dict[str, Any]:
-    """The sum of each token's log-probability when it alone is masked (Salazar et al. 2020)."""
-    total, count = 0.0, sum(map(len, windows))
-    for row in map(torch.from_numpy, windows):
-        for places in torch.arange(len(row)).split(batch_size):
-            copies = row.repeat(len(places), 1)
-            copies[range(len(places)), places] = model.tokenizer.base_size + 1
-            total += float(_log_chances(model, copies).gather(1, row[places, None]).sum())
-    return {
-        "pseudo_log_likelihood": total,
-        "loss": -total / count if count else None,
-        "tokens": count,
-    }

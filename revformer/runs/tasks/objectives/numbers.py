@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from revformer.data.corpus import Corpus
 from revformer.data.formats.base import Reading
 from revformer.data.labels import NumberReading
+from revformer.data.scores import MOST_NAMED, number_scores
 from revformer.errors import DataError
 from revformer.models import readouts
 from revformer.runs.backbones import Backbone
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.objectives.heads import WholeRecord
-
-_MOST_NAMED = 16  # outputs, above which only means over all of them are reported
 
 
 class Numbers(WholeRecord):
@@ -55,7 +54,7 @@ class Numbers(WholeRecord):
     def describe(self, corpus: Corpus) -> str:
         units = zip(self.config.task.labels or [], *self.config.task.scaling or [], strict=True)
         shown = [f"{name} {centre:.4g} ± {spread:.4g}" for name, centre, spread in units]
-        return f", to predict: {', '.join(shown[:_MOST_NAMED])}{super().describe(corpus)}"
+        return f", to predict: {', '.join(shown[:MOST_NAMED])}{super().describe(corpus)}"
 
     def targets(self, labels: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.stack(labels))
@@ -69,14 +68,7 @@ class Numbers(WholeRecord):
         assert task.labels
         assert task.scaling
         scores = {"loss": np.square((said - true) / task.scaling[1]).mean()}
-        if math.isfinite(scores["loss"]):
-            each = [_scores(*columns) for columns in zip(true.T, said.T, strict=True)]
-            # Errors in different units have no mean.
-            shared = each[0] if len(each) == 1 else ("r2", "spearman")
-            scores |= {key: np.mean([own[key] for own in each]) for key in shared}
-            for name, own in zip(task.labels, each, strict=True):
-                is_named = 1 < len(each) <= _MOST_NAMED
-                scores |= {f"{key}/{name}": value for key, value in own.items() if is_named}
+        scores |= number_scores(true, said, task.labels) if math.isfinite(scores["loss"]) else {}
         return scores | {"examples": len(true)}
 
     def answer(self, outputs: Tensor) -> dict[str, Any]:
@@ -88,16 +80,3 @@ class Numbers(WholeRecord):
 
 def _fields(config: RunConfig) -> list[str]:
     return config.task.label_fields or [config.task.label_field]
-
-
-def _scores(true: np.ndarray, said: np.ndarray) -> dict[str, float]:
-    """Where either side is constant, there is no correlation."""
-    from scipy.stats import spearmanr
-    from sklearn import metrics
-
-    return {
-        "rmse": metrics.root_mean_squared_error(true, said),
-        "mae": metrics.mean_absolute_error(true, said),
-        "r2": metrics.r2_score(true, said) if np.ptp(true) else 0.0,
-        "spearman": spearmanr(true, said).statistic if np.ptp(true) and np.ptp(said) else 0.0,
-    }

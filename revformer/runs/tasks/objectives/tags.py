@@ -1,6 +1,5 @@
 """A tag for each word, character or token of a record."""
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -10,21 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from revformer.data.corpus import Corpus
-from revformer.data.formats.base import plain_label
+from revformer.data.label_sets import tag_numbers, tags_of
 from revformer.data.labels import TagReading, last_tokens
 from revformer.data.records import Record
-from revformer.errors import DataError
+from revformer.data.scores import END, tag_scores
 from revformer.models import readouts
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.runs.backbones import Backbone
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Objective, Sample
-from revformer.runs.tasks.objectives.heads import outputs_loss, require_known
+from revformer.runs.tasks.objectives.heads import outputs_loss
 from revformer.runs.tasks.rows import Item, Results, batches, framed, padded, to_device_of
-
-_MOST_TAGS = 10_000
-_END = -1  # of a record, among the tags of all
 
 
 class _Words(Item):
@@ -41,21 +37,8 @@ class Tags(Objective):
 
     @classmethod
     def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
-        labels = config.task.labels or sorted(corpus.label_names - {str(IGNORED)})
-        # Numbers stand for no tags whose order may be our own, if they are those of other data.
         is_same_data = scoring.trained_on in ("", corpus.fingerprint)
-        is_ordered = bool(config.task.labels) and (is_same_data or labels != sorted(labels))
-        require_known(corpus, _numbered(labels, is_ordered), labels, "tag")
-        if not config.task.labels and 0 < sum(map(str.isdecimal, labels)) < len(labels):
-            raise DataError(
-                f"{corpus.label} has both numbers and names as tags; list the names in the "
-                "order of their numbers in task.labels, or all tags if they are distinct."
-            )
-        if not 2 <= len(labels) <= _MOST_TAGS:
-            raise DataError(
-                f"{corpus.label} has {len(labels):,} different tags, as in {labels[:3]}, and "
-                f"2 to {_MOST_TAGS:,} can be learnt; check task.label_field."
-            )
+        labels = tags_of(corpus, config.task.labels, is_same_data)
         yield Layer(Rank.DATA, "the labels", {"task.labels": labels})
 
     @staticmethod
@@ -64,7 +47,7 @@ class Tags(Objective):
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        return _numbered(self.config.task.labels or [], is_ordered=True)
+        return tag_numbers(self.config.task.labels or [], is_ordered=True)
 
     def describe(self, corpus: Corpus) -> str:
         labels = self.config.task.labels or []
@@ -92,24 +75,12 @@ class Tags(Objective):
             batch["firsts"].tolist(), targets.cpu(), logits.argmax(2).cpu(), strict=True
         ):
             for tags, row in zip(totals.values(), rows, strict=True):
-                tags += [_END] * is_first + row[rows[0] != IGNORED].tolist()
+                tags += [END] * is_first + row[rows[0] != IGNORED].tolist()
         return totals | {"loss": cross_entropy(logits.flatten(0, 1), targets.flatten(), "sum")}
 
     def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
-        from seqeval.metrics import f1_score
-        from sklearn.metrics import accuracy_score
-
-        true, said = np.array(totals["true"]), np.array(totals["said"])
-        labels, count = self.config.task.labels or [], int((true != _END).sum())
-        scores = {
-            "loss": totals["loss"] / max(count, 1),
-            "accuracy": accuracy_score(true[true != _END], said[true != _END]) if count else 0.0,
-        }
-        if not all(map(str.isdecimal, labels)):  # numbers do not say where a span begins
-            names = np.array([*_as_spans(labels), "O"])
-            rows = [names[true].tolist()], [names[said].tolist()]
-            scores["span_f1"] = f1_score(*rows, zero_division=0)
-        return scores | {"tags": count}
+        scores = tag_scores(totals["true"], totals["said"], self.config.task.labels or [])
+        return {"loss": totals["loss"] / max(scores["tags"], 1)} | scores
 
     def item_of(self, record: Record) -> Item:
         place, ends = record.row.place, self.reading(self.config, False).ends_of(record.row)
@@ -130,19 +101,3 @@ class Tags(Objective):
             {"tags": [model.labels[tags[place]] for place in item.last_tokens]}
             for item, tags in zip(items, said, strict=True)
         ]
-
-
-def _numbered(labels: list[str], is_ordered: bool) -> dict[str, int]:
-    """By each spelling that a record may have. In an order that the user has given, numbers stand
-    for the tags, as in the data sets of Hugging Face."""
-    count = len(labels) if is_ordered and not any(map(str.isdecimal, labels)) else 0
-    by_number = {str(number): number for number in (*range(count), IGNORED)}
-    return by_number | {plain_label(name): number for number, name in enumerate(labels)}
-
-
-def _as_spans(labels: list[str]) -> list[str]:
-    """As seqeval wants them. Without such prefixes as B- and I-, a run of one tag is a span."""
-    prefix = "O|[BIESLUM]" + ("(-.+)?" if "O" in labels else "-.+")
-    if all(re.fullmatch(prefix, name) for name in labels):
-        return [{"L": "E", "U": "S", "M": "I"}.get(name[0], name[0]) + name[1:] for name in labels]
-    return [name if name == "O" else f"I-{name}" for name in labels]

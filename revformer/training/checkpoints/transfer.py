@@ -7,16 +7,17 @@ from torch import nn
 
 from revformer.errors import CheckpointError
 from revformer.models.convolution import ShortConvolution
-from revformer.runs.config import RunConfig, saved_keys
 from revformer.training.checkpoints.format import MODEL, Checkpoint
 from revformer.training.checkpoints.tensors import load_model, model_tensors
 
 
-def start_from(checkpoint: Checkpoint, model: nn.Module, config: RunConfig) -> None:
-    saved, tensors = saved_keys(checkpoint), checkpoint.tensors(MODEL)
-    if (saved["task.name"], saved["task.labels"]) != (config.task.name, config.task.labels):
+def start_from(
+    checkpoint: Checkpoint, model: nn.Module, has_new_head: bool, now_looks_ahead: bool
+) -> None:
+    tensors = checkpoint.tensors(MODEL)
+    if has_new_head:
         tensors = _for_another_task(model, tensors, checkpoint)
-    if saved["model.causal"] and not config.model.causal:
+    if now_looks_ahead:
         tensors = _centred(model, tensors)
     load_model(model, tensors, str(checkpoint.path))
 
