@@ -83,6 +83,36 @@ def test_a_sure_prediction_keeps_its_small_gradient_in_bf16(is_trained):
     assert relative_error({0: torch.autograd.grad(loss, hidden)[0]}, {0: exact}) < 1e-2
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize("case", ["many rare tokens", "few common ones"])
+def test_in_fp16_the_loss_scale_protects_the_gradients_as_with_whole_logits(
+    case, is_trained, monkeypatch
+):
+    monkeypatch.setitem(TILE, "cpu", 1 << 18)
+    rows, size = (64, 4000) if case == "many rare tokens" else (40_000, 4)
+    head, hidden = nn.Linear(8, size).requires_grad_(is_trained), torch.randn(rows, 8) + 4
+    head.weight.data *= 0.1
+    head.bias.data = -2.5 * torch.arange(1.0, size + 1).log()
+    targets = torch.full((rows,), 0 if size > 4 else 3)
+    inputs = [hidden.requires_grad_(), *[head.weight] * is_trained]
+
+    def gradients(losses, dtype):
+        with torch.autocast("cpu", dtype, enabled=dtype == torch.float16):
+            loss = losses()
+        return torch.autograd.grad(loss * 2**12 / rows, inputs)
+
+    def whole():
+        return F.cross_entropy(head(hidden).float(), targets, reduction="sum")
+
+    exact, plain = gradients(whole, torch.bfloat16), gradients(whole, torch.float16)
+    tiled = gradients(
+        lambda: tiled_losses(head, hidden, targets, True, may_wait=False), torch.float16
+    )
+    for ours, theirs, true in zip(tiled, plain, exact, strict=True):
+        errors = [((x - true).norm(dim=1) / true.norm(dim=1)).mean() for x in (ours, theirs)]
+        assert errors[0] < 1.5 * errors[1] + 1e-3
+
+
 @pytest.mark.parametrize("rival", [0.0, 20.0, 30.0])
 def test_a_small_loss_and_many_small_terms_are_not_lost_to_rounding(rival, monkeypatch):
     """The target's logit is 30. Each of the many is too small to add to a rival of 30."""

@@ -29,6 +29,8 @@ from revformer.torch_private import graph_is_retained, never_compiled
 TILE = {"cpu": 1 << 22, "other": 1 << 25}
 # With fewer rows, reading the weights takes about as long as multiplying by them. By the item size.
 _LEAST_ROWS = {2: 512, 4: 256, 8: 256}
+# Under a frozen head, fp16 holds probabilities times this, so that small ones are not lost.
+_HALF_SCALE = 2.0**10
 
 _backends = Backends(__name__)
 
@@ -50,7 +52,7 @@ def head_losses(
 
     Args:
         is_summed: Return only their sum. Then a trained weight's gradient is known up to a factor,
-            and the backward pass need not compute the logits again.
+            and except in fp16 the backward pass need not compute the logits again.
         change: Is applied to each logit alone, such as a cap.
     """
     targets, shares = targets.contiguous(), shares.contiguous()
@@ -207,9 +209,14 @@ class _Losses(torch.autograd.Function):
         has_gradients: bool,
     ) -> Tensor:
         needs = ctx.needs_input_grad[:3]
-        # Otherwise the weights' gradient depends on a factor for each row, which is still to come.
-        ctx.is_early = has_gradients and (is_summed or not any(needs[1:]))
-        losses, grads = head.sweep(hidden, targets, shares, needs if ctx.is_early else (False,) * 3)
+        # A trained weight's gradient must wait for a factor for each row and, in fp16, for the
+        # loss scale. Without that, rare tokens would round to zero and common ones overflow.
+        is_half = head.dtype == torch.float16
+        ctx.is_early = has_gradients and ((is_summed and not is_half) or not any(needs[1:]))
+        ctx.scale = _HALF_SCALE if is_half and ctx.is_early else 1
+        scaled = shares * ctx.scale if ctx.scale != 1 else shares
+        losses, grads = head.sweep(hidden, targets, scaled, needs if ctx.is_early else (False,) * 3)
+        losses = losses / ctx.scale if ctx.scale != 1 else losses
         ctx.head, ctx.is_summed = replace(head, weight=None, bias=None), is_summed
         ctx.save_for_backward(hidden, weight, bias, targets, shares, *grads)
         return losses.sum() if is_summed else losses
@@ -227,6 +234,7 @@ class _Losses(torch.autograd.Function):
         elif ctx.is_early:
             scale = Tensor.mul if graph_is_retained() else Tensor.mul_
             factor = grad if ctx.is_summed else grad[:, None]
+            factor = factor / ctx.scale if ctx.scale != 1 else factor
             grads = [None if x is None else scale(x, factor) for x in grads]
         else:
             head = replace(ctx.head, weight=weight, bias=bias)
