@@ -1,24 +1,20 @@
 """Arrays whose rows are examples, in .npy or .npz, with their labels beside them."""
 
-import logging
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from revformer.data.formats.base import Reading, Row
+from revformer.data.formats.base import MissingField, Reading, Row
 from revformer.data.members import check_expansion, unreadable
-from revformer.data.records import Record, record_of
-from revformer.data.tokenizer import IdTokenizer, LevelTokenizer
+from revformer.data.records import Record, record_of, warn_once
+from revformer.data.split_names import TRAIN, is_test, namer_for, split_in
 from revformer.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 # The usual names of examples, and of their labels. Either may be part of a name, as in x_train.
 _EXAMPLES = "x", "data", "images", "inputs", "features", "signals", "tokens", "arr_0"
@@ -55,33 +51,42 @@ def without_labels(files: list[Path]) -> list[Path]:
 def array_records(
     files: list[Path], reading: Reading, on_read: Callable[[int], Any] = lambda _: None
 ) -> Iterator[Record]:
-    shape = None
+    shape, name_of = None, namer_for(files)
     for path in files:
-        examples, labels = _open(path, reading)
-        if examples.shape[1:] != (shape := shape or examples.shape[1:]):
-            found, earlier = (" x ".join(map(str, x)) for x in (examples.shape[1:], shape))
-            raise DataError(
-                f"{path} has rows of {found} numbers, and an earlier file of {earlier}; make them "
-                "alike, or join all with data.format=tokens."
-            )
-        for number, example in enumerate(examples):
-            values = {"file": str(path), "row": number}
-            for name, array in labels.items():
-                own = array[number].reshape(-1)
-                label = (
-                    np.char.decode(own, errors="replace") if own.dtype.kind == "S" else own
-                ).tolist()
-                values[name] = label[0] if len(label) == 1 else label
-            row = Row(f"{path}, row {number}", values, iter([example.reshape(-1)]))
-            yield record_of(row, "rows", reading)
+        for name in _example_names(path, reading):
+            split = (split_in(name or "") or name_of(str(path))) * reading.by_names
+            try:
+                examples, labels = _open(path, name, reading)
+            except MissingField as error:
+                if not (is_test(split) and (name or len(files) > 1)):
+                    raise
+                warn_once(f"Left out: {error}")
+                continue
+            if examples.shape[1:] != (shape := shape or examples.shape[1:]):
+                found, earlier = (" x ".join(map(str, x)) for x in (examples.shape[1:], shape))
+                raise DataError(
+                    f"{path} has rows of {found} numbers, and an earlier array of {earlier}; make "
+                    "them alike, or join all with data.format=tokens."
+                )
+            for number, example in enumerate(examples):
+                values = {"file": str(path), "row": number}
+                values |= {key: _as_label(array[number]) for key, array in labels.items()}
+                row = Row(f"{path}, row {number}", values, iter([example.reshape(-1)]))
+                yield record_of(row, "rows", reading, split)
         on_read(path.stat().st_size)
+
+
+def _as_label(values: np.ndarray) -> Any:
+    own = np.reshape(values, -1)
+    label = (np.char.decode(own, errors="replace") if own.dtype.kind == "S" else own).tolist()
+    return label[0] if len(label) == 1 else label
 
 
 def row_shape(path: Path, reading: Reading) -> list[int]:
     """From the header alone."""
     if path.suffix.lower() != ".npz":
         return [*_load(path).shape[1:]]
-    name, npy = _names_in_npz(path, reading.fields[0], [])[0], np.lib.format
+    name, npy = _example_names(path, reading)[0], np.lib.format
     with (
         _reading(path, name),
         zipfile.ZipFile(path) as archive,
@@ -92,39 +97,39 @@ def row_shape(path: Path, reading: Reading) -> list[int]:
     return [*shape[1:]]
 
 
-def tokenizer_of(files: list[Path], reading: Reading) -> IdTokenizer:
-    """Whole numbers are their own ids. Measurements are rounded to levels."""
-    are_ids, largest, count, samples, negatives = True, 0.0, 0, [], set()
-    for path in files:
-        examples = _open(path, reading)[0]
+def count_ids(files: list[Path], reading: Reading) -> int | None:
+    """The size of the vocabulary if the numbers are token ids, which are whole. None otherwise."""
+    largest, negatives = 0.0, set()
+    for examples in (_load(path, name) for path in files for name in _example_names(path, reading)):
+        limit = _LARGEST_FLOAT_ID if examples.dtype.kind == "f" else _LARGEST_ID
+        if examples.ndim < 2 or not examples.size or examples.dtype.kind not in "biuf":
+            return None  # which is refused later
         rows = max(1, _BLOCK * len(examples) // examples.size)
         for start in range(0, len(examples), rows):
             block = np.asarray(examples[start : start + rows], np.float64).reshape(-1)
-            count += block.size
-            block = block[np.isfinite(block)]  # the rest is refused later
-            are_ids &= bool((block == block.round()).all())
+            block = block[np.isfinite(block)]  # the rest is refused later too
             largest = block.max(initial=largest)
-            are_ids &= largest <= (_LARGEST_FLOAT_ID if examples.dtype.kind == "f" else _LARGEST_ID)
             negatives |= {*np.unique(block[block < 0])[:2].tolist()}
-            kept = np.random.default_rng(0).permutation(len(block))
-            samples.append(block[kept[: max(1, _BLOCK * len(block) // examples.size)]])
-    # One negative number among many others is padding, which is refused later too.
-    if are_ids and (not negatives or (len(negatives) == 1 and largest > 16)):
-        return IdTokenizer(int(largest) + 1)
-    return LevelTokenizer.fitted(np.concatenate(samples), count)
+            if largest > limit or (block != block.round()).any():
+                return None
+    # One negative number among many others is padding, which is refused with its row.
+    return int(largest) + 1 if not negatives or (len(negatives) == 1 and largest > 16) else None
 
 
-def _open(path: Path, reading: Reading) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The examples, and their labels under the names of the reading's fields."""
-    wanted = [name for name in getattr(reading, "label_fields", [reading.label_field]) if name]
-    if path.suffix.lower() == ".npz":
-        name, sources = _names_in_npz(path, reading.fields[0], wanted)
-        examples, labels = _load(path, name), {k: _load(path, n) for k, n in sources.items()}
+def _open(
+    path: Path, name: str | None, reading: Reading
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The examples of this name, and their labels under the names of the reading's fields."""
+    wanted = [key for key in getattr(reading, "label_fields", [reading.label_field]) if key]
+    examples = _load(path, name)
+    if name is not None:
+        sources = _label_arrays(path, name, [*wanted, *filter(None, [reading.split_field])])
+        labels = {key: _load(path, source) for key, source in sources.items()}
     else:
-        examples, beside = _load(path), labels_beside(path)
+        beside = labels_beside(path)
         labels = {[*wanted, "label"][0]: _load(beside)} if beside else {}
         if wanted and not beside:
-            raise DataError(
+            raise MissingField(
                 f"{path} has no labels beside it; save them as {path.stem}_labels.npy, or both in "
                 "one file with numpy.savez(FILE, x=examples, y=labels)."
             )
@@ -147,48 +152,67 @@ def _open(path: Path, reading: Reading) -> tuple[np.ndarray, dict[str, np.ndarra
     return examples, {k: x for k, x in labels.items() if x.shape[:1] == examples.shape[:1]}
 
 
-def _names_in_npz(path: Path, field: str, wanted: list[str]) -> tuple[str, dict[str, str]]:
-    """That of the examples, and for each of the `wanted` fields that of its labels."""
+def _example_names(path: Path, reading: Reading) -> list[Any]:
+    """Of the arrays of examples in an .npz: first the one to train on, and if names count, those
+    of the other splits. An .npy has only one, without a name."""
+    if path.suffix.lower() != ".npz":
+        return [None]
+    names, field = _names_in(path), reading.fields[0]
+    usual = [n for n in names if _name_parts(n) & {*_EXAMPLES} or n in _EXAMPLES or _stem(n) == ""]
+    usual = [n for n in usual if not _name_parts(n) & {*_LABELS}]
+    usual.sort(key=lambda name: (split_in(name) > TRAIN, split_in(name) != TRAIN))
+    wanted = [field, *usual, *names * (len(names) == 1)] if field == "text" else [field]
+    if not (name := next((n for n in wanted if n in names), None)):
+        raise _no_array(path, "examples in data.text_field")
+    has_others = reading.by_names and split_in(name) <= TRAIN
+    return [
+        name,
+        *(n for n in names if has_others and split_in(n) > TRAIN and _stem(n) == _stem(name)),
+    ]
+
+
+def _label_arrays(path: Path, name: str, fields: list[str]) -> dict[str, str]:
+    """For each field, the array that goes with the examples `name`."""
+    names, split, found = _names_in(path), split_in(name), {}
+    of_split = [n for n in names if split_in(n) == split and n != name]
+    beside = [n for n in _label_names(name) if n in names]
+    beside += [n for label in _LABELS for n in of_split if _stem(n) == label]
+    beside += [n for n in _LABELS if n in names and split <= TRAIN]
+    for field in fields:
+        own = [n for n in of_split if split and _stem(n) == _stem(field)] + [field] * (
+            field in names
+        )
+        if not (candidates := own + beside * (field == "label")):
+            raise _no_array(path, f"labels of {name} in task.label_field")
+        found[field] = candidates[0]
+    return found or dict(zip(["label"], beside, strict=False))
+
+
+def _names_in(path: Path) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = archive.infolist()
     except (zipfile.BadZipFile, OSError) as error:
         raise unreadable(str(path), error) from None
     check_expansion(str(path), path.stat().st_size, sum(entry.file_size for entry in entries))
-    names = [entry.filename[:-4] for entry in entries if entry.filename.endswith(".npy")]
-
-    def first(candidates: list[str], what: str) -> str:
-        if found := next((name for name in candidates if name in names), None):
-            return found
-        raise DataError(f"{path} has the arrays {names[:12]}; name that of the {what}.")
-
-    usual = [n for n in names if n.lower() in _EXAMPLES or _name_parts(n) & {*_EXAMPLES}]
-    usual.sort(key=lambda name: "train" not in name)
-    lone = names if len(names) == 1 else []
-    name = first(
-        [field, *usual, *lone] if field == "text" else [field], "examples in data.text_field"
-    )
-    beside = [n for n in (*_label_names(name), *_LABELS) if n in names]
-    sources = {
-        key: first([key, *beside] if key == "label" else [key], "labels in task.label_field")
-        for key in wanted
-    }
-    sources = sources or dict(zip(["label"], beside, strict=False))
-    if held_out := [n for n in usual if n != name and "train" in name]:
-        _warn_once(
-            f"Of {path}, only {name} is read. To score {held_out[0]}, evaluate with --data {path} "
-            f"--text-field {held_out[0]}."
-        )
-    return name, sources
+    return [entry.filename[:-4] for entry in entries if entry.filename.endswith(".npy")]
 
 
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
+def _no_array(path: Path, what: str) -> MissingField:
+    return MissingField(f"{path} has the arrays {_names_in(path)[:12]}; name that of the {what}.")
+
+
+def _stem(name: str) -> str:
+    """Without the word for its split."""
+    return "_".join(word for word in _words(name) if not split_in(word))
+
+
+def _words(name: str) -> list[str]:
+    return re.split("[_.-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
 def _name_parts(name: str) -> set[str]:
-    return {*re.split("[_.-]", name.lower())}
+    return {*_words(name)}
 
 
 def _label_names(name: str) -> list[str]:

@@ -55,6 +55,13 @@ class ChatReading(Reading):
         is_pair = _pair_in(values) or is_preference(values)
         return bool(is_pair) and not self.names and not isinstance(values.get("text"), str)
 
+    def input_of(self, block: str) -> str:
+        """All but the answers."""
+        messages = json.loads(block)["messages"] if block else []
+        return super().input_of(
+            "".join(str(m.get("content")) for m in messages if m["role"] != "assistant")
+        )
+
     def text_of(self, row: Row, field: str) -> str:
         values = {name: value for name, value in row.values.items() if value is not None}
         if str(values.get("label")).lower() == "false":

@@ -38,6 +38,9 @@ class DataConfig(Section):
     token_dtype: str | None = None
     vocab_size: int | None = setting(None, Rules(least=256, most=2**18))
     row_shape: list[int] | None = setting(None, Rules(resume="free", is_derived=True))
+    test_path: str | None = setting(None, _PLACE)
+    split_by: str = setting("auto", Rules(choices=("auto", "content", "position")))
+    split_field: str | None = setting(None, Rules(is_text=True))
     reshuffle: bool = setting(True, Rules(resume="by request"))
 
     def __post_init__(self) -> None:
@@ -46,6 +49,10 @@ class DataConfig(Section):
             raise ConfigError(
                 f"data.split={self.split} is not valid; give the shares of training, validation "
                 "and test, as in [90,5,5]. Only the last may be 0."
+            )
+        if self.split_field and self.split_by != "auto":
+            raise ConfigError(
+                "data.split_field has no effect without data.split_by=auto; unset one."
             )
         if self.encoding is not None:
             try:

@@ -1,15 +1,13 @@
 """A corpus: the token stores that a `DataConfig` names, divided into splits."""
 
-import bisect
 import hashlib
 import itertools
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,18 +21,17 @@ from revformer.data.formats.base import Reading
 from revformer.data.id_store import IdStore, id_files
 from revformer.data.members import plain_name
 from revformer.data.prepared import file_stats, named, try_open
+from revformer.data.records import read_records
+from revformer.data.split_names import SPLITS, TRAIN, believed, namer_for
+from revformer.data.splitting import Store, divide
 from revformer.data.store import TokenStore
-from revformer.data.store_writer import open_store, shuffled_store
-from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
+from revformer.data.store_writer import open_store
+from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Measurements, Tokenizer
 from revformer.errors import DataError
 from revformer.migrate import earlier_store_keys
 
-logger = logging.getLogger(__name__)
-
 _BENCHMARK = re.compile(r"(enwik\d|text8)(\.txt)?")
 _WITH_FIELDS = {"jsonl", "csv", "raw_tsv", "parquet", "arrow"}
-
-Store = TokenStore | IdStore
 
 
 def check_options(formats: set[str], label: str, given: dict[str, str]) -> None:
@@ -103,6 +100,20 @@ class Split:
             return store.label_names[store.labels[self.records[record]]]
         return self.document(record, 1)
 
+    def rows(self) -> np.ndarray:
+        """[records, numbers], if they are the rows of an array."""
+        tokens = self.record_store.tokens[self.tokens.start : self.tokens.stop]
+        return tokens.reshape(len(self.records), -1)[:, :-1]
+
+    def keys(self) -> np.ndarray:
+        """The hash of each record's input, where that is known."""
+        records = self.store.records if isinstance(self.store, TokenStore) else None
+        return (
+            np.empty(0)
+            if records is None
+            else records["key"][self.records.start : self.records.stop]
+        )
+
     def tags(self, record: int) -> np.ndarray:
         """For each token of this split's record, its place in the store's `label_names`, or -1."""
         store, number = self.record_store, self.records[record]
@@ -123,6 +134,7 @@ class Corpus:
     splits: dict[str, Split]  # train, val, test and all
     reading: Reading
     tokenizer: Tokenizer
+    method: str  # of splitting, for people
     row_shape: list[int] | None = None  # of an example in an array
 
     @property
@@ -135,13 +147,19 @@ class Corpus:
         if self.formats & _WITH_FIELDS and self.reading.names:
             names = ", ".join(f'"{name}"' for name in self.reading.names)
             parts.append(f"field{'s' * (len(self.reading.names) > 1)} {names}")
-        splits = [self.splits[name] for name in ("train", "val", "test")]
+        splits = [self.splits[name] for name in SPLITS]
         for noun, sizes in (
             ("documents", [len(split.records) for split in splits]),
             ("tokens", [len(split.tokens) for split in splits]),
         ):
             shares = "/".join(f"{size:,}" for size in sizes)
-            parts.append(f"{sum(sizes):,} {noun} ({shares})" if sum(sizes) else "1 document")
+            count = self.store.n_records or 1
+            parts.append(
+                f"{sum(sizes):,} {noun} ({shares})"
+                if sum(sizes)
+                else f"{count:,} document{'s' * (count > 1)}"
+            )
+        parts.append(f"split {self.method}")
         if self.reading.label_field is not None and self.reading.label_kind == "class":
             counts = sum((split.labels() for split in splits), Counter[str]())
             shown = [f"{name[:60]!r} {count:,}" for name, count in sorted(counts.items())[:50]]
@@ -151,6 +169,16 @@ class Corpus:
         if isinstance(self.tokenizer, LevelTokenizer):
             parts.append(f"rounded to {self.tokenizer.base_size} levels")
         return f"Read {self.label}: {', '.join(parts)}"
+
+    def describe_copies(self) -> str:
+        """How many held-out records also occur in training, but for case and spaces."""
+        trained, held_out = self.splits["train"].keys(), [self.splits[n].keys() for n in SPLITS[1:]]
+        if not (len(trained) and (total := sum(map(len, held_out)))):
+            return ""
+        val, test = (int(np.isin(keys, trained).sum()) for keys in held_out)
+        where = f" ({val:,} in validation and {test:,} in test), which flatters their scores"
+        where *= bool(val + test)
+        return f"{val + test:,} of the {total:,} held-out records also occur in training{where}."
 
     @property
     def longest(self) -> int:
@@ -169,22 +197,6 @@ class Corpus:
     def fingerprint(self) -> str:
         parts = [(s.store.fingerprint, s.tokens.start, s.tokens.stop) for s in self.splits.values()]
         return f"{self.store.fingerprint}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}"
-
-    def check_shares(self, shares: list[float]) -> None:
-        """A few large documents, which stay whole, may leave the training split a small rest."""
-        train, val, test = (len(self.splits[name].tokens) for name in ("train", "val", "test"))
-        if (
-            self.splits["val"].store is not self.store
-            or train * sum(shares) >= shares[0] * (train + val + test) * 0.75
-        ):
-            return
-        message = (
-            f"{self.label} has too few documents for data.split: training gets {train:,} tokens, "
-            f"validation {val:,} and test {test:,}. Name the held-out files in data.val_path."
-        )
-        if max(val, test) > 4 * train:
-            raise DataError(message)
-        logger.warning("%s", message)
 
     def split(self, name: str) -> Split:
         if not self.splits[name].tokens:
@@ -212,69 +224,108 @@ def open_corpus(
             files are still there, they are used, however the files would be read now.
     """
     reading, root = reading_of(config, reading), Path(config.dir, ".prepared")
-    labels, sources = zip(*_sources(config), strict=True)
-    ids = [id_files(files, reading) for files in sources]
-    are_rows = any(arrays.has_rows(file, reading) for files in ids for file in files)
-    id_stores = [IdStore(f, config.token_dtype, root) if f and not are_rows else None for f in ids]
-    is_untrained = config.tokenizer == BPE and not tokenizer.definition
-    if is_untrained and any(ids):
-        raise DataError(f"{labels[0]} holds token ids already; set data.tokenizer to null.")
+    reading = replace(reading, split_field=config.split_field, by_names=config.split_by == "auto")
+    sources = _sources(config, reading)
+    are_rows = any(arrays.has_rows(file, reading) for source in sources for file in source.ids)
+    if config.split_field and not are_rows and (sources[0].ids or reading.format == "bytes"):
+        raise DataError(f"{sources[0].label} has no records; unset data.split_field.")
+    if config.tokenizer == BPE and not tokenizer.definition and any(s.ids for s in sources):
+        raise DataError(f"{sources[0].label} holds token ids already; set data.tokenizer to null.")
+    shape = arrays.row_shape(sources[0].ids[0], reading) if are_rows and sources[0].ids else None
+
+    def corpus_of(stores: Sequence[Store], tokenizer: Tokenizer) -> Corpus:
+        return replace(_split_up(sources, stores, config, reading, tokenizer), row_shape=shape)
+
+    def opened(tokenizer: Tokenizer) -> Corpus:
+        stores = [source.open(config, reading, tokenizer, root, are_rows) for source in sources]
+        return corpus_of(stores, tokenizer)
+
+    # What is fitted sees only the training split, which is the same under every tokenizer.
+    ids = [file for source in sources for file in source.ids]
     if for_ids and are_rows:
-        tokenizer = for_ids(arrays.tokenizer_of([*itertools.chain(*ids)], reading))
-    elif for_ids and any(ids):
-        tokenizer = for_ids(IdTokenizer(1 + max(s.largest for s in id_stores if s is not None)))
-    shape = arrays.row_shape(ids[0][0], reading) if are_rows and ids[0] else None
-
-    def corpus_of(stores: Sequence[Store]) -> Corpus:
-        for label, store in zip(labels, stores, strict=True):
-            if len(store) <= 1:
-                raise DataError(f"{label} is empty; give a corpus that holds some text.")
-        return replace(_split_up(labels[0], stores, config, reading, tokenizer), row_shape=shape)
-
-    def open_one(files: list[Path], found_ids: list[Path], store: IdStore | None) -> Store:
-        if store is not None:
-            store.check(tokenizer)
-            return store
-        if not found_ids:
-            return open_store(files, as_published(files, config, reading), tokenizer, root)
-        beside = [*filter(None, map(arrays.labels_beside, found_ids))]
-        rows = replace(reading, format="rows")
-        return open_store(found_ids, rows, tokenizer, root, arrays.array_records, beside)
-
-    if is_untrained:  # the splits hold the same text under every tokenizer
-        train = corpus_of([*map(open_one, sources, ids, id_stores)]).split("train")
+        if size := arrays.count_ids(ids, reading):
+            tokenizer = for_ids(IdTokenizer(size))
+        else:
+            tokenizer = LevelTokenizer.fitted(opened(Measurements()).split("train").rows())
+    elif for_ids and ids:
+        largest = (IdStore(s.ids, config.token_dtype, root).largest for s in sources if s.ids)
+        tokenizer = for_ids(IdTokenizer(1 + max(largest)))
+    elif config.tokenizer == BPE and not tokenizer.definition:
+        train = opened(tokenizer).split("train")
         tokenizer = train_bpe(train.record_store, train.tokens, config.vocab_size, root)
     if trained_on:
-        options = [_earlier_stores(files, config, reading, tokenizer, root) for files in sources]
-        for corpus in map(corpus_of, itertools.product(*options)):
-            if corpus.fingerprint == trained_on:
+        earlier = [source.earlier_stores(config, reading, tokenizer, root) for source in sources]
+        for stores in itertools.product(*earlier):
+            if (corpus := corpus_of(stores, tokenizer)).fingerprint == trained_on:
                 return corpus
-    return corpus_of([*map(open_one, sources, ids, id_stores)])
+    return opened(tokenizer)
 
 
-def _earlier_stores(
-    files: list[Path], config: DataConfig, reading: Reading, tokenizer: Tokenizer, root: Path
-) -> list[TokenStore]:
-    options = asdict(as_published(files, config, reading))
-    keys = earlier_store_keys(file_stats(files), options, tokenizer.key)
-    found = (try_open(named(root, key), TokenStore.verified) for key in keys)
-    return [store for store in found if store is not None]
+class _Source(NamedTuple):
+    """The files of one store."""
+
+    split: str  # that they are or, for "train", that are divided
+    label: str
+    files: list[Path]
+    ids: list[Path]  # those of them that hold numbers
+
+    def open(
+        self, config: DataConfig, reading: Reading, tokenizer: Tokenizer, root: Path, are_rows: bool
+    ) -> Store:
+        if self.ids and not are_rows:
+            (store := IdStore(self.ids, config.token_dtype, root)).check(tokenizer)
+            return store
+        files, reading, beside = self._as_read(config, reading)
+        read = arrays.array_records if self.ids else read_records
+        return open_store(files, reading, tokenizer, root, read, beside)
+
+    def earlier_stores(
+        self, config: DataConfig, reading: Reading, tokenizer: Tokenizer, root: Path
+    ) -> list[TokenStore]:
+        files, reading, beside = self._as_read(config, reading)
+        stats = file_stats([*files, *beside])
+        keys = earlier_store_keys(stats, asdict(reading), reading.label_kind, tokenizer.key)
+        found = (try_open(named(root, key), TokenStore.verified) for key in keys)
+        return [store for store in found if store is not None]
+
+    def _as_read(
+        self, config: DataConfig, reading: Reading
+    ) -> tuple[list[Path], Reading, list[Path]]:
+        """The files, how they are read, and the files of labels beside them."""
+        if self.split != "train":  # all of it is held out, whatever its names say
+            reading = replace(reading, split_field=None, by_names=False)
+        if not self.ids:
+            return self.files, as_published(self.files, config, reading), []
+        beside = [*filter(None, map(arrays.labels_beside, self.ids))]
+        return self.ids, replace(reading, format="rows"), beside
 
 
 def _split_up(
-    label: str, stores: Sequence[Store], config: DataConfig, reading: Reading, tokenizer: Tokenizer
+    sources: list[_Source],
+    stores: Sequence[Store],
+    config: DataConfig,
+    reading: Reading,
+    tokenizer: Tokenizer,
 ) -> Corpus:
-    """Records are shuffled first, since they may be sorted. Text files stay in their order."""
-    store, *held_out = stores
-    seed = config.split_seed
-    if isinstance(seed, str):
-        seed = None if store.formats == ["text"] else 0
-    if seed is not None and not held_out and isinstance(store, TokenStore) and store.n_records:
-        store = shuffled_store(store, seed)
-    splits = _divide(store, [1, 0, 0] if held_out else [*config.split, 0][:3])
-    if held_out:
-        splits["val"] = Split.whole(held_out[0])
-    return Corpus(label, store, splits | {"all": Split.whole(store)}, reading, tokenizer)
+    for source, store in zip(sources, stores, strict=True):
+        if len(store) <= 1:
+            raise DataError(f"{source.label} is empty; give a corpus that holds some text.")
+    apart = {
+        source.split: Split.whole(store)
+        for source, store in zip(sources[1:], stores[1:], strict=True)
+    }
+    train, val, test = [*config.split, 0][:3]
+    shares: list[float] = [1, 0, 0] if "val" in apart else [train, val, 0 if apart else test]
+    is_stream = not reading.needs_fields and stores[0].formats != ["rows"]
+    store, tokens, records, method = divide(stores[0], config, shares, is_stream)
+    splits = {
+        name: Split(store, range(*tokens[n : n + 2]), range(*records[n : n + 2]))
+        for n, name in enumerate(SPLITS)
+    }
+    splits |= apart | {"all": Split.whole(store)}
+    return Corpus(
+        sources[0].label, store, splits, reading, tokenizer, "by file" if apart else method
+    )
 
 
 def reading_of(config: DataConfig, reading: Reading | None = None) -> Reading:
@@ -288,8 +339,8 @@ def as_published(files: list[Path], config: DataConfig, reading: Reading) -> Rea
     return replace(reading, format="bytes") if is_raw else reading
 
 
-def _sources(config: DataConfig) -> list[tuple[str, list[Path]]]:
-    """The label and the files of the corpus and, if it is given apart, of validation."""
+def _sources(config: DataConfig, reading: Reading) -> list[_Source]:
+    """First what is to be divided, and then the files that are a split by themselves."""
     if config.path is not None:
         label, files = f"data.path={config.path}", find_files(config.path)
     elif config.name == "stdlib":
@@ -298,13 +349,31 @@ def _sources(config: DataConfig) -> list[tuple[str, list[Path]]]:
         label, files = config.name, [generated_corpus(config.name, Path(config.dir))]
     else:
         label, files = config.name, [named_corpus(config).absolute()]
-    if config.val_path is None:
-        return [(label, files)]
-    val_files = find_files(config.val_path, "data.val_path")
-    held_out = {file.resolve() for file in val_files}
-    if not (files := [file for file in files if file.resolve() not in held_out]):
-        raise DataError(f"data.val_path covers all of {label}; leave it out, or name other files.")
-    return [(label, files), (f"data.val_path={config.val_path}", val_files)]
+    apart = []
+    for split, path in ("val", config.val_path), ("test", config.test_path):
+        if path is not None:
+            own = find_files(path, key := f"data.{split}_path")
+            held_out = {file.resolve() for file in own}
+            held_out |= {x.resolve() for file in own if (x := arrays.labels_beside(file))}
+            if not (files := [file for file in files if file.resolve() not in held_out]):
+                raise DataError(f"{key} covers all of {label}; leave it out, or name other files.")
+            apart.append(_Source(split, f"{key}={path}", own, id_files(own, reading)))
+    ids = id_files(files, reading)
+    # Token ids and raw bytes have no records that could carry the name of their file.
+    is_stream = (
+        not any(arrays.has_rows(file, reading) for file in ids)
+        if ids
+        else reading.format == "bytes"
+    )
+    if is_stream and reading.by_names and not reading.needs_fields:
+        files, name_of = ids or files, namer_for(ids or files)
+        names = believed(np.array([name_of(str(file)) for file in files])).clip(TRAIN)
+        files, *others = ([*itertools.compress(files, names == n)] for n in range(TRAIN, TRAIN + 3))
+        for split, own in zip(SPLITS[1:], others, strict=True):
+            if own and split not in (source.split for source in apart):
+                apart.append(_Source(split, str(own[0]), own, own if ids else []))
+        ids = files if ids else []
+    return [_Source("train", label, files, ids), *sorted(apart, reverse=True)]
 
 
 def _is_benchmark(files: list[Path], config: DataConfig) -> bool:
@@ -320,32 +389,3 @@ def _is_benchmark(files: list[Path], config: DataConfig) -> bool:
     return len(files) == 1 and (
         bool(_BENCHMARK.fullmatch(name)) or (stands_in and not is_own_archive)
     )
-
-
-def _divide(store: Store, shares: list[float]) -> dict[str, Split]:
-    """Cut by bytes of text, so that a split holds the same text under every tokenizer."""
-    offsets = [round(store.n_bytes * s / sum(shares)) for s in itertools.accumulate(shares)]
-    records = [0] * 4
-    if isinstance(store, TokenStore) and store.n_records:
-        records = [0, *_record_borders(store, offsets, shares)]
-        tokens = [store.document_start(record * store.n_fields) for record in records]
-    else:
-        tokens = [1, *map(store.token_at_byte, offsets)]
-    return {
-        name: Split(store, range(*tokens[i : i + 2]), range(*records[i : i + 2]))
-        for i, name in enumerate(("train", "val", "test"))
-    }
-
-
-def _record_borders(store: TokenStore, offsets: list[int], shares: list[float]) -> list[int]:
-    """The borders nearest to `offsets` that leave a record for each split, earlier ones first."""
-    ends = store.document_ends[store.n_fields - 1 :: store.n_fields, 1]
-    borders = [0]
-    for index, offset in enumerate(offsets):
-        border = bisect.bisect_right(ends, offset)
-        start = ends[border - 1] if border else 0
-        if border < len(ends) and ends[border] - offset < offset - start:
-            border += 1
-        border = min(border, len(ends) - sum(share > 0 for share in shares[index + 1 :]))
-        borders.append(min(max(border, borders[-1] + (shares[index] > 0)), len(ends)))
-    return borders[1:]

@@ -4,7 +4,6 @@ import bisect
 import hashlib
 import itertools
 import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,9 @@ from revformer.data.arrays import without_labels
 from revformer.data.formats.base import Reading, Row
 from revformer.data.formats.tokens import IdFile, open_ids
 from revformer.data.prepared import file_stats, named, prepared
-from revformer.data.records import Record, is_description, survey
+from revformer.data.records import Record, is_description, survey, warn_once
 from revformer.data.tokenizer import LARGEST_VOCABULARY, Tokenizer
 from revformer.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -122,7 +119,7 @@ def id_files(files: list[Path], reading: Reading) -> list[Path]:
                 "data.format=tokens or data.format=text."
             )
     for file in others[:10]:
-        logger.warning("Left out: %s holds no token ids.", file)
+        warn_once(f"Left out: {file} holds no token ids.")
     return ids
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from revformer.data import text
 from revformer.data.formats import FORMATS, format_of
-from revformer.data.formats.base import LeftOut, Reading, Row, Source
+from revformer.data.formats.base import LeftOut, MissingField, Reading, Row, Source, get
 from revformer.data.members import open_members
+from revformer.data.split_names import UNNAMED, is_test, namer_for, split_in
 from revformer.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class Record(NamedTuple):
     label: Any  # of the reading's `label_kind`, or None
     row: Row
     format: str
+    split: int = UNNAMED  # as its file, its array or its `split_field` names it
 
 
 def read_records(
@@ -49,19 +51,35 @@ def read_records(
             blocks = (block for member in members for block in member.blocks)
             yield Record([blocks], None, Row(str(files[0]), {}), "bytes")
         return
+    name_of = namer_for(files)
     for source, name in _data_sources(files, reading, on_read):
         source.wants_all, place = wants_all, source.member.label
+        split = name_of(place) if reading.by_names else UNNAMED
         try:
             for row in FORMATS[name].read(source):
-                record = record_of(row, name, reading)
+                record = record_of(row, name, reading, split)
                 if wants_all or reading.needs_fields or record.documents != [[""]]:
                     yield record
                 place = row.place
+        except MissingField as error:
+            if not (
+                is_test(split)
+                and place == source.member.label
+                and len(files) + (not source.member.path) > 1
+            ):
+                raise
+            warn_once(f"Left out: {error}")
         except MemoryError:
             raise DataError(
                 f"{place}: the next record does not fit in memory; split it, or free some. The "
                 f"limit is {text.LONGEST_RECORD:,} characters."
             ) from None
+
+
+@cache
+def warn_once(message: str) -> None:
+    """A corpus is read twice if a tokenizer is fitted to it."""
+    logger.warning("%s", message)
 
 
 def is_description(name: str) -> bool:
@@ -129,18 +147,17 @@ def _data_sources(
     if reasons and not first_of:
         raise reasons[0]
     if "text" in first_of and len(first_of) > 1:
-        logger.warning(
-            "%s is read as plain text, beside files of records. If it is no data, name the others "
-            "by a glob.",
-            first_of["text"],
+        warn_once(
+            f"{first_of['text']} is read as plain text, beside files of records. If it is no data, "
+            "name the others by a glob."
         )
     for reason in reasons:
-        logger.warning("Left out: %s", reason)
+        warn_once(f"Left out: {reason}")
     if n_left_out > len(reasons):
-        logger.warning("Left out: %d more files.", n_left_out - len(reasons))
+        warn_once(f"Left out: {n_left_out - len(reasons)} more files.")
 
 
-def record_of(row: Row, name: str, reading: Reading) -> Record:
+def record_of(row: Row, name: str, reading: Reading, split: int = UNNAMED) -> Record:
     try:
         documents: list[Any] = [] if row.body is None else [row.body]
         for field in reading.fields[len(documents) :]:
@@ -149,8 +166,16 @@ def record_of(row: Row, name: str, reading: Reading) -> Record:
                 raise ValueError("the text holds half of a surrogate pair; mend or remove it.")
             documents.append([value])
         label = None if reading.label_field is None else reading.label_of(row)
+        split = _named_split(row, reading.split_field) if reading.split_field else split
     except (ValueError, TypeError) as error:
-        raise DataError(f"{row.place}: {error}") from None
+        kind = MissingField if isinstance(error, MissingField) else DataError
+        raise kind(f"{row.place}: {error}") from None
     if any(isinstance(d, list) and len(d[0]) > text.LONGEST_RECORD for d in documents):
         raise text.too_long(row.place)
-    return Record(documents, label, row, name)
+    return Record(documents, label, row, name, split)
+
+
+def _named_split(row: Row, field: str) -> int:
+    if not (split := split_in(value := get(row.values, field, str))):
+        raise DataError(f'"{field}" is {value!r:.40}, which is no split; use train, val or test.')
+    return split

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from revformer.data.files import BLOCK, json_digest
+from revformer.data.files import BLOCK, file_digest, json_digest
 from revformer.errors import DataError
 from revformer.migrate import lift_store
 
-FORMAT = 2
-FILES = "tokens.bin", "widths.bin", "documents.bin", "labels.bin"
+FORMAT = 3
+FILES = "tokens.bin", "widths.bin", "documents.bin", "labels.bin"  # that the fingerprint covers
+RECORDS = "records.bin"
+RECORD = np.dtype([("key", "<u8"), ("name", "u1")])  # the hash of its input, and its named split
 
 
 class TokenStore:
@@ -41,11 +43,15 @@ class TokenStore:
         self.labels = _map(folder / "labels.bin", "<f8" if self.label_kind == "numbers" else "<i4")
         # For each document, the count of tokens and of bytes up to its end.
         self.document_ends = _map(folder / "documents.bin", "<i8").reshape(-1, 2)
+        self._records_digest: str | None = meta["records"]
+        self.records = _map(folder / RECORDS, RECORD) if self._records_digest else None
 
     @classmethod
     def verified(cls, folder: Path) -> "TokenStore":
         """Reads the whole store once, so that damage on the disk is never trained on."""
-        if (store := cls(folder)).fingerprint != store.measure_fingerprint():
+        store = cls(folder)
+        is_whole = store.records is None or file_digest(folder / RECORDS) == store._records_digest
+        if not is_whole or store.fingerprint != store.measure_fingerprint():
             raise DataError(f"{folder} is damaged.")
         return store
 
@@ -103,7 +109,7 @@ class TokenStore:
         return len(self.tokens)
 
 
-def _map(path: Path, dtype: str) -> np.ndarray:
+def _map(path: Path, dtype: Any) -> np.ndarray:
     if path.stat().st_size == 0:
         return np.empty(0, dtype)
     with path.open("rb") as file:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -17,8 +17,7 @@ from revformer.data.formats.base import Reading
 from revformer.data.labels import Tags, last_tokens
 from revformer.data.prepared import file_stats, named, prepared
 from revformer.data.records import Record, read_records
-from revformer.data.sampling import shuffled
-from revformer.data.store import FILES, FORMAT, TokenStore
+from revformer.data.store import FILES, FORMAT, RECORDS, TokenStore
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
 
@@ -42,14 +41,15 @@ def open_store(
     def write(folder: Path) -> None:
         size = sum(size for _, size, _ in stats)
         with ExitStack() as stack:
-            bar = tqdm(desc="preparing", total=size, unit="B", unit_scale=True, delay=1)
-            writer = _Writer(
-                folder, None if are_bytes else tokenizer.base_size, reading.label_kind, stack
+            bar = tqdm(
+                desc="preparing", total=size, unit="B", unit_scale=True, delay=1, disable=None
             )
+            separator = None if are_bytes else tokenizer.base_size
+            writer = _Writer(folder, separator, tokenizer.dtype, reading.label_kind, stack)
             formats = set()
             for record in read(files, reading, stack.enter_context(bar).update):
                 formats.add(record.format)
-                writer.add_record(record, tokenizer)
+                writer.add_record(record, reading, tokenizer)
             is_single = writer.n_documents <= 1 and not reading.needs_fields
             writer.finish(is_single, fields=len(reading.fields), formats=sorted(formats))
 
@@ -57,16 +57,22 @@ def open_store(
     return prepared(named(root, key), write, TokenStore.verified)
 
 
-def shuffled_store(store: TokenStore, seed: int) -> TokenStore:
-    """A copy with the records in an order that the seed decides."""
+def reordered_store(store: TokenStore, order: Iterable[int], name: Any = None) -> TokenStore:
+    """A copy with the records in this order. Unless that is an array, it needs a `name`."""
+    if isinstance(order, np.ndarray):
+        if (np.diff(order) > 0).all():
+            return store
+        name = hashlib.sha256(order.tobytes()).hexdigest()
 
     def write(folder: Path) -> None:
         with ExitStack() as stack:
-            writer = _Writer(
-                folder, store.separator if len(store.widths) else None, store.label_kind, stack
-            )
-            for index in tqdm(range(store.n_records), "shuffling", unit=" records", delay=1):
-                record = shuffled(index, store.n_records, seed)
+            separator = store.separator if len(store.widths) else None
+            writer = _Writer(folder, separator, store.tokens.dtype, store.label_kind, stack)
+            for record in tqdm(
+                order, "splitting", store.n_records, unit=" records", delay=1, disable=None
+            ):
+                if store.records is not None:
+                    writer.write(RECORDS, store.records[record].tobytes())
                 for document in range(record * store.n_fields, (record + 1) * store.n_fields):
                     start, stop = map(store.document_start, (document, document + 1))
                     writer.add_tokens(
@@ -81,21 +87,34 @@ def shuffled_store(store: TokenStore, seed: int) -> TokenStore:
                     writer.add_label(store.label_names[store.labels[record]])
             writer.finish(False, fields=store.n_fields, formats=store.formats)
 
-    key = [FORMAT, store.fingerprint, store.label_kind, store.label_names, store.formats, seed]
+    key = [FORMAT, store.fingerprint, store.label_kind, store.label_names, store.formats, name]
+    key += [store.folder.name]  # which stands for the names of its records
     return prepared(named(store.folder.parent, key), write, TokenStore.verified)
+
+
+def _hashed(blocks: Iterable[Any], reading: Reading, key: Any) -> Iterator[Any]:
+    """The same blocks, each of which goes into `key` on its way."""
+    for block in blocks:
+        if isinstance(block, np.ndarray):
+            key.update((block.astype("<f8") + 0.0).tobytes())  # the sum makes -0 into 0
+        else:
+            key.update(reading.input_of(block).encode() if isinstance(block, str) else block)
+        yield block
 
 
 class _Writer:
     """`separator` is the id above the vocabulary, or None if the tokens are bytes of text."""
 
     def __init__(
-        self, folder: Path, separator: int | None, label_kind: str, stack: ExitStack
+        self, folder: Path, separator: int | None, dtype: Any, label_kind: str, stack: ExitStack
     ) -> None:
-        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
-        self._digests = {name: hashlib.sha256() for name in FILES}
+        self._files = {
+            name: stack.enter_context((folder / name).open("wb")) for name in (*FILES, RECORDS)
+        }
+        self._digests = {name: hashlib.sha256() for name in self._files}
         self._are_bytes = separator is None
         self._separator = _BYTE_SEPARATOR if separator is None else separator
-        self._dtype = np.dtype(np.min_scalar_type(self._separator)).newbyteorder("<")
+        self._dtype = np.dtype(dtype or np.min_scalar_type(self._separator)).newbyteorder("<")
         self._separator_bytes = np.array(self._separator, self._dtype).tobytes()
         self._n_tokens, self._n_bytes, self.n_documents = 0, -1, 0
         self._folder, self._longest = folder, 0
@@ -109,7 +128,13 @@ class _Writer:
         self._files[name].write(data)
         self._digests[name].update(data)
 
-    def add_record(self, record: Record, tokenizer: Tokenizer) -> None:
+    def add_record(self, record: Record, reading: Reading, tokenizer: Tokenizer) -> None:
+        key = hashlib.blake2b(digest_size=8)
+        documents = [_hashed(record.documents[0], reading, key), *record.documents[1:]]
+        self._add_fields(record._replace(documents=documents), tokenizer)
+        self.write(RECORDS, key.digest() + bytes([record.split]))
+
+    def _add_fields(self, record: Record, tokenizer: Tokenizer) -> None:
         place, label = record.row.place, record.label
         if isinstance(label, Tags):
             ids, widths = tokenizer.encode_whole(record.documents[0], place)
@@ -186,7 +211,7 @@ class _Writer:
                 self._files["tokens.bin"].seek(0)
                 self._files["tokens.bin"].write(b"\n")
                 separator = None
-        digests = b"".join(digest.digest() for digest in self._digests.values())
+        digests = b"".join(self._digests[name].digest() for name in FILES)
         meta = {
             "format": FORMAT,
             **facts,
@@ -196,6 +221,7 @@ class _Writer:
             "separator": separator,
             "bytes": self._n_bytes,
             "longest": self._longest,
+            "records": self._digests[RECORDS].hexdigest() if self._files[RECORDS].tell() else None,
             "fingerprint": hashlib.sha256(digests).hexdigest()[:32],
         }
         text = json.dumps(meta | {"sha256": json_digest(meta)})

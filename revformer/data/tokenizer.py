@@ -27,6 +27,7 @@ class Tokenizer:
     """
 
     base_size = 256
+    dtype: str | None = None  # of its tokens in a store; by default the smallest that holds them
     takes_any_bytes = True  # and not only UTF-8
     definition: str | None = None  # the contents of the tokenizer's file
     frame: tuple[list[int], list[int]] = [], []  # what a model with a head reads around a record
@@ -79,7 +80,7 @@ class Tokenizer:
 
     def encode_whole(self, blocks: Iterable[Any], place: str) -> tuple[np.ndarray, np.ndarray]:
         """All that `encode_document` yields, joined."""
-        dtype = np.min_scalar_type(self.vocab_size)
+        dtype = self.dtype or np.min_scalar_type(self.vocab_size)
         parts = [(np.empty(0, dtype), np.empty(0, np.uint16))]
         parts += [
             (a.astype(dtype), b.astype(np.uint16)) for a, b in self.encode_document(blocks, place)
@@ -121,9 +122,12 @@ class Tokenizer:
 
     def prompt(self, text: str) -> list[int]:
         """The tokens from which a model continues `text`."""
-        return [*([] if self.start is None else [self.start]), *self.encode(text)] or [
-            self.separator
-        ]
+        start = [] if self.start is None else [self.start]
+        return [*start, *self.encode(self.trimmed(text))] or [self.separator]
+
+    def trimmed(self, prompt: str) -> str:
+        """Without a last blank that training has only ever shown as the start of the next word."""
+        return prompt
 
     def decode(self, tokens: Any) -> str:
         """Decode a list, array or tensor of ids. The separator becomes a newline."""
@@ -179,6 +183,10 @@ class FileTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text).ids
+
+    def trimmed(self, prompt: str) -> str:
+        has_words = any(re.match("[Ġ▁ ][^Ġ▁ ]", token) for token in self._backend.get_vocab())
+        return prompt.removesuffix(" ") if has_words else prompt
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The widths sum to the text's."""
@@ -269,9 +277,10 @@ class LevelTokenizer(IdTokenizer):
         self.levels, self.definition = np.array(levels), json.dumps({"format": 1, "levels": levels})
 
     @classmethod
-    def fitted(cls, sample: np.ndarray, count: int) -> "LevelTokenizer":
-        """At quantiles of a sample of `count` numbers. Few numbers could not teach many levels."""
-        size = min(256, max(16, math.isqrt(count) // 8))
+    def fitted(cls, rows: np.ndarray) -> "LevelTokenizer":
+        """At quantiles of a million of these numbers. Few numbers could not teach many levels."""
+        size = min(256, max(16, math.isqrt(rows.size) // 8))
+        sample = rows[:: max(1, rows.size >> 20)].ravel()
 
         def quantiles(values: np.ndarray, count: int) -> np.ndarray:
             return np.unique(np.quantile(values, (np.arange(count) + 0.5) / max(count, 1)))
@@ -283,9 +292,7 @@ class LevelTokenizer(IdTokenizer):
         return cls(levels.tolist() or [0.0])
 
     def ids_of(self, numbers: np.ndarray, place: str) -> np.ndarray:
-        if not (is_finite := np.isfinite(numbers)).all():
-            raise DataError(f"{place}: found {numbers[is_finite.argmin()]}; give finite numbers.")
-        return np.searchsorted((self.levels[1:] + self.levels[:-1]) / 2, numbers)
+        return np.searchsorted((self.levels[1:] + self.levels[:-1]) / 2, _finite(numbers, place))
 
     def _id_of(self, name: str) -> int:
         try:
@@ -295,6 +302,33 @@ class LevelTokenizer(IdTokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return "".join(f" {level:.4g}" for level in self.levels[ids])
+
+
+class Measurements(IdTokenizer):
+    """No tokens at all: the numbers of an array stay what they are."""
+
+    dtype = "<f8"
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self.definition = json.dumps({"format": 1, "measurements": True})
+
+    def ids_of(self, numbers: np.ndarray, place: str) -> np.ndarray:
+        return _finite(numbers, place).astype(np.float64)
+
+    def encode_document(
+        self, blocks: Iterable[Any], place: str
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for block in blocks:
+            if not isinstance(block, np.ndarray):
+                raise DataError(f"{place}: found a text, and this run reads the rows of an array.")
+            yield self.ids_of(block, place), np.zeros(len(block), int)
+
+
+def _finite(numbers: np.ndarray, place: str) -> np.ndarray:
+    if not (is_finite := np.isfinite(numbers)).all():
+        raise DataError(f"{place}: found {numbers[is_finite.argmin()]}; give finite numbers.")
+    return numbers
 
 
 def read_definition(path: str) -> str:

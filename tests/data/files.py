@@ -61,8 +61,8 @@ def as_tar(files):
 
 
 def save(folder, files):
-    folder.mkdir(exist_ok=True)
     for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return folder / name if len(files) == 1 else folder
 

@@ -36,10 +36,10 @@ def test_one_text_is_split_90_5_5(tmp_path):
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 200])
-def test_documents_stay_whole_and_each_split_gets_one_if_it_can(count, tmp_path):
+def test_by_position_documents_stay_whole_and_each_split_gets_one_if_it_can(count, tmp_path):
     rng = random.Random(count)
     texts = [f"{i} " * rng.choice([1, 5, 300]) for i in range(count)]
-    splits = corpus_of(tmp_path, texts, split_seed=None).splits
+    splits = corpus_of(tmp_path, texts, split_seed=None, split_by="position").splits
     parts = [documents(splits[name]) for name in ("train", "val", "test")]
     assert [text for part in parts for text in part] == texts
     assert all(parts[:count])
@@ -128,14 +128,3 @@ def test_row_windows_stay_within_a_row_and_score_each_of_its_tokens_once(row, le
     for window, part in windows:
         assert (len(window), window.stop) == (length, part.stop)
         assert all(token % (row + 1) for token in window)
-
-
-def test_held_out_files_in_the_corpus_folder_are_never_trained_on(tmp_path):
-    (folder := tmp_path / "wiki").mkdir()
-    for name, size in {"test": 60, "train": 1000, "valid": 50}.items():
-        (folder / f"{name}.txt").write_text("x" * size)
-    config = DataConfig(path=str(folder), dir=str(tmp_path))
-    with pytest.raises(DataError, match=r"training gets 61 tokens.*data\.val_path"):
-        open_corpus(config, Tokenizer()).check_shares(config.split)
-    config.val_path = str(folder / "valid.txt")
-    assert len(open_corpus(config, Tokenizer()).split("train").tokens) == 61 + 1001

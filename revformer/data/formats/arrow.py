@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from revformer.data.formats.base import Row, Source, no_field
+from revformer.data.formats.base import MissingField, Row, Source, no_field
 from revformer.data.members import check_expansion, unreadable
 from revformer.errors import DataError
 
@@ -60,8 +60,8 @@ def reading_table(source: Source) -> Iterator[None]:
 def columns(source: Source, names: list[str]) -> list[str]:
     for name in source.reading.names:
         if name not in names:
-            raise DataError(f"{source.member.label}: {no_field(name, names, 'column')}")
-    wanted = *source.reading.names, *source.reading.optional
+            raise MissingField(f"{source.member.label}: {no_field(name, names, 'column')}")
+    wanted = *source.reading.names, *source.reading.optional, source.reading.split_field
     return [name for name in names if source.wants_all or name in wanted]
 
 

@@ -25,6 +25,8 @@ class Reading:
     encoding: str | None = None
     fields: tuple[str, ...] = ("text",)  # each gives a document
     label_field: str | None = None
+    split_field: str | None = None
+    by_names: bool = False  # whether the names of files and arrays say which split they are
     optional: ClassVar[tuple[str, ...]] = ()  # further fields that are read if a record has them
     label_kind: ClassVar[str] = "class"  # or "numbers" or "tags", as in data/labels.py
 
@@ -41,6 +43,11 @@ class Reading:
     def packed(self) -> tuple[str, ...]:
         """The kinds of packing that stay closed."""
         return ("tar",) if self.format == "bytes" else ("office",)
+
+    def input_of(self, block: str) -> str:
+        """What makes two records copies of each other, from a block of their first field."""
+        pieces = (block[start : start + (1 << 16)] for start in range(0, len(block), 1 << 16))
+        return "".join("".join(piece.split()) for piece in pieces).casefold()
 
     def text_of(self, row: "Row", field: str) -> str:
         return get(row.values, field, str)
@@ -65,6 +72,10 @@ class Row(NamedTuple):
 
 class LeftOut(DataError):
     """A file that is not data. Beside others it is passed over, and alone it is an error."""
+
+
+class MissingField(DataError):
+    """A test file may have no labels. Then it is passed over."""
 
 
 @dataclass
@@ -92,7 +103,7 @@ class Source:
 
 def get(values: dict[str, Any], field: str, *types: type) -> Any:
     if field not in values:
-        raise DataError(no_field(field, list(values)))
+        raise MissingField(no_field(field, list(values)))
     if not isinstance(values[field], types):
         wanted = describe(types[0]())
         raise DataError(f'"{field}" is {describe(values[field])}; it must be {wanted}.')

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from revformer.data import text
 from revformer.data.formats import conll
-from revformer.data.formats.base import Row, Source, no_field
+from revformer.data.formats.base import MissingField, Row, Source, no_field
 from revformer.errors import DataError
 
 _SUFFIXES = ".csv", ".tsv", ".tab"
@@ -140,7 +140,7 @@ def _columns(header: list[str], source: Source, line: int) -> dict[str, int]:
 def _no_header(source: Source) -> DataError:
     header = max((line.cells for line in _first_lines(source, 3)), key=_width, default=[])
     missing = [name for name in source.reading.names if _folded(name) not in map(_folded, header)]
-    return DataError(
+    return MissingField(
         f"{source.member.label}: in the header, "
         f"{no_field([*missing, *source.reading.fields][0], header, 'column')} For plain text, set "
         "data.format=text."
