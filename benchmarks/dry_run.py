@@ -31,7 +31,7 @@ SHAPES = {
 CASES = {
     "ours": "data.seq_len=16384 model.dim=256 model.depth=12",
     "ours, stored": "data.seq_len=8192 model.dim=256 model.depth=12 model.memory=store",
-    "ours, in slices": "+experiment=million_sliced data.seq_len=262144",
+    "ours, in slices": "+experiment=million_sliced data.seq_len=65536",
     "SmolLM2": f"model.pretrained={SMOL} {LORA} data.seq_len=512",
     "SmolLM2, nf4": f"model.pretrained={SMOL} {LORA} model.base_dtype=nf4 data.seq_len=2048",
     "SmolLM2, all weights": f"model.pretrained={SMOL} data.seq_len=512",

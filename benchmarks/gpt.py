@@ -4,7 +4,7 @@ It has learned positions, pre-norm blocks of fused attention and GELU, no biases
 embeddings. As a task it gets our trainer, with its tokenizers, Muon, precision and allocator.
 """
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -50,8 +50,6 @@ class GPT(nn.Module):
 
 @register("task", "gpt")
 class GPTTask(LanguageModelling):
-    defaults: ClassVar = {}
-
     @classmethod
     def build_model(cls, config: RunConfig) -> nn.Module:
         model: Any = config.model

@@ -25,6 +25,14 @@ _DEFAULTS_UP_TO_2: Json = {
     "task.eval_examples": 1,
     "task.replace_with": "vocabulary",
 }
+# The same for format 3, in which a key may have had several.
+_DEFAULTS_OF_3: dict[str, list[Any]] = {
+    "model.ngrams": [[2, 3, 4, 6]],
+    "trainer.steps": [700, 200],
+    "trainer.eval_every": [200, 50],
+    "optim.warmup_steps": [20, 5],
+    "optim.clear_ngrams": [True],
+}
 
 
 def checksummed(manifest: Json) -> Json:
@@ -88,26 +96,41 @@ def _checkpoint_3_to_4(manifest: Json) -> Json:
         config = manifest["config"]
         has_cleared_tables = config["model"]["ngrams"] and config["optim"]["clear_ngrams"]
         is_text = config["task"]["name"] in ("lm", "mlm")
-        config["data"]["reshuffle"] = not (has_cleared_tables and is_text)
-        origins["data.reshuffle"] = "the default"
+        config["data"] |= {
+            "reshuffle": not (has_cleared_tables and is_text),
+            "split_by": "position",
+        }
+        config["trainer"]["eval_at_start"] = False
+        added = "data.reshuffle", "data.split_by", "trainer.eval_at_start"
+        origins = dict.fromkeys(added, "the default")
         # Format 3 does not say who set a value. One that was a default counts as that.
-        for key, value in _DEFAULTS_UP_TO_2.items():
+        earlier = [(key, [default]) for key, default in _DEFAULTS_UP_TO_2.items()]
+        for key, defaults in *earlier, *_DEFAULTS_OF_3.items():
             section, name = key.split(".")
-            origins |= {key: "the default"} if config[section][name] == value else {}
+            origins |= {key: "the default"} if config[section][name] in defaults else {}
     return manifest | {"format": 4, "callbacks": callbacks, "origins": origins}
 
 
 def lift_store(meta: Json, checksum: Callable[[Json], str]) -> Json:
-    if meta["format"] != 1:
+    """Format 1 had no checksum, and format 2 no hash of each record."""
+    if meta["format"] not in (1, 2):
         return meta
-    meta = {"formats": ["jsonl", "text"], "label_kind": "class"} | meta | {"format": 2}
-    return meta | {"sha256": checksum(meta)}
+    meta = {"formats": ["jsonl", "text"], "label_kind": "class"} | meta
+    stored = meta.pop("sha256") if meta["format"] == 2 else checksum(meta)
+    lifted = meta | {"format": 3, "records": None}
+    return lifted | {"sha256": checksum(lifted) if stored == checksum(meta) else stored}
 
 
-def earlier_store_keys(file_stats: Any, reading: Json, tokenizer_key: Any) -> list[Any]:
-    """What the folder of a store in format 1 is named after, by either of its two readers."""
-    key = tokenizer_key[:3] if isinstance(tokenizer_key, list) else tokenizer_key
-    return [[1, file_stats, options, key] for options in (reading | {"version": 2}, reading)]
+def earlier_store_keys(
+    file_stats: Any, reading: Json, label_kind: str, tokenizer_key: Any
+) -> list[Any]:
+    """What the folder of a store is named after: in format 2, and by both readers of format 1."""
+    reading = {
+        key: value for key, value in reading.items() if key not in ("split_field", "by_names")
+    }
+    short_key = tokenizer_key[:3] if isinstance(tokenizer_key, list) else tokenizer_key
+    first = [[1, file_stats, options, short_key] for options in (reading | {"version": 2}, reading)]
+    return [[2, file_stats, reading, label_kind, tokenizer_key], *first]
 
 
 def lift_job(job: Json) -> Json:

@@ -38,7 +38,7 @@ def test_the_keys_names_flags_and_experiments_that_are_shown_exist():
     keys = found_in_code(r"(?<![\w./+])((?:data|task|trainer|optim|wandb)\.\w+|model\.\w+(?==))")
     assert keys - RULES.keys() == set()
     modules = {path.stem for path in (ROOT / "revformer").iterdir()}
-    names = found_in_code(r"(?<![\w./])revformer\.(\w+)") - modules
+    names = found_in_code(r"(?<![\w./{])revformer\.(\w+)") - modules
     assert [name for name in names if not hasattr(revformer, name)] == []
     experiments = {path.stem for path in ROOT.glob("conf/experiment/*.yaml")}
     assert found_in_code(r"\+experiment=([a-z]\w+)") - experiments == {"mine"}

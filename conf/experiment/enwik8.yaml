@@ -17,7 +17,6 @@ model:
   activation: gelu
   attn_dropout: 0.1
   tie_layers: true
-  ngrams: []
 data:
   seq_len: 4096
 trainer:

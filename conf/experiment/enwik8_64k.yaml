@@ -20,7 +20,6 @@ model:
   n_hashes: 2
   dropout: 0.2
   positions: axial
-  ngrams: []
   axial_shape: [128, 512]
 data:
   seq_len: 65536

@@ -1,7 +1,7 @@
 # @package _global_
-# For a laptop: five to ten minutes.
+# A Reformer for a laptop: five to ten minutes. Its two siblings differ only in their attention.
 defaults:
-  - override /model: hybrid
+  - override /model: reformer
   - override /data: enwik8
   - override /optim: muon
 
@@ -22,4 +22,3 @@ trainer:
 optim:
   lr: ${revformer.from_scratch:1e-2}
   embedding_lr_ratio: 10
-  ngram_lr_ratio: 10

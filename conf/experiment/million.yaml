@@ -12,7 +12,6 @@ model:
   bucket_size: 64
   n_features: 256
   window: 128
-  ngrams: []
 data:
   seq_len: 1048576
 trainer:

@@ -17,7 +17,7 @@ trainer:
   max_minutes: 2.5
   max_epochs: 6
   batch_size: 2
-  eval_every: 0
+  eval_every: 500
   save_every: 0
 optim:
   lr: ${revformer.from_scratch:1e-2}

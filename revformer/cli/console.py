@@ -58,9 +58,15 @@ def add_import_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--best", action="store_true", default=True, help="take a run's best checkpoint (default)")
+    add("--last", action="store_false", dest="best", help="take its newest one")
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add_checkpoint_flags(parser)
     add("--seq-len", type=int, metavar="N", help="another length than in training")
     add("--batch-size", type=int, metavar="N", help="sequences in a forward pass")
     add("--precision", choices=["auto", "fp32", "bf16", "fp16"], help="as in training by default")

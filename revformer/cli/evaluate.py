@@ -1,4 +1,4 @@
-"""Score a checkpoint, a run's newest checkpoint, or every run of a sweep."""
+"""Score a checkpoint, a run's best checkpoint, or every run of a sweep."""
 
 import argparse
 import json

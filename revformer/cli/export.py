@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from revformer.cli.console import add_import_flag, run_command
+from revformer.cli.console import add_checkpoint_flags, add_import_flag, run_command
 from revformer.errors import ConfigError
 from revformer.models.onnx import export_onnx
 from revformer.runs.load import load
@@ -16,7 +16,7 @@ def main() -> None:
     add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
     add("--format", choices=["onnx", "transformers", "peft"], required=True)
     add("--output", type=Path, metavar="PATH", help="DIR/model.onnx or DIR/FORMAT by default")
-    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add_checkpoint_flags(parser)
     add("--mask", action="store_true", help="for ONNX: also take a mask, True at real tokens")
     add_import_flag(parser)
     flags = parser.parse_args()

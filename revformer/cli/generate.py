@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from revformer.cli.console import add_import_flag, run_command
+from revformer.cli.console import add_checkpoint_flags, add_import_flag, run_command
 from revformer.data.images import is_image
 from revformer.data.tokenizer import Tokenizer
 from revformer.drafts import replacing
@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m revformer.generate", description=__doc__)
     add = parser.add_argument
     add("path", type=Path, metavar="DIR", help="a checkpoint or a run")
-    add("--best", action="store_true", help="take a run's best checkpoint, not its newest")
+    add_checkpoint_flags(parser)
     add("--prompt", default="", metavar="TEXT", help="by default, the start of a document")
     add("--max-new-tokens", type=int, metavar="N", help="256, or as many as the positions allow")
     add("--temperature", type=float, default=0.8, metavar="T", help="0 takes the likeliest token")
@@ -82,7 +82,7 @@ def _generate(flags: argparse.Namespace, device: torch.device) -> None:
     if count is None:
         count = int(max(1, min(256, model.longest_input - len(prompt))))
     steps = model.stream(torch.tensor([prompt], device=device), None, count, sampling)
-    sys.stdout.write(printable(flags.prompt))
+    sys.stdout.write(printable(tokenizer.trimmed(flags.prompt)))
     _print(tokenizer, prompt, steps, flags.stop_token)
 
 
@@ -126,7 +126,7 @@ def _ask_own_model(model: Any, flags: argparse.Namespace, device: torch.device) 
             f"{type(model).__name__}.generate must return the prompt followed by the new tokens."
         )
     if getattr(model.tokenizer, "continues_prompt", True):
-        sys.stdout.write(printable(flags.prompt))
+        sys.stdout.write(printable(getattr(model.tokenizer, "trimmed", str)(flags.prompt)))
     _print(model.tokenizer, prompt, row[len(prompt) :], flags.stop_token)
 
 

@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from revformer.errors import ConfigError
 from revformer.runs.config import RULES
 from revformer.settings import Rules
+from revformer.training.checkpoints.format import find_checkpoint
 
 _PACKAGE = Path(__file__).parent.parent
 CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
@@ -25,6 +26,8 @@ def prepare_arguments(arguments: list[str]) -> list[str]:
         name, equals, inline = flag.partition("=")
         if name in ("--config-dir", "-cd"):
             _check_config_dir(Path(inline if equals else value))
+    if "--last" in arguments:
+        arguments = [_from_newest(argument) for argument in arguments if argument != "--last"]
     return [_prepare(argument, is_sweep) for argument in arguments]
 
 
@@ -89,6 +92,14 @@ def _prepare(argument: str, is_sweep: bool) -> str:
     is_list = is_sweep and not key.startswith("hydra") and not os.path.exists(value)
     parts = value.split(",") if is_list else [value]
     return f"{prefix}{key}={','.join(map(_quoted, parts))}"
+
+
+def _from_newest(argument: str) -> str:
+    """`init_from` takes a run's best checkpoint, unless it names one."""
+    if key_of(argument) != "init_from":
+        return argument
+    run = Path(argument.partition("=")[2]).expanduser()
+    return f"init_from={find_checkpoint(run, needs='settings').path}"
 
 
 def _quoted(text: str) -> str:

@@ -7,6 +7,7 @@ from revformer.cli.console import run_command
 from revformer.cli.figures import new_figure, save_figure
 from revformer.errors import RevformerError
 from revformer.runs.sweep import labels_by_settings, runs_in
+from revformer.training.callbacks.ngram_tables import CLEARED
 from revformer.training.reporting.metrics import read_metrics
 
 _AXES = {"steps": ("step", "step"), "time": ("train/seconds", "seconds")}  # a key and a label
@@ -46,6 +47,7 @@ def _plot(paths: list[Path], metrics: list[str] | None, output: Path, against: s
     for metric in set(metrics) - keys:
         raise RevformerError(f"No run has logged {metric}; use one of {', '.join(sorted(keys))}.")
 
+    marks = []
     figure.set_size_inches(5.5 * len(metrics), 4 + 0.2 * len(curves))
     for axes, metric in zip(
         figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
@@ -55,9 +57,12 @@ def _plot(paths: list[Path], metrics: list[str] | None, output: Path, against: s
             logged = [row for row in rows if row.get(metric) is not None and x_key in row]
             steps, values = [row[x_key] for row in logged], [row[metric] for row in logged]
             lines += axes.plot(steps, values, marker="." if len(logged) < 30 else None)
+            for row in (row for row in rows if row.get(CLEARED) and x_key in row):
+                marks = [axes.axvline(row[x_key], color=lines[-1].get_color(), ls=":", lw=1)]
         axes.set(xlabel=x_label, ylabel=metric)
         axes.grid(alpha=0.3)
-    legend = figure.legend(lines, [label for label, _ in curves], loc="outside lower center")
+    names = [label for label, _ in curves] + ["n-gram tables cleared"] * len(marks)
+    legend = figure.legend(lines + marks, names, loc="outside lower center")
     for text in legend.get_texts():
         text.set_parse_math(False)
     save_figure(figure, output)

@@ -1,6 +1,7 @@
 """The Hydra application behind `python -m revformer.train`."""
 
 import hashlib
+import logging
 import math
 import os
 import re
@@ -111,6 +112,7 @@ def _showing(package: str) -> Callable[[DictConfig], None]:
     """For `--cfg job`, where Hydra would print only what has been stated."""
 
     def show(composed: DictConfig) -> None:
+        logging.disable()  # some libraries log to stdout when they are imported
         overrides, directory = _command()
         try:
             config = to_run_config(composed, overrides, directory)

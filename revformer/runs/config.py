@@ -122,6 +122,10 @@ class RunConfig(Section):
         unstated = [layer for layer in self._layers if layer.rank < Rank.FILE]
         return values_of(unstated)[key] != values_of(self._layers)[key]
 
+    def is_derived(self, key: str) -> bool:
+        """Whether nobody has stated it, and no earlier start of this run has fixed it."""
+        return merge(self._layers, RULES)[key].origin.rank < Rank.SAVED
+
     def origins(self) -> dict[str, str]:
         return {key: setting.origin.reason for key, setting in self.settings().items()}
 

@@ -30,7 +30,7 @@ class Estimate:
     """For one rank, in bytes and seconds."""
 
     device: str
-    parameters: int
+    parameters: str
     state: float  # weights, gradients and the optimizer's
     activations: float
     process: float  # on the CPU, all else that is resident
@@ -54,7 +54,7 @@ class Estimate:
             "memory": format_size(self.total) + verdict,
             "step time": self.seconds and _duration(self.seconds) + whole * bool(self.steps),
         }
-        title = f"Dry run: {self.parameters:,} parameters on {self.device}. Expected for each rank:"
+        title = f"Dry run: {self.parameters} on {self.device}. Expected for each rank:"
         lines = (f"  {name:<31}{value}" for name, value in rows.items() if value)
         return "\n".join([title, *lines, self.advice]).rstrip()
 
@@ -85,7 +85,7 @@ def estimate(config: RunConfig, directory: Path | None = None) -> Estimate:
     )
     return Estimate(
         f"{need.ranks} x {device.type}, {need.precision}",
-        sum(parameter.numel() for parameter in need.skeleton.parameters()),
+        need.parameters,
         *(need.state, activations, process, free and free + resident, seconds),
         int(min(filter(None, ends), default=0)),
         advice,

@@ -19,7 +19,7 @@ from revformer.runs.registry import (
     import_modules,
     takes_scoring,
 )
-from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.checkpoints.format import Checkpoint, open_checkpoint
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process
 from revformer.training.validation import validate
@@ -45,7 +45,7 @@ class Scores(dict[str, Any]):
 
 
 def evaluate(path: Path, options: EvaluationOptions) -> Scores:
-    checkpoint = find_checkpoint(path, options.best)
+    checkpoint = open_checkpoint(path, options.best)
     import_modules(options.imports)
     opened, split = _open_task(checkpoint, options)
     if not opened.task.val_size():
@@ -61,8 +61,8 @@ def evaluate_contexts(path: Path, options: EvaluationOptions) -> list[Scores]:
     if options.seq_len:
         raise ConfigError("--context gives the lengths; leave out --seq-len.")
     require_at_least(1, context=min(options.contexts))
-    checkpoint = find_checkpoint(path, options.best, "settings")  # one, though the run may go on
-    each = [replace(options, seq_len=n, best=False) for n in sorted(set(options.contexts))]
+    checkpoint = open_checkpoint(path, options.best, "settings")  # one, though the run may go on
+    each = [replace(options, seq_len=n) for n in sorted(set(options.contexts))]
     import_modules(options.imports)
     for one in each:  # so that a length is refused before any time is spent
         _open_task(checkpoint, one)
@@ -115,7 +115,10 @@ def _open_task(checkpoint: Checkpoint, options: EvaluationOptions) -> tuple[Open
         moved = open_split(options.split or "val", {"data.path": options.data})
         if is_known(moved, {"data.path": options.data}):
             return moved
-    found = open_split(options.split or "all", options.for_other_data(options.data, config.data))
+    other = options.for_other_data(options.data, config.data)
+    if options.split in (None, "all"):  # whatever it is named, and in its own order
+        other |= {"data.split_by": "position", "data.split_seed": None, "data.split_field": None}
+    found = open_split(options.split or "all", other)
     if isinstance(corpus := getattr(found[0].task, "corpus", None), Corpus):
         options.check_other_data(options.data, corpus.formats)
     return found

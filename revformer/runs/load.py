@@ -13,25 +13,27 @@ from revformer.runs.backbones import backbone_class
 from revformer.runs.backbones.tokenizers import stored_tokenizer
 from revformer.runs.config import RunConfig, saved_keys
 from revformer.runs.registry import backbone_for, construct_model
-from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.checkpoints.format import Checkpoint, open_checkpoint
 from revformer.training.checkpoints.tensors import load_weights
 
 
 def load(
     path: str | os.PathLike[str],
     *,
-    best: bool = False,
+    best: bool = True,
     device: str | torch.device = "cpu",
     model: nn.Module | None = None,
 ) -> Any:
     """Return the model in a checkpoint, in evaluation mode and with its `tokenizer` attached.
 
     Args:
-        path: A checkpoint, or a run directory, which means its newest checkpoint or its `best`.
+        path: A checkpoint, or a run directory, which means the checkpoint that did best on
+            validation.
+        best: False takes a run's newest checkpoint.
         model: Receives the weights. Needed when the model was built in Python, since a checkpoint
             names no class to import.
     """
-    checkpoint = find_checkpoint(Path(path).expanduser(), best)
+    checkpoint = open_checkpoint(Path(path), best)
     if model is None:
         return restore_model(
             checkpoint, RunConfig.from_checkpoint(checkpoint), torch.device(device)

@@ -22,7 +22,7 @@ from revformer.reversible.snapshots import extra_passes
 from revformer.runs.config import RunConfig
 from revformer.runs.registry import backbone_for, construct_model, task_class
 from revformer.training import probing
-from revformer.training.callbacks import Session, callbacks_for
+from revformer.training.callbacks import Callback, Session, callbacks_for, describe_size
 from revformer.training.distributed.world import World
 from revformer.training.optim.optimizers import Optimizers
 from revformer.training.probing import Cost, Curve, Size
@@ -47,7 +47,8 @@ class Need:
         self._passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
         self.skeleton = self._backbone.skeleton(construct_model)
         self._moments = probing.optimizer_bytes(self.skeleton, self._optimizers, device)
-        with self._training(self.skeleton):
+        with self._training(self.skeleton) as callbacks:
+            self.parameters = describe_size(self.skeleton, callbacks)
             sparse = (
                 m for m in self.skeleton.modules() if isinstance(m, nn.Embedding) and m.sparse
             )
@@ -157,13 +158,13 @@ class Need:
             yield model
 
     @contextmanager
-    def _training(self, model: nn.Module) -> Iterator[None]:
+    def _training(self, model: nn.Module) -> Iterator[list[Callback]]:
         world, config = World(0, self.ranks, self.device), self.config
         session = Session(model, world, config.trainer, config.optim, self._optimizer)
         with ExitStack() as scopes:
-            for callback in callbacks_for(session).values():
+            for callback in (callbacks := [*callbacks_for(session).values()]):
                 scopes.enter_context(callback.training())
-            yield
+            yield callbacks
 
     def _optimizers(self, model: nn.Module) -> Optimizers:
         with self._world.autocast(self.precision):

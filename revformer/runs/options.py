@@ -14,7 +14,7 @@ from revformer.training.config import TrainerConfig
 class CheckpointOptions:
     """How to apply a checkpoint to data. None means: as in training."""
 
-    best: bool = False
+    best: bool = True
     format: str | None = None
     text_field: str | None = None
     encoding: str | None = None
@@ -52,7 +52,7 @@ class CheckpointOptions:
             "data.encoding": self.encoding,
             "data.token_dtype": self.token_dtype or inherited,
             "data.val_path": None,
-            "data.split_seed": None,
+            "data.test_path": None,
         }
 
     def check_other_data(self, path: str, formats: set[str]) -> None:

@@ -22,7 +22,7 @@ from revformer.runs.load import restore_model, saved_tokenizer
 from revformer.runs.options import CheckpointOptions
 from revformer.runs.registry import backbone_for, call_with, import_modules, task_class
 from revformer.runs.tasks.rows import Results, batches
-from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
+from revformer.training.checkpoints.format import Checkpoint, open_checkpoint
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.world import World, tuned_process
 from revformer.training.overflow import within_range
@@ -43,7 +43,7 @@ class PredictionOptions(CheckpointOptions):
 
 def predict(path: Path, options: PredictionOptions) -> int:
     """Returns the number of records. All are read and checked before the model sees the first."""
-    checkpoint = find_checkpoint(path, options.best)
+    checkpoint = open_checkpoint(path, options.best)
     import_modules(options.imports)
     config = _with_flags(RunConfig.from_checkpoint(checkpoint), options)
     _parts_of(config, options)

@@ -76,8 +76,6 @@ def layers_for(request: Request) -> list[Layer]:
                 f"The {kind} {name} has a default for {unknown}, which is no setting."
             )
         layers.append(Layer(rank, f"{key}={name}", defaults))
-    if (values := values_of(layers))["model.ngrams"] and values["optim.clear_ngrams"]:
-        layers.append(Layer(Rank.TASK, "optim.clear_ngrams", {"data.reshuffle": False}))
     return layers
 
 
@@ -133,6 +131,8 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     if not (is_new_data := bool(stated.keys() & {"data.path", "data.name"})):
         # The checkpoint has the tokenizer itself.
         keys |= section("data", "start_len", "growth_steps", "reshuffle", "tokenizer", "vocab_size")
+    elif saved["data.split_by"] != "position":  # so that a record of both runs keeps its split
+        keys |= {"data.split", "data.split_seed"}
     if stated.get("task.name", saved["task.name"]) != saved["task.name"]:
         keys = {key for key in keys if not RULES[key].of_task}
     elif not is_new_data:
@@ -145,6 +145,8 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     rate = saved["optim.lr"] * (1 if was_tuned else TUNING_SHARE)
     # The tables hold what the source has learnt.
     yield Layer(Rank.TUNING, reason, {"optim.lr": rate, "optim.clear_ngrams": False})
+    if stated.get("task.name", saved["task.name"]) == saved["task.name"]:
+        yield Layer(Rank.TUNING, reason, {"trainer.eval_at_start": True})
     if saved["data.separator"] and not stated.get("data.separator"):
         yield Layer(Rank.FACT, reason, {"data.separator": saved["data.separator"]})
 

@@ -20,7 +20,7 @@ from revformer.runs.load import attach_tokenizer
 from revformer.runs.opening import describe, open_task
 from revformer.runs.registry import OpenTask, backbone_for, construct_model, import_modules
 from revformer.runs.tasks.base import JoinedTask
-from revformer.training.checkpoints.format import find_checkpoint
+from revformer.training.checkpoints.format import open_checkpoint
 from revformer.training.checkpoints.transfer import start_from
 from revformer.training.distributed.launch import on_ranks
 from revformer.training.distributed.sharding import sharding_blocks
@@ -30,7 +30,7 @@ from revformer.training.trainer import Trainer
 
 
 def run(config: RunConfig, directory: Path) -> float:
-    """Train, and return the task's objective. Bad data stops the run before any rank starts."""
+    """Train, and return the best score. Bad data stops the run before any rank starts."""
     return run_task(open_task(config, directory), directory)
 
 
@@ -59,7 +59,7 @@ def build_model(opened: OpenTask, world: World | None = None) -> Any:
         model = construct_model(config)
     attach_tokenizer(model, opened.tokenizer)
     if config.init_from and not config.resume:
-        find = partial(find_checkpoint, Path(config.init_from).expanduser())
+        find = partial(open_checkpoint, Path(config.init_from))
         saved = saved_keys(source := world.on_first_rank(find))
         is_other = (saved["task.name"], saved["task.labels"]) != (
             config.task.name,
@@ -95,7 +95,7 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
             f"The objective of the task {config.task.name} is {task.objective!r}, but its metrics "
             f"are {', '.join(metrics)}; set `objective` to one of them. The run has been saved."
         )
-    return metrics[task.objective]
+    return metrics[task.objective] if trainer.best_score is None else trainer.best_score
 
 
 @contextmanager

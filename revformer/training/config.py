@@ -38,6 +38,7 @@ class TrainerConfig(Section):
     max_minutes: float | None = setting(None, Rules(least=0.001, most=10**8))
     max_epochs: float | None = setting(None, Rules(least=0.001, most=10**8))
     sample: bool = True
+    eval_at_start: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,7 +22,7 @@ from revformer.models.decoding import evaluating
 from revformer.registry import find_part
 from revformer.settings import Section, rules_of, unread_options
 from revformer.torch_private import is_sharded
-from revformer.training.callbacks import Session, callbacks_for
+from revformer.training.callbacks import Session, callbacks_for, describe_size
 from revformer.training.checkpoints.directory import RunDirectory
 from revformer.training.checkpoints.format import (
     MODEL,
@@ -70,6 +70,8 @@ from revformer.training.task import Task
 from revformer.training.validation import validate
 
 logger = logging.getLogger(__name__)
+
+_WELL_ABOVE = 0.02  # of the best score, by which a run's last one is worth a remark
 
 
 class Trainer:
@@ -129,6 +131,12 @@ class Trainer:
             last = named if named and not list_checkpoints(self.directory) else self.directory
             load_weights(self.model, find_checkpoint(last))
         return metrics
+
+    @property
+    def best_score(self) -> float | None:
+        """The objective of the run's best checkpoint, which `revformer.load` opens."""
+        has_checkpoints = list_checkpoints(self.directory)
+        return find_checkpoint(self.directory, True, "settings").score if has_checkpoints else None
 
     def _fit(self, resume: Path | None, optimizer_kind: Any) -> dict[str, float]:
         config, self._run = self.config, RunDirectory(self.directory)
@@ -213,9 +221,9 @@ class Trainer:
             return self._run.best_score(self._validation), run_id
 
         self._best, self._run_id = world.on_first_rank(open_directory)
-        size = sum(parameter.numel() for parameter in self.model.parameters())
+        size = describe_size(self.model, self._callbacks.values())
         self._say(
-            f"{self.directory}: {size:,} parameters, {world.size} x {world.device.type}, "
+            f"{self.directory}: {size}, {world.size} x {world.device.type}, "
             f"{stepper.precision}" + (f", continuing from step {self._step}" if start else "")
         )
         if world.rank == 0:
@@ -225,22 +233,28 @@ class Trainer:
         config, first = self.config, self._step + 1
         if self._step and not self._metrics and self._is_validated():
             self._validate()  # the run ended between its save and its validation
+        elif config.eval_at_start and not self._step and self._best is None:
+            self._validate()  # so that the run cannot end worse than it began
         if limit := self._progress.reached:
             self._say(f"The run has finished at step {self._step}; raise {limit} to go on.")
             return
         self._stepper.settle_buckets(self._step)
         while not self._progress.reached:
-            for callback in self._callbacks.values():
-                callback.before_step(self._progress, self._stepper.optimizers)
+            moment = self._progress, self._stepper.optimizers
+            done = [*filter(None, (c.before_step(*moment) for c in self._callbacks.values()))]
             row, stop = self._stepper.take(self._progress, signals)
+            row |= {event.key: 1 for event in done}
             self._metrics, self._saved = {}, None
-            is_last, events = bool(self._progress.reached), _events(row)
+            is_last, events = (
+                bool(self._progress.reached),
+                [*(e.message for e in done), *_events(row)],
+            )
             if self._step == 1 and self._progress.reached == "trainer.max_minutes":
                 events.append("the start has used up trainer.max_minutes; raise it to go on")
             if self._step == first:  # most optimizers make their state in their first step
                 require_storable(self.model, self._stepper.optimizers)
             if self._reporter and (
-                events or self._is_validated() or self._is_due(config.log_every)
+                events or stop or self._is_validated() or self._is_due(config.log_every)
             ):
                 self._reporter.log(row)
             # The save comes first, so that no trouble with anything else can cost it.
@@ -252,7 +266,9 @@ class Trainer:
                 self._reporter.progress(row, self.task.progress_unit)
                 if self._step == first:
                     self._warn_of_unread_options()
-            if self._is_validated():
+            if stop:
+                self._say(f"Saved step {self._step}; continue with resume={self.directory}")
+            if stop or self._is_validated():
                 self._validate()
             if self._saved:
                 self._world.on_first_rank(partial(self._run.prune, config.keep_last))
@@ -264,8 +280,24 @@ class Trainer:
             if is_last and sample:
                 self._say(f"--- sample ---\n{sample}\n--------------")
             if stop:
-                self._say(f"Saved step {self._step}; continue with resume={self.directory}")
                 raise Interrupted(128 + stop)
+        if self._reporter:
+            self._say(self._summary())
+
+    def _summary(self) -> str:
+        ending = f"Reached {self._progress.reached} at step {self._step}."
+        score, objective = self._metrics.get(self.task.objective), self.task.objective
+        if (
+            score is None
+            or self._best is None
+            or score - self._best <= _WELL_ABOVE * abs(self._best)
+        ):
+            return ending
+        best = find_checkpoint(self.directory, True, "settings")
+        return (
+            f"{ending} It ends at val/{objective} {score:.4g}, well above the {self._best:.4g} of "
+            f"step {best.step}. The commands open that step, unless you add --last."
+        )
 
     def _validate(self) -> None:
         """Score this step, and give the scores to its row and its checkpoint."""
@@ -371,7 +403,8 @@ class Trainer:
         return self._progress.step
 
     def _is_validated(self) -> bool:
-        return bool(self._progress.reached) or self._is_due(self.config.eval_every)
+        is_due = bool(self._progress.reached) or self._is_due(self.config.eval_every)
+        return is_due or any(c.needs_validation(self._progress) for c in self._callbacks.values())
 
     def _say(self, message: str) -> None:
         if self._reporter:

@@ -49,7 +49,8 @@ def test_records_that_are_sorted_by_label_have_each_class_in_each_split(tmp_path
 
 def test_a_classifier_is_validated_on_many_examples_however_long_they_are(tmp_path):
     keys = "ab" * 200, "trainer.eval_tokens=100"
-    assert classifier_of(tmp_path, *keys).val_size() == 20
+    task = classifier_of(tmp_path, *keys)
+    assert task.val_size() == len(task.corpus.splits["val"].records) > 15
     assert classifier_of(tmp_path, *keys, "task.eval_examples=7").val_size() == 7
 
 
@@ -67,7 +68,8 @@ def test_labels_that_are_no_classes_are_refused_unless_they_are_listed(labels, m
     with pytest.raises(DataError, match=message):
         classifier_of(tmp_path, labels)
     listed = sorted({str(label) for label in labels})
-    assert classifier_of(tmp_path, labels, f"task.labels={listed}").config.task.labels == listed
+    task = classifier_of(tmp_path, [*labels, *labels], f"task.labels={listed}")
+    assert task.config.task.labels == listed
 
 
 @pytest.mark.parametrize("seq_len", [32, 5])
@@ -78,9 +80,10 @@ def test_each_row_of_an_array_is_an_example(seq_len, tmp_path):
     task, rows = task_of(tmp_path, *keys), images.reshape(100, 12)
     starts = [0] if seq_len > 12 else [0, 5, 7]
     windows = {tuple(row[start : start + seq_len]) for row in rows.tolist() for start in starts}
-    epoch = task.train_batch(range(90 * len(starts)))["targets"].tolist()
+    trained, held_out = (len(task.corpus.splits[name].records) for name in ("train", "val"))
+    epoch = task.train_batch(range(trained * len(starts)))["targets"].tolist()
     assert len(windows & set(map(tuple, epoch))) == len(epoch)
-    assert column(train(tmp_path / "run", *keys), "val/tokens") == [5 * 12]
+    assert column(train(tmp_path / "run", *keys), "val/tokens") == [held_out * 12]
     predict(tmp_path / "run", PredictionOptions(str(tmp_path / "a.npy"), tmp_path / "out"))
     answers = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert [(row["row"], row["tokens"]) for row in answers] == [(n, 12) for n in range(100)]

@@ -91,8 +91,9 @@ def test_an_own_task_that_takes_scoring_is_evaluated_on_another_split(tmp_path):
 
 def test_a_dry_run_measures_own_layers_and_tells_an_own_task_what_it_lacks(tmp_path):
     expected = estimate(configure(*tiny(tmp_path, *LAYERS)))
+    assert expected.parameters == "10,496 parameters"
     # Weights, gradients and one momentum, and a buffer in each layer.
-    assert expected.state == 12 * expected.parameters + 2 * 16 * 4
+    assert expected.state == 12 * 10_496 + 2 * 16 * 4
     with pytest.raises(ConfigError, match="has no dry run; give it a static method random_loss"):
         estimate(configure(*tiny(tmp_path, *ALPHABET)))
 

@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 
 import revformer
+from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.hf.export import export_transformers
 from revformer.runs.opening import open_task
@@ -43,6 +44,16 @@ def test_the_commands_take_the_tokenizer_from_the_checkpoint(run, tmp_path):
     assert command("revformer.generate", run, *flags, cwd=tmp_path).stdout == printable(
         expected + "\n"
     )
+
+
+def test_a_blank_at_the_end_of_a_prompt_changes_nothing(run, tmp_path):
+    flags = "--seed=0", "--max-new-tokens=9"
+    one, other = (
+        command("revformer.generate", run, "--prompt", p, *flags, cwd=tmp_path)
+        for p in ("the", "the ")
+    )
+    assert one.stdout == other.stdout
+    assert Tokenizer().prompt("a ") == [*b"a "]
 
 
 def test_an_export_has_the_tokenizer_and_the_ngrams(run, tmp_path):

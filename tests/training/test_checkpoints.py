@@ -149,7 +149,7 @@ def test_the_last_few_and_the_best_are_kept(tmp_path):
     best = scores.index(min(scores)) + 1
     assert best < 11
     assert steps(run) == [best, 11, 12]
-    newest, chosen = revformer.load(run), revformer.load(run, best=True)
+    newest, chosen = revformer.load(run, best=False), revformer.load(run)
     assert_equal(chosen.state_dict(), revformer.load(list_checkpoints(run)[0]).state_dict())
     assert not torch.equal(newest.head.weight, chosen.head.weight)
 

@@ -22,7 +22,6 @@ from revformer.training.distributed.world import World
 from revformer.training.limits import Limits, Progress
 from revformer.training.optim.row_adagrad import RowAdagrad
 from revformer.training.step import Stepper
-from tests.hf.tiny import save_base
 from tests.support import assert_equal
 from tests.tiny_runs import column, configure, tiny, train, weights
 from tests.training.regression import fit
@@ -146,7 +145,7 @@ def test_against_the_clock_the_pace_of_the_steps_tells_when_to_clear(steps, epoc
 
 def test_a_finished_run_that_is_given_most_of_another_epoch_clears_too(tmp_path):
     keys = "trainer.batch_size=17", "trainer.micro_batch_size=17"  # an epoch is 10 steps
-    run = train(tmp_path / "run", *keys, "trainer.steps=10")
+    run = train(tmp_path / "run", *keys, "model.ngrams=[2]", "trainer.steps=10")
     assert find_checkpoint(train(run, f"resume={run}", "trainer.steps=19")).callbacks == {
         "ngram_tables": {"cleared_at": 11}
     }
@@ -158,15 +157,29 @@ def test_in_a_fixed_order_an_epoch_covers_every_token():
     assert {*map(len, windows)} == {2048}
 
 
-def test_only_a_new_language_model_gets_ngrams_by_default(tmp_path):
-    assert configure("task=lm").model.ngrams == configure().model.ngrams != []
-    old = train(tmp_path / "run", "model.ngrams=[]", "trainer.steps=1")
-    for keys in (
-        "task.name=mlm",
-        f"task=lm model.pretrained={save_base(tmp_path / 'base')}",
-        f"task=lm init_from={old}",
-    ):
-        assert configure(*keys.split()).model.ngrams == []
+def test_tables_come_only_on_request_and_a_language_model_then_clears_them(tmp_path):
+    def opened(*keys):
+        config = open_task(configure(*tiny(tmp_path, *keys))).config
+        return config.model.ngrams, config.optim.clear_ngrams, config.data.reshuffle
+
+    assert opened() == ([], False, True)
+    assert (
+        opened("model.ngrams=[2]")
+        == opened("+experiment=quick", "model.ngrams=[2]")
+        == ([2], True, False)
+    )
+    assert opened("model.ngrams=[2]", "task=mlm") == ([2], False, True)
+
+
+def test_the_small_experiments_differ_only_in_their_attention():
+    configs = [
+        configure(f"+experiment=enwik8_small{x}").as_keys() for x in ("", "_performer", "_delta")
+    ]
+    assert [keys.pop("model.pattern") for keys in configs] == [
+        [k, "local"] for k in ("lsh", "favor", "delta")
+    ]
+    assert configs[0] == configs[1] == configs[2]
+    assert configs[0]["model.ngrams"] == []
 
 
 @pytest.mark.slow

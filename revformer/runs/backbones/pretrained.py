@@ -25,7 +25,6 @@ from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.distributed.world import has_bf16, pick_device
 
 _DEFAULTS = {
-    "model.ngrams": [],
     "data.isolate_documents": True,
     "trainer.steps": 200,
     "trainer.batch_size": 8,

@@ -26,6 +26,7 @@ from revformer.runs.tasks.rows import (
     read_items,
     windows_of,
 )
+from revformer.runs.tasks.schedules import schedule_layers
 from revformer.training.task import Task
 
 
@@ -61,6 +62,11 @@ class Input(ABC):
     def open(
         cls, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, goal: type["Objective"]
     ) -> Opened: ...
+
+    @classmethod
+    def count_examples(cls, config: RunConfig, data: Opened) -> int:
+        """In an epoch, roughly, or 0 if they never repeat."""
+        return 0
 
     @abstractmethod
     def train(self, indices: range) -> list[Any]: ...
@@ -181,7 +187,10 @@ class JoinedTask(Task):
             data.fingerprint,
             data.corpus,
         )
-        self.config = config.given(*self.layers(config, data, scoring))
+        config = config.given(*self.layers(config, data, scoring))
+        self.config = config.given(
+            *schedule_layers(config, self.reads.count_examples(config, data))
+        )
         self.input = self.reads(self.config, data, scoring)
         self.goal = self.learns(self.config, self.tokenizer, scoring)
         self.objective, self.progress_unit = self.goal.metric, self.goal.progress_unit
@@ -210,7 +219,10 @@ class JoinedTask(Task):
             raise ConfigError(f"task={name} needs model.causal={str(causal).lower()}.")
 
     def describe(self) -> str:
-        return self.input.describe() + (self.goal.describe(self.corpus) if self.corpus else "")
+        if not self.corpus:
+            return ""
+        read = self.input.describe() + self.goal.describe(self.corpus)
+        return f"{read}\n{self.corpus.describe_copies()}".rstrip()
 
     def train_size(self) -> int:
         return self.input.train_size()

@@ -19,7 +19,6 @@ _BOTH_WAYS = {"model.causal": False}
 @register("task", "lm")
 class LanguageModelling(JoinedTask):
     reads, learns, takes_pretrained_as = Windows, NextTokens, "language model"
-    defaults = {"model.ngrams": [2, 3, 4, 6], "optim.clear_ngrams": True}
 
 
 @register("task", "chat")

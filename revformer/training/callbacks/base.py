@@ -23,6 +23,13 @@ class Session(NamedTuple):
     make_optimizers: Any
 
 
+class Event(NamedTuple):
+    """Something that a callback has done before a step."""
+
+    key: str  # which is 1 in that step's row of the metrics
+    message: str
+
+
 class Callback:
     """Every rank has one, and calls it at the same moments.
 
@@ -38,5 +45,14 @@ class Callback:
         """Lasts for all training. It is entered before DDP or FSDP wraps the model."""
         return nullcontext()
 
-    def before_step(self, progress: Progress, optimizers: Iterable[Optimizer]) -> None:
+    def counted_apart(self) -> dict[str, int]:
+        """The parameters that a model's size should not include, by what they are in."""
+        return {}
+
+    def before_step(self, progress: Progress, optimizers: Iterable[Optimizer]) -> Event | None:
         """`progress` is the same on all ranks."""
+        return None
+
+    def needs_validation(self, progress: Progress) -> bool:
+        """Asked after each step: whether the model may be about to get worse for a while."""
+        return False

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from revformer.models.stack import Stack
-from revformer.training.callbacks.base import Callback
+from revformer.training.callbacks.base import Callback, Event
 from revformer.training.limits import Progress
 from revformer.training.optim.row_adagrad import RowAdagrad, ngram_tables
+
+CLEARED = "train/cleared_ngrams"
 
 
 class NgramTables(Callback):
@@ -24,6 +27,7 @@ class NgramTables(Callback):
     """
 
     _epochs_left: int | None = None  # before the last step, rounded up
+    _decision = -1, False  # a step, and whether the tables are cleared before the next
     _has_pace = False  # whether that count went by the clock
 
     @contextmanager
@@ -35,16 +39,41 @@ class NgramTables(Callback):
         scales in place.
         """
         with ExitStack() as undo:
-            for table in ngram_tables(self.session.model) if self._can_be_sparse() else ():
+            for table in self._tables if self._can_be_sparse() else ():
                 undo.callback(setattr, table, "sparse", table.sparse)
                 undo.enter_context(table.weight.register_hook(Tensor.coalesce))
                 table.sparse = True
             yield
 
-    def before_step(self, progress: Progress, optimizers: Iterable[Optimizer]) -> None:
-        if self.session.optim.clear_ngrams and progress.limits.epoch and self._is_due(progress):
-            self._clear(optimizers)
-            self.state["cleared_at"] = progress.step
+    def counted_apart(self) -> dict[str, int]:
+        return {"n-gram tables": sum(table.weight.numel() for table in self._tables)}
+
+    def before_step(self, progress: Progress, optimizers: Iterable[Optimizer]) -> Event | None:
+        if not self._will_clear(progress):
+            return None
+        self._clear(optimizers)
+        self.state["cleared_at"] = progress.step
+        return Event(CLEARED, "cleared the n-gram tables for a new epoch, so the loss jumps")
+
+    def needs_validation(self, progress: Progress) -> bool:
+        """Before a clearing and, if tables are never cleared, before each text comes again."""
+        epoch, step = progress.limits.epoch, progress.step
+        if self.session.optim.clear_ngrams or not (self._tables and epoch >= 1):
+            return self._will_clear(progress)
+        return step // epoch < (step + 1) // epoch
+
+    @cached_property
+    def _tables(self) -> list[nn.Embedding]:
+        return ngram_tables(self.session.model)
+
+    def _will_clear(self, progress: Progress) -> bool:
+        if self._decision[0] != progress.step:
+            clears = self.session.optim.clear_ngrams and self._tables and progress.limits.epoch
+            self._decision = (
+                progress.step,
+                bool(clears and self._is_due(progress) and progress.step),
+            )
+        return self._decision[1]
 
     def _can_be_sparse(self) -> bool:
         """FSDP, NCCL and graphs take no sparse gradients. The host would wait for a GPU to count
@@ -71,7 +100,7 @@ class NgramTables(Callback):
 
     @torch.no_grad()
     def _clear(self, optimizers: Iterable[Optimizer]) -> None:
-        for table in ngram_tables(self.session.model):
+        for table in self._tables:
             table.weight.zero_()
         for optimizer in (o for o in optimizers if isinstance(o, RowAdagrad)):
             for state in optimizer.state.values():

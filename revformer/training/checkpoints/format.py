@@ -204,9 +204,10 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def find_checkpoint(path: Path, best: bool = False, needs: Needs = "model") -> Checkpoint:
-    """The checkpoint at `path` or, in a run directory, the newest or best one that is whole.
+    """The checkpoint at `path` or, in a run directory, the newest or `best` one that is whole.
 
-    Only the files that the caller `needs` are read and checked.
+    If none has been validated, the newest counts as the best. Only the files that the caller
+    `needs` are read and checked.
     """
     if is_checkpoint(path):
         return Checkpoint.read(path).verify(needs)
@@ -215,19 +216,34 @@ def find_checkpoint(path: Path, best: bool = False, needs: Needs = "model") -> C
     if not candidates:
         state = "holds no checkpoint" if path.exists() else "does not exist"
         raise CheckpointError(f"{path} {state}; give a run directory or one of its checkpoints.")
-    if best:
-        if not (ranked := ranked_checkpoints(run)):
-            raise CheckpointError(
-                f"No checkpoint in {path} has been validated, so none is the best."
-            )
+    if best and (ranked := ranked_checkpoints(run)):
         newest = max(ranked, key=lambda checkpoint: checkpoint.step)
-        candidates = [c.path for c in ranked if c.is_scored_like(newest.validation)]
+        scored = [c.path for c in ranked if c.is_scored_like(newest.validation)]
+        candidates = scored + [other for other in candidates if other not in scored]
     for candidate in candidates[:-1]:
         try:
             return Checkpoint.read(candidate).verify(needs)
         except DamagedCheckpointError as error:
             logger.warning("%s Trying the one before it.", error)
     return Checkpoint.read(candidates[-1]).verify(needs)
+
+
+def open_checkpoint(path: Path, best: bool = True, needs: Needs = "model") -> Checkpoint:
+    """As `find_checkpoint`, and logs which it is. That is a warning if a newer one exists."""
+    found = find_checkpoint(path := path.expanduser(), best, needs)
+    if found.path != path:
+        last = list_checkpoints(found.path.parents[1])[-1]
+        objective = found.validation.get("objective", "score")
+        which = (
+            f"the best by val/{objective} ({found.score:.6g})"
+            if best and found.score is not None
+            else "the newest"
+        )
+        other = f" The newest is step {step_of(last)}." * (last != found.path)
+        logger.log(
+            logging.WARNING if other else logging.INFO, "Opened %s, %s.%s", found.path, which, other
+        )
+    return found
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from revformer.training.distributed.world import (
     TIMEOUT,
     RankError,
     check_divides,
+    is_first_rank,
     is_launched,
     pick_device,
     start_group,
@@ -120,7 +121,10 @@ def exit_now(status: int) -> NoReturn:
 
 
 def show_warnings() -> None:
+    """And on the first rank, our notes on what a command has chosen."""
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    is_first = is_first_rank() and os.environ.get("LOCAL_RANK", "0") == "0"
+    logging.getLogger("revformer").setLevel(logging.INFO if is_first else logging.WARNING)
 
 
 def _pickled(function: Callable[[], Any]) -> bytes:

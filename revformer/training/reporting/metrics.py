@@ -72,7 +72,11 @@ class Reporter:
         self._unsent = [row for line in lines if (row := _as_row(line))]
         self._last = lines[-1] if lines else b""
         self._bar = tqdm(
-            total=limits.steps, initial=start, unit="step", dynamic_ncols=True, disable=None
+            total=None if limits.seconds else limits.steps,
+            initial=start,
+            unit="step",
+            dynamic_ncols=True,
+            disable=None,
         )
         self._last_line = -math.inf
 
@@ -90,13 +94,16 @@ class Reporter:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update()
         elif now - self._last_line >= _SECONDS_BETWEEN_LINES or progress.reached:
-            self.say(f"step {step}{f'/{limits.steps}' if limits.steps else ''}: {status}")
+            total = f"/{limits.steps}" if limits.steps and not limits.seconds else ""
+            self.say(f"step {step}{total}: {status}")
             self._last_line = now
 
     def log(self, row: dict[str, Any]) -> None:
         """Write a row or, if its step has the last line already, add to that."""
         if shown := [f"{key} {value:.6g}" for key, value in row.items() if key.startswith("val/")]:
             self.say(f"step {row['step']}: {', '.join(shown)}")
+        if not row["step"]:  # the file's rows are those of steps
+            return
         row = {key: value if math.isfinite(value) else None for key, value in row.items()}
         with writing(self._path):
             end = self._file.seek(0, os.SEEK_END)

@@ -4,7 +4,7 @@ import math
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import check_options, open_corpus
-from revformer.data.tokenizer import IdTokenizer, LevelTokenizer, Tokenizer
+from revformer.data.tokenizer import IdTokenizer, Tokenizer
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Input, Objective, Opened
@@ -24,7 +24,7 @@ class Files(Input):
         cls, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring, goal: type[Objective]
     ) -> Opened:
         def for_ids(fitting: IdTokenizer) -> Tokenizer:
-            size = None if isinstance(fitting, LevelTokenizer) else config.model.vocab_size
+            size = config.model.vocab_size
             spare = goal.special_tokens.required if goal.special_tokens else 0
             return IdTokenizer(max(1, size - spare)) if size else fitting
 

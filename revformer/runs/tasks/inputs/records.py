@@ -27,6 +27,11 @@ class Records(Files):
         self.length = len(self.scored.tokens) // len(self.scored.records)
         self._val = self.scored_places()
 
+    @classmethod
+    def count_examples(cls, config: RunConfig, data: Opened) -> int:
+        assert data.corpus is not None
+        return len(data.corpus.splits["train"].records)
+
     def places(self, split: Split, records: Any) -> Sequence[Any]:
         """Of the examples in these records."""
         return records

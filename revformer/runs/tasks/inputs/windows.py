@@ -51,6 +51,12 @@ class Windows(Files):
                 "apart; unset it, give records or a folder, or for token ids set data.separator."
             )
 
+    @classmethod
+    def count_examples(cls, config: RunConfig, data: Opened) -> int:
+        assert data.corpus is not None
+        train = data.corpus.splits["train"]
+        return len(train.tokens) // min(config.data.seq_len, train.row_length or 2**62)
+
     def check_trainable(self) -> None:
         super().check_trainable()
         if (size := len(self.corpus.splits["train"].tokens)) < self.length:
@@ -58,7 +64,6 @@ class Windows(Files):
                 f"{self.corpus.label} is too short: it has {size} tokens to train on, fewer than "
                 f"data.seq_len={self.length}. Use more text, or a smaller data.seq_len."
             )
-        self.corpus.check_shares(self.config.data.split)
 
     def train_size(self) -> int:
         return len(self._windows)

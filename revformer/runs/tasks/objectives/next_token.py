@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.data.chats import ChatReading, decode_rows
+from revformer.data.corpus import Corpus
 from revformer.data.images import image_grid, is_image
 from revformer.data.records import Record
 from revformer.data.tokenizer import IdTokenizer, Tokenizer
@@ -19,6 +20,7 @@ from revformer.models.head import IGNORED, token_accuracy
 from revformer.models.slices import Slices
 from revformer.runs.backbones.base import SpecialTokens
 from revformer.runs.config import RunConfig, Scoring
+from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Objective, Opened, Sample
 from revformer.runs.tasks.inputs.windows import Window, Windows
 from revformer.runs.tasks.rows import Item, Results, batches, padded, to_device_of
@@ -36,6 +38,11 @@ class NextTokens(Objective):
         super().__init__(config, tokenizer, scoring)
         # Nobody knows how many bytes bare ids stand for.
         self.metric = "loss" if isinstance(tokenizer, IdTokenizer) else "bpb"
+
+    @classmethod
+    def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
+        if config.model.ngrams:
+            yield Layer(Rank.TASK, "model.ngrams", {"optim.clear_ngrams": True})
 
     @classmethod
     def special_tokens_for(cls, data: Opened) -> SpecialTokens:
