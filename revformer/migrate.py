@@ -28,6 +28,8 @@ _DEFAULTS_UP_TO_2: Json = {
 # The same for format 3, in which a key may have had several.
 _DEFAULTS_OF_3: dict[str, list[Any]] = {
     "model.ngrams": [[2, 3, 4, 6]],
+    "model.causal": [True],
+    "optim.lr": [0.02],
     "trainer.steps": [700, 200],
     "trainer.eval_every": [200, 50],
     "optim.warmup_steps": [20, 5],

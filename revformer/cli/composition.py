@@ -17,15 +17,18 @@ from revformer.cli.overrides import key_of, setting_of, unknown_key
 from revformer.errors import ConfigError
 from revformer.runs.config import RULES, RunConfig, values_of
 from revformer.runs.layers import Rank
+from revformer.runs.registry import backbone_for
 from revformer.runs.resolve import DEFAULTS, Request, layers_for, resolve
 from revformer.settings import flatten
 from revformer.training.checkpoints.format import as_json
 
 _FROM_SCRATCH = "${revformer.from_scratch:"
-_UNSTATED = {
-    key: f"${{revformer.derived:{key}}}" if is_plain else rules.default
+_UNSTATED = {key: f"${{revformer.derived:{key}}}" for key in RULES}
+# Options are merged one by one, and Hydra's own settings read the keys of the command itself.
+_UNSTATED |= {
+    key: rules.default
     for key, rules in RULES.items()
-    for is_plain in [("." in key or key == "seed") and not isinstance(rules.default, dict)]
+    if isinstance(rules.default, dict) or ("." not in key and key != "seed")
 }
 
 
@@ -45,17 +48,23 @@ def to_run_config(
 
 def as_yaml(config: RunConfig, package: str = "") -> Iterator[str]:
     """Its lines, or those of one section. A value that is no default has its origin beside it."""
-    section = ""
+    is_whole, section, unused = package in ("", "_global_"), "", backbone_for(config).unused_keys
+    if not (is_whole or any(package in (key, key.partition(".")[0]) for key in RULES)):
+        raise unknown_key(package)
     for key, (value, origin) in config.settings().items():
         prefix, _, name = key.rpartition(".")
-        if package not in ("", "_global_", prefix, key):
+        if not (is_whole or package in (prefix, key)):
             continue
-        if (prefix := prefix * (package in ("", "_global_"))) and prefix != section:
+        if is_whole and prefix and prefix != section:
             yield f"{(section := prefix)}:"
         plain = as_json({name: value})
         text = yaml.safe_dump(plain, default_flow_style=True, allow_unicode=True, width=2**30)
-        note = f"  # from {' '.join(origin.reason.split())}" * (origin.rank > Rank.DEFAULT)
-        yield "  " * bool(prefix) + text.strip()[1:-1] + note
+        line = ("  " if is_whole and prefix else "") + text.strip()[1:-1]
+        if key in unused:
+            line += "  # not used by this model"
+        elif origin.rank > Rank.DEFAULT:
+            line += f"  # from {' '.join(origin.reason.split())}"
+        yield line
 
 
 def _request(composed: DictConfig, overrides: list[str]) -> Request:
@@ -64,7 +73,7 @@ def _request(composed: DictConfig, overrides: list[str]) -> Request:
     for key in written.keys() - RULES.keys():
         raise unknown_key(key)
     stated = {key: value for key, value in written.items() if value != _UNSTATED[key]}
-    keys = map(key_of, overrides)  # a group's choice, as `optim=adamw`, states its section's name
+    keys = frozenset(map(key_of, overrides))  # a group, as in `optim=adamw`, states a name
     given = {setting_of(key) or f"{key}.name" for key in keys}
     conditional = {key for key, value in stated.items() if str(value).startswith(_FROM_SCRATCH)}
 
@@ -77,7 +86,7 @@ def _request(composed: DictConfig, overrides: list[str]) -> Request:
             raise ConfigError(f"{error.full_key}: {cause}") from None
         parts = stated.keys() & given, stated.keys() - given - conditional, conditional
         command, files, from_scratch = ({k: flatten(values, RULES)[k] for k in p} for p in parts)
-        return Request(command, files, from_scratch)
+        return Request(command, files, from_scratch, keys)
 
     request = filled_in(values_of([DEFAULTS]))
     has_references = any("${" in str(stated[key]) for key in stated.keys() - conditional)

@@ -36,11 +36,13 @@ def without_cfg_job(arguments: list[str]) -> tuple[list[str], str] | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--cfg", "-c")
     parser.add_argument("--package", "-p", default="")
-    parser.add_argument("--config-dir", "-cd")  # which would pass for -c
+    passed_on = {"--config-dir": "-cd", "--config-name": "-cn", "--config-path": "-cp"}
+    for names in passed_on.items():  # which would pass for -c
+        parser.add_argument(*names, dest=names[0])
     parser.add_argument("--resolve", "--multirun", "-m", action="store_true")
     flags, others = parser.parse_known_args(arguments)
-    folder = ["--config-dir", flags.config_dir] if flags.config_dir else []
-    return ([*folder, *others, "hydra.mode=RUN"], flags.package) if flags.cfg == "job" else None
+    own = [f"{name}={value}" for name in passed_on if (value := vars(flags)[name])]
+    return ([*own, *others, "hydra.mode=RUN"], flags.package) if flags.cfg == "job" else None
 
 
 def key_of(override: str) -> str:

@@ -115,16 +115,14 @@ def _showing(package: str) -> Callable[[DictConfig], None]:
         logging.disable()  # some libraries log to stdout when they are imported
         overrides, directory = _command()
         try:
-            config = to_run_config(composed, overrides, directory)
+            config, lines = to_run_config(composed, overrides, directory), []
+            try:
+                config = preview(config, directory).config
+            except Exception as error:  # a user's task may raise anything
+                lines = [f"# Without what follows from the data: {' '.join(str(error).split())}"]
+            print(printable("\n".join([*lines, *as_yaml(config, package)])))
         except RevformerError as error:
             raise SystemExit(f"error: {error}") from None
-        try:
-            config = preview(config, directory).config
-        except Exception as error:  # a user's task may raise anything
-            print(
-                printable(f"# Without what follows from the data: {' '.join(str(error).split())}")
-            )
-        print(printable("\n".join(as_yaml(config, package))))
 
     return show
 

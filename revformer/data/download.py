@@ -19,9 +19,18 @@ from revformer.errors import DataError
 _PATIENCE = 8  # seconds until an answer
 
 
+def places_of(config: DataConfig) -> list[Path]:
+    """Where a named corpus may lie."""
+    suffixes = "", ".gz", ".zip", ".bz2", ".xz", ".zst"
+    return [Path(config.dir, config.name + suffix) for suffix in suffixes]
+
+
+def is_to_be_downloaded(config: DataConfig) -> bool:
+    return bool(config.url) and not (config.path or any(map(Path.is_file, places_of(config))))
+
+
 def named_corpus(config: DataConfig) -> Path:
-    folder, name = Path(config.dir), config.name
-    places = [folder / f"{name}{suffix}" for suffix in ("", ".gz", ".zip", ".bz2", ".xz", ".zst")]
+    folder, name, places = Path(config.dir), config.name, places_of(config)
     advice = f"Put the file at {places[0]} (or {name}.gz or {name}.zip there), or set data.path."
     if found := next(filter(Path.is_file, places), None):
         return found

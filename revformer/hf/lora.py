@@ -29,7 +29,7 @@ def import_peft() -> Any:
 def with_lora(model: Any, config: ModelConfig) -> Any:
     peft = import_peft()
     assert config.lora_rank is not None
-    layers = adapted_layers(model, targets := config.lora_targets)
+    layers = map(model.get_submodule, adapted_names(model, targets := config.lora_targets))
     is_transposed = any(isinstance(layer, Conv1D) for layer in layers)  # GPT-2
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
     settings = peft.LoraConfig(
@@ -57,15 +57,15 @@ def linear_layers(model: Any) -> dict[str, Any]:
     return {name: m for name, m in model.named_modules() if isinstance(m, kinds) and m is not head}
 
 
-def adapted_layers(model: Any, targets: Any) -> set[Any]:
+def adapted_names(model: Any, targets: Any) -> set[str]:
     """Also refuses a name that matches nothing, which peft would pass over."""
     if targets in (None, _ALL):
-        return {*linear_layers(model).values()}
+        return {*linear_layers(model)}
     found, is_list = set(), isinstance(targets, list)
     for target in targets if is_list and targets else [targets]:
         pattern, matches = rf"(.*\.)?{re.escape(str(target))}" if is_list else str(target), set()
         with suppress(re.error):
-            matches = {m for name, m in model.named_modules() if re.fullmatch(pattern, name)}
+            matches = {name for name, _ in model.named_modules() if re.fullmatch(pattern, name)}
         if not matches:
             choices = dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model))
             raise ConfigError(

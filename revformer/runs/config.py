@@ -9,9 +9,9 @@ from typing import Any
 from revformer.data.config import BPE, BYTES, DataConfig
 from revformer.errors import CheckpointError, ConfigError, require_at_least
 from revformer.models.config import ModelConfig
-from revformer.runs.layers import COMMAND_LINE, Layer, Rank, Setting, merge
+from revformer.runs.layers import BY_THE_TASK, COMMAND_LINE, Layer, Rank, Setting, merge
 from revformer.settings import HUB_NAME, Options, Rules, Section, flatten, rules_of, setting
-from revformer.training.checkpoints.format import Checkpoint
+from revformer.training.checkpoints.format import Checkpoint, as_json
 from revformer.training.config import TrainerConfig
 from revformer.training.optim.config import OptimConfig
 from revformer.training.reporting.wandb import WandbConfig
@@ -107,6 +107,12 @@ class RunConfig(Section):
     def draft(self) -> "RunConfig":
         """A copy that may change, for users' code and for models, which keep their settings."""
         return self._built(self._layers, self, is_frozen=False)
+
+    def with_edits(self, draft: "RunConfig") -> "RunConfig":
+        """With all that a user's code has changed in this `draft`."""
+        before, now = as_json(self.as_keys()), draft.as_keys()
+        edits = {key: value for key, value in now.items() if as_json(value) != before[key]}
+        return self.given(Layer(Rank.EDIT, BY_THE_TASK, edits))
 
     def layers_beyond(self, earlier: "RunConfig") -> list[Layer]:
         """Those that were `given` to `earlier` to make this config."""

@@ -1,6 +1,7 @@
 """Say what a run would take, whether it fits, and which settings would."""
 
 import gc
+import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import psutil
 
 from revformer.allocator import return_free_memory
+from revformer.data.download import places_of
 from revformer.data.files import find_files
 from revformer.errors import ConfigError, RevformerError
 from revformer.free_memory import format_size, free_memory
@@ -20,6 +22,8 @@ from revformer.runs.registry import backbone_for, task_class
 from revformer.runs.tasks.base import JoinedTask
 from revformer.training.distributed.launch import threads_of_a_rank
 from revformer.training.distributed.world import World, pick_device, tuned_process
+
+logger = logging.getLogger(__name__)
 
 ERROR = 0.15  # that the docs state, and that the tests and benchmarks hold
 _LARGEST_CORPUS = 1 << 26  # bytes that a dry run reads
@@ -110,7 +114,16 @@ def require_fit(config: RunConfig, length: int, world: World) -> None:
                 f"{world.device.type}, and {format_size(free)} are free. " + _advice(need, free)
             )
 
-    world.on_each_rank(check)
+    def check_if_possible() -> None:
+        """A stand-in may fail where the real model or a user's optimizer works."""
+        try:
+            check()
+        except RevformerError:
+            raise
+        except Exception:
+            logger.debug("The run's memory could not be estimated.", exc_info=True)
+
+    world.on_each_rank(check_if_possible)
 
 
 def _with_data(config: RunConfig, directory: Path | None) -> tuple[RunConfig, int, float]:
@@ -119,8 +132,8 @@ def _with_data(config: RunConfig, directory: Path | None) -> tuple[RunConfig, in
     if not issubclass(kind := task_class(config), JoinedTask):
         return config, config.data.seq_len, 0
     with suppress(RevformerError):
-        files = find_files(config.data.path) if config.data.path else []
-        if sum(file.stat().st_size for file in files) <= _LARGEST_CORPUS:
+        files = find_files(config.data.path) if config.data.path else places_of(config.data)
+        if sum(file.stat().st_size for file in files if file.is_file()) <= _LARGEST_CORPUS:
             task, config, *_ = preview(config, directory)
             assert isinstance(task, JoinedTask)
             return config, task.input.longest_row(), task.train_size() / config.trainer.batch_size
@@ -133,7 +146,8 @@ def _advice(need: Need, free: float) -> str:
     keys, backbone = config.as_keys(), backbone_for(config)
     shorter = ((config.data.start_len or 256) * 2**n for n in reversed(range(23)))
     sizes = [(rows, length), (1, length), *((1, n) for n in shorter if n < length)]
-    for way in {}, *backbone.leaner_weights():
+    others = (way for way in backbone.leaner_weights() if not way.items() <= keys.items())
+    for way in {}, *others:
         way = way | {"model.memory": "reversible"}
         is_same = all(keys[key] == value for key, value in way.items())
         lean = need if is_same else Need(config.with_flags(way), length, need.device, need.ranks)

@@ -8,6 +8,7 @@ from revformer.settings import Rules
 
 # The reasons of values that somebody has stated. All others are derived.
 COMMAND_LINE, CONFIG_FILE, SWEEP = STATED = "the command line", "a config file", "the sweep"
+BY_THE_TASK = "the task's own code"
 LIMITS = "trainer.steps", "trainer.max_minutes", "trainer.max_epochs"
 
 
@@ -25,6 +26,7 @@ class Rank(IntEnum):
     FILE = auto()
     COMMAND = auto()
     FACT = auto()  # what nobody can choose, such as the commit that a model's branch stands at
+    EDIT = auto()  # what a user's task has written into its config, taken exactly as it is
 
 
 class Layer(NamedTuple):
@@ -43,6 +45,9 @@ def merge(layers: Iterable[Layer], rules: Mapping[str, Rules]) -> dict[str, Sett
     schema = Layer(Rank.DEFAULT, "the default", {})
     settings = derived = {key: Setting(own.default, schema) for key, own in rules.items()}
     for layer in sorted(layers, key=lambda layer: layer.rank):
+        if layer.rank == Rank.EDIT:
+            settings = settings | {key: Setting(x, layer) for key, x in layer.values.items()}
+            continue
         settings = settings | _ended_by(layer, settings)
         for key, value in layer.values.items():
             asks = rules[key].is_derived and value in (None, "auto")

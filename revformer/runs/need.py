@@ -36,11 +36,8 @@ class Need:
 
     def __init__(self, config: RunConfig, length: int, device: torch.device, ranks: int) -> None:
         self.config, self.device, self.ranks = config, device, ranks
-        self._world, self._backbone, trainer = (
-            World(0, 1, device),
-            backbone_for(config),
-            config.trainer,
-        )
+        self._world, self._backbone = World(0, 1, device), backbone_for(config)
+        trainer = config.trainer
         self._optimizer = find_part("optimizer", config.optim.name, "optim.name")
         self.precision = self._world.resolve_precision(trainer.precision)
         self.size = min(trainer.micro_batch_size, trainer.batch_size), length
@@ -87,10 +84,8 @@ class Need:
         with self._stand_in(self.config, depth) as model:
             for weight in model.parameters():
                 weight.detach().mul_(1)  # so that its pages exist
-            optimizers, share = (
-                self._optimizers(model),
-                _trained_bytes(model) / _trained_bytes(self.skeleton),
-            )
+            optimizers = self._optimizers(model)
+            share = _trained_bytes(model) / _trained_bytes(self.skeleton)
             a_pass = probing.least_seconds(
                 partial(self._pass, model, size, lambda: None), self.device
             )

@@ -9,15 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from revformer.data.config import BPE
-from revformer.errors import ConfigError
+from revformer.data.download import is_to_be_downloaded
+from revformer.errors import ConfigError, DataError
 from revformer.runs.config import RULES, RunConfig, Scoring
 from revformer.runs.layers import Rank
 from revformer.runs.registry import OpenTask, backbone_for, construct_task
 from revformer.runs.resolve import DEFAULTS
 from revformer.runs.tasks.base import JoinedTask
-from revformer.training.checkpoints.format import find_checkpoint, newest_manifest
+from revformer.training.checkpoints.format import as_json, find_checkpoint, newest_manifest
 
-_SHOWN = Rank.OPTIMIZER, Rank.TASK, Rank.BACKBONE, Rank.DATA, Rank.TUNING, Rank.FACT
+_SHOWN = Rank.OPTIMIZER, Rank.TASK, Rank.BACKBONE, Rank.DATA, Rank.TUNING, Rank.FACT, Rank.EDIT
 _IN_DESCRIPTION = "task.labels", "task.scaling"
 
 
@@ -42,9 +43,11 @@ def open_task(config: RunConfig, directory: Path | None = None) -> OpenTask:
 
 def preview(config: RunConfig, directory: Path | None = None) -> OpenTask:
     """As `open_task`, for a run that is not to start: it downloads no data, and makes no folder."""
+    if is_to_be_downloaded(config.data):
+        raise DataError(f"The corpus {config.data.name} has not been downloaded yet.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = config.data.dir if os.path.isdir(config.data.dir) else scratch
-        quiet = config.with_flags({"data.url": None, "data.dir": folder})
+        quiet = config.with_flags({"data.dir": folder})
         opened = open_task(quiet, directory)
     return opened._replace(config=config.given(*opened.config.layers_beyond(quiet)))
 
@@ -55,7 +58,7 @@ def describe(opened: OpenTask) -> Iterator[str]:
         yield data
     derived: dict[str, list[str]] = {}
     for key, (value, origin) in opened.config.settings().items():
-        is_news = (value or None) != (DEFAULTS.values.get(key, RULES[key].default) or None)
+        is_news = (as_json(value) or None) != (DEFAULTS.values.get(key, RULES[key].default) or None)
         if origin.rank in _SHOWN and is_news and key not in _IN_DESCRIPTION:
             derived.setdefault(origin.reason, []).append(f"{key}={_as_typed(value)}")
     for reason, settings in derived.items():
@@ -69,4 +72,4 @@ def describe(opened: OpenTask) -> Iterator[str]:
 
 
 def _as_typed(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).replace('"', "")
+    return json.dumps(as_json(value), separators=(",", ":"), ensure_ascii=False).replace('"', "")

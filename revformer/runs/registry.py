@@ -16,9 +16,7 @@ from revformer.errors import ConfigError, InputTypeError
 from revformer.registry import find_part, register_folder
 from revformer.runs.backbones import Backbone, backbone_of
 from revformer.runs.config import RunConfig, Scoring
-from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import JoinedTask
-from revformer.training.checkpoints.format import as_json
 from revformer.training.task import Task
 
 register_folder("revformer.runs.tasks")
@@ -87,15 +85,15 @@ def construct_task(config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) ->
     if issubclass(kind := task_class(config), JoinedTask):
         return OpenTask(ours := kind(config, tokenizer, scoring), ours.config, ours.tokenizer)
     task = call_with(kind, draft := config.draft(), tokenizer=tokenizer, scoring=scoring)
-    before, now = config.as_keys(), as_json(draft.as_keys())
-    changes = {key: value for key, value in now.items() if value != before[key]}
-    completed = config.given(Layer(Rank.FACT, f"the task {config.task.name}", changes))
     own = getattr(task, "tokenizer", None)
-    return OpenTask(task, completed, own if isinstance(own, Tokenizer) else tokenizer)
+    return OpenTask(
+        task, config.with_edits(draft), own if isinstance(own, Tokenizer) else tokenizer
+    )
 
 
-def construct_model(config: RunConfig) -> Any:
-    model = task_class(config).build_model(config.draft())
+def construct_model(config: RunConfig, draft: RunConfig | None = None) -> Any:
+    """A user's `build_model` may write into the `draft` of the config."""
+    model = task_class(config).build_model(draft or config.draft())
     if not isinstance(model, nn.Module):
         raise InputTypeError(
             f"build_model of the task {config.task.name} gave a {type(model).__name__}; return an "

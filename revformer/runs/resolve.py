@@ -11,8 +11,9 @@ from revformer.errors import ConfigError
 from revformer.registry import find_part
 from revformer.runs.backbones import backbone_class
 from revformer.runs.config import RULES, RunConfig, saved_keys, saved_layers, values_of
-from revformer.runs.layers import COMMAND_LINE, CONFIG_FILE, STATED, Layer, Rank
-from revformer.runs.registry import backbone_for, import_modules
+from revformer.runs.layers import BY_THE_TASK, COMMAND_LINE, CONFIG_FILE, STATED, Layer, Rank
+from revformer.runs.registry import backbone_for, import_modules, task_class
+from revformer.runs.tasks.base import JoinedTask
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint, newest_manifest
 from revformer.training.checkpoints.identity import changed_settings
 
@@ -44,6 +45,7 @@ class Request(NamedTuple):
     command: dict[str, Any]
     files: dict[str, Any]
     from_scratch: dict[str, Any]  # what files state only for weights that start at random
+    chosen: frozenset[str] = frozenset()  # all keys that the command names, groups too
     directory: Path | None = None  # which may hold an earlier start of this run
 
 
@@ -52,6 +54,8 @@ def resolve(request: Request) -> RunConfig:
     settings = config.settings().items()
     stated = {key: x.value for key, x in settings if Rank.FILE <= x.origin.rank <= Rank.COMMAND}
     backbone_for(config).check(stated)
+    if issubclass(kind := task_class(config), JoinedTask):
+        kind.check(config)
     return config
 
 
@@ -70,7 +74,7 @@ def layers_for(request: Request) -> list[Layer]:
         (Rank.OPTIMIZER, "optimizer", "optim.name"),
     ):
         name = values_of(layers)[key]
-        defaults = getattr(find_part(kind, name, key), "defaults", {})  # type: ignore[arg-type]
+        defaults = getattr(find_part(kind, name, key), "default_settings", {})  # type: ignore[arg-type]
         for unknown in defaults.keys() - RULES.keys():
             raise ConfigError(
                 f"The {kind} {name} has a default for {unknown}, which is no setting."
@@ -80,19 +84,23 @@ def layers_for(request: Request) -> list[Layer]:
 
 
 def _stated(request: Request) -> list[Layer]:
-    """A resumed run keeps all that it could change, whatever the experiment says by now. The
-    rest of an experiment stays, so that one which is another run is refused."""
     files = request.files
-    if (request.files | request.command).get("resume"):
-        defining = (key for key in files if key.startswith(("model.", "data.", "task.")))
-        keys = {
-            key for key in defining if RULES[key].resume == "fixed"
-        } | files.keys() - _OF_THE_RUN
-        files = {key: files[key] for key in keys}
+    if (files | request.command).get("resume"):
+        files = {key: value for key, value in files.items() if _counts_on_resume(key, request)}
     return [
         Layer(Rank.FILE, CONFIG_FILE, files),
         Layer(Rank.COMMAND, COMMAND_LINE, request.command),
     ]
+
+
+def _counts_on_resume(key: str, request: Request) -> bool:
+    """Whether a file's value replaces the saved one. A group that the command names replaces its
+    section. An experiment leaves the run's length and optimizer as they were."""
+    sections = request.chosen | (
+        {"model", "data", "task"} if "experiment" in request.chosen else set()
+    )
+    is_chosen = key.partition(".")[0] in sections and not RULES[key].is_path
+    return is_chosen or key not in _OF_THE_RUN
 
 
 def _from_other_runs(request: Request, values: dict[str, Any]) -> Iterator[Layer]:
@@ -106,13 +114,26 @@ def _from_other_runs(request: Request, values: dict[str, Any]) -> Iterator[Layer
         yield from _tuning(values["init_from"], stated)
     earlier = newest_manifest(request.directory) if request.directory else None
     if earlier and earlier.is_from_config and _agrees(earlier, stated):
-        # The same command goes on with the values that it derived then, whatever it would now.
-        derived = {key for key, reason in earlier.origins.items() if reason not in STATED}
-        yield from saved_layers(earlier, (k for k in derived & _OF_THE_RUN if not RULES[k].is_path))
+        yield from saved_layers(earlier, _derived_earlier(earlier))
 
 
 def _agrees(earlier: Checkpoint, stated: dict[str, Any]) -> bool:
+    """Whether this command states what the earlier one did, of all that makes a run."""
+    keys = (key for key, reason in earlier.origins.items() if reason in STATED)
+    if any(key not in stated and RULES[key].resume != "free" for key in keys):
+        return False
     return not any(changed_settings(earlier.config, stated, RULES, is_named=False))
+
+
+def _derived_earlier(earlier: Checkpoint) -> Iterator[str]:
+    """The keys that the same command keeps as it derived them then, whatever it would now.
+
+    What a user's task has written is left out, since the task will write it again.
+    """
+    left_out = *STATED, BY_THE_TASK
+    for key, reason in earlier.origins.items():
+        if reason not in left_out and key in _OF_THE_RUN - {"task.name"} and not RULES[key].is_path:
+            yield key
 
 
 def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:

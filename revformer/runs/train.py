@@ -47,7 +47,9 @@ def objective_of(opened: OpenTask) -> str:
     return opened.task.objective if opened.task.val_size() else "train/loss"
 
 
-def build_model(opened: OpenTask, world: World | None = None) -> Any:
+def build_model(
+    opened: OpenTask, world: World | None = None, draft: RunConfig | None = None
+) -> Any:
     config, world = opened.config, world or World(0, 1, torch.device("cpu"))
     with ExitStack() as stack:
         # A user's task may go on to change the blocks that it has built, so those stay whole.
@@ -56,7 +58,7 @@ def build_model(opened: OpenTask, world: World | None = None) -> Any:
             precision = world.resolve_precision(config.trainer.precision)
             stack.enter_context(sharding_blocks(world, precision))
         torch.manual_seed(mix(config.seed))
-        model = construct_model(config)
+        model = construct_model(config, draft)
     attach_tokenizer(model, opened.tokenizer)
     if config.init_from and not config.resume:
         find = partial(open_checkpoint, Path(config.init_from))
@@ -72,15 +74,14 @@ def build_model(opened: OpenTask, world: World | None = None) -> Any:
 def _train(opened: OpenTask, directory: Path, began: float) -> float:
     task, config = opened.task, opened.config
     import_modules(config.imports)  # on a rank, they are not loaded yet
-    world, backbone = (
-        World.join(config.trainer.device, config.trainer.timeout),
-        backbone_for(config),
-    )
+    world = World.join(config.trainer.device, config.trainer.timeout)
+    backbone = backbone_for(config)
     opened.tokenizer.unload()
     if backbone.has_weights and isinstance(task, JoinedTask):  # which take long to fetch and load
         require_fit(config, task.input.longest_row(), world)
     with _explaining_memory("The model does not fit in memory", backbone.smaller_model()):
-        model = build_model(opened, world)
+        model = build_model(opened, world, draft := config.draft())
+    config = config if isinstance(task, JoinedTask) else config.with_edits(draft)
     config = config.given(*backbone.prepare_for_training(model, world.device))
     options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}
     trainer = Trainer(model, task, directory, config.trainer, config.optim, **options)

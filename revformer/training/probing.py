@@ -4,7 +4,6 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,16 +178,25 @@ def _extended(half: Cost, whole: Cost, factor: float) -> Cost:
 def optimizer_bytes(
     skeleton: nn.Module, make: Callable[[nn.Module], Optimizers], device: torch.device
 ) -> float:
-    """Of the state for a model on the meta device. The optimizers take a step on a copy of it whose
-    weights are cut down to a corner each, and their state for each is scaled up again."""
-    small, scales = deepcopy(skeleton), dict[Tensor, float]()
-    for corner in (parameter for parameter in small.parameters() if parameter.requires_grad):
-        values = torch.ones([min(n, 128) for n in corner.shape], dtype=corner.dtype, device=device)
-        scale = corner.numel() / max(1, values.numel())
-        torch.utils.swap_tensors(corner, nn.Parameter(values))
-        corner.grad, scales[corner] = values.clone(), scale
+    """Of the state for a model on the meta device. Once the optimizers are made, a corner of each
+    weight takes its place in them. They take a step, and their state is scaled up again."""
+
+    def corner_of(x: Any) -> Any:
+        if not (isinstance(x, Tensor) and x.is_meta):
+            return x
+        return torch.ones([min(n, 128) for n in x.shape], dtype=x.dtype, device=device)
+
+    optimizers, scales = make(skeleton), dict[Tensor, float]()
+    for optimizer in optimizers:
+        for weights in (group["params"] for group in optimizer.param_groups):
+            for place, weight in enumerate(weights):
+                weights[place] = corner = nn.Parameter(corner_of(weight))
+                corner.grad = torch.ones_like(corner) if weight.requires_grad else None
+                scales[corner] = weight.numel() / max(1, corner.numel())
+                if state := optimizer.state.pop(weight, None):  # that a constructor has made
+                    optimizer.state[corner] = tree_map(corner_of, state)
     total = 0.0
-    for optimizer in make(small):
+    for optimizer in optimizers:
         optimizer.step()
         for weight, state in optimizer.state.items():
             tensors = (x for x in tree_leaves(state) if isinstance(x, Tensor) and x.dim())

@@ -45,7 +45,7 @@ class Bigram(nn.Embedding):
 
 @revformer.register("task", "alphabet")
 class Alphabet(revformer.DatasetTask):
-    defaults = {"trainer.batch_size": 6}
+    default_settings = {"trainer.batch_size": 6}
 
     def __init__(self, config):
         pairs = [(letter, letter + 1) for letter in range(ord("a"), ord("g"))]
@@ -70,3 +70,33 @@ class Halves(Alphabet):
 
 def cross_entropy(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], reduction="sum"), len(batch[0])
+
+
+@revformer.register("task", "scaled")
+class Scaled(Alphabet):
+    """Derives settings from others, and completes its options in both places."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        config.trainer.batch_size *= 2
+        config.trainer.max_epochs = 100
+        config.task.options["names"] = {1: config.task.options.get("name", "a")}
+
+    @staticmethod
+    def build_model(config):
+        config.task.options["first"] = config.task.options["names"][1]
+        return Alphabet.build_model(config)
+
+
+@revformer.register("optimizer", "by_part")
+def by_part(model, config):
+    """Tells the parts apart by their names and their shapes. Adagrad makes its state at once."""
+    body = getattr(model, "base", None) or model.stack
+    others = [p for p in model.parameters() if len(p) >= 256 and p not in {*body.parameters()}]
+    others = others or model.head.parameters()
+    return [torch.optim.Adagrad(body.parameters(), config.lr), torch.optim.SGD(others, config.lr)]
+
+
+@revformer.register("feed_forward", "normed")
+def normed(config, index):
+    return nn.utils.parametrizations.weight_norm(nn.Linear(config.dim, config.dim))

@@ -13,8 +13,10 @@ from revformer.runs.evaluate import EvaluationOptions, evaluate
 from revformer.runs.registry import import_modules
 from revformer.runs.sweep import list_jobs
 from revformer.training.checkpoints.format import list_checkpoints
+from tests.data.files import as_csv, save
+from tests.hf.tiny import save_base
 from tests.support import assert_equal
-from tests.tiny_runs import ROOT, column, command, configure, tiny, train, weights
+from tests.tiny_runs import ROOT, TINY, column, command, configure, tiny, train, weights
 
 PARTS = ROOT / "tests" / "runs" / "own_parts.py"
 IMPORT = f"imports=['{PARTS}']"
@@ -105,7 +107,7 @@ def test_a_dry_run_measures_own_layers_and_tells_an_own_task_what_it_lacks(tmp_p
         ("model.pattern=[running_mean] +model.options.gain=1 model.slice_len=8", "can_slice"),
         ("model=performer model.feed_forward=shifted model.slice_len=8", "position_wise"),
         ("model.feed_forward=absent", "model.feed_forward=absent is unknown; use one of .*mlp"),
-        ("optim.name=absent", "optim.name=absent is unknown; use one of adamw, adamw8bit, muon"),
+        ("optim.name=absent", "optim.name=absent is unknown; use one of adamw, adamw8bit, "),
         ("task.name=absent", "task.name=absent is unknown"),
     ],
 )
@@ -127,3 +129,19 @@ def test_a_taken_name_and_a_missing_module_are_refused():
         revformer.register("norm", "mine")
     with pytest.raises(ConfigError, match="absent cannot be imported"):
         import_modules(["absent"])
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_an_own_optimizer_finds_the_real_models_names_and_shapes_in_a_dry_run(
+    is_pretrained, tmp_path
+):
+    model = [*TINY, "model.feed_forward=normed"]
+    if is_pretrained:
+        base = save_base(tmp_path / "base", num_hidden_layers=8)
+        rows = save(
+            tmp_path, {"a.csv": as_csv([{"text": "a" * n, "label": n % 2} for n in range(1, 40)])}
+        )
+        model = [f"model.pretrained={base}", "task=classification", f"data.path={rows}"]
+        model += ["model.lora_rank=2", "model.lora_targets=[layers.7.self_attn.q_proj]"]
+    config = configure(IMPORT, *model, "optim.name=by_part", f"data.dir={tmp_path}")
+    assert estimate(config).activations > 0

@@ -69,7 +69,7 @@ def test_the_rate_suits_the_optimizer_unless_it_is_stated(keys, rate):
 def test_a_users_task_states_its_own_defaults_and_completes_its_config(tmp_path):
     config = open_task(configure(IMPORT, "task.name=alphabet")).config
     assert (config.trainer.batch_size, config.task.options) == (6, {"size": 128})
-    assert config.origins()["task.options"] == "the task alphabet"
+    assert config.origins()["task.options"] == "the task's own code"
     assert configure(IMPORT, "task.name=alphabet", "trainer.batch_size=2").trainer.batch_size == 2
 
 
@@ -107,7 +107,7 @@ def test_cfg_job_says_where_a_value_is_from_and_when_it_could_not_read_the_data(
         "name: adamw  # from model.pretrained",
         "lr: 2.0e-05  # from model.pretrained",
     ]
-    assert "There is no corpus enwik8" in shown("data=enwik8", cwd=tmp_path)
+    assert "enwik8 has not been downloaded" in shown("data=enwik8", cwd=tmp_path)
 
 
 def test_a_run_starts_by_showing_what_was_derived_and_saves_each_origin(tmp_path, capsys):
@@ -168,3 +168,44 @@ def test_an_experiments_rate_is_for_training_from_scratch_unless_the_user_wrote_
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\noptim:\n  lr: 0.5")
     keys = f"hydra.searchpath=[file://{tmp_path}]", "+experiment=mine", f"model.pretrained={base}"
     assert configure(*keys).optim.lr == 0.5
+
+
+def test_what_a_users_task_writes_is_saved_and_written_again_at_the_next_start(tmp_path):
+    def start(*keys):
+        keys = IMPORT, "task.name=scaled", "trainer.steps=2", *keys
+        run(configure(*keys, directory=tmp_path), tmp_path)
+        return find_checkpoint(tmp_path)
+
+    saved = start("+task.options.name=b")
+    assert (saved.step, saved.config["task"]["options"]["first"]) == (2, "b")
+    assert start("+task.options.name=b").config["trainer"]["batch_size"] == 12
+    with pytest.raises(CheckpointError, match=r"belongs to a run with task\.options"):
+        start()
+
+
+def test_a_command_that_states_less_is_another_run(tmp_path):
+    train(tmp_path / "run", "task=mlm", "trainer.steps=1")
+    with pytest.raises(CheckpointError, match=r"task\.name=mlm \(not lm\)"):
+        run(configure(*tiny(tmp_path), directory=tmp_path / "run"), tmp_path / "run")
+
+
+def test_a_group_that_a_resuming_command_names_replaces_the_saved_values(tmp_path):
+    save(tmp_path, {"conf/optim/slow.yaml": b"lr: 1e-4"})
+    first, path = train(tmp_path / "run", "trainer.steps=1"), f"hydra.searchpath=[{tmp_path}/conf]"
+    config = configure(path, f"resume={first}", "optim=slow", "trainer={steps:9}")
+    assert (config.optim.lr, config.optim.warmup_steps, config.trainer.steps) == (1e-4, 2, 9)
+
+
+@pytest.mark.parametrize(
+    ("keys", "status", "said"),
+    [
+        ("model.pretrained=BASE model.lora_rank=2 trainer.device=cuda", 0, "dim: 128  # not used"),
+        ("-cn config seed=3", 0, "seed: 3"),
+        ("-p nope", 1, "nope is not a setting"),
+        ("task=mlm model.causal=true", 1, "needs model.causal=false"),
+    ],
+)
+def test_cfg_job_needs_no_gpu_and_refuses_what_a_run_would(keys, status, said, base, tmp_path):
+    keys = [*keys.replace("BASE", str(base)).split(), "data.path=absent", "--cfg", "job"]
+    done = command("revformer.train", *keys, cwd=tmp_path, status=status)
+    assert said in done.stdout + done.stderr

@@ -37,6 +37,7 @@ class Depth(NamedTuple):
 
 class Backbone(ABC):
     has_weights: ClassVar[bool]  # that are loaded, and not drawn at random
+    unused_keys: ClassVar[frozenset[str]] = frozenset()  # settings that have no effect on it
 
     def __init__(self, config: RunConfig, role: Role) -> None:
         self.config, self.role = config, role

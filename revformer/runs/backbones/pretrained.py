@@ -2,7 +2,9 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from revformer.data.corpus import Corpus
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
 from revformer.free_memory import default_budget
-from revformer.models.config import QUANTIZED
+from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.models.readouts import Readout, Tags
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.snapshots import extra_passes, fewest_for_one_repeat
@@ -44,6 +46,7 @@ _ONLY_FOR_OURS |= {"optim.embedding_lr_ratio", "optim.ngram_lr_ratio", "optim.cl
 
 class PretrainedBackbone(Backbone):
     has_weights = True
+    unused_keys = frozenset(_ONLY_FOR_OURS)
 
     @staticmethod
     def layers(values: Mapping[str, Any]) -> Iterator[Layer]:
@@ -59,9 +62,7 @@ class PretrainedBackbone(Backbone):
         own = {
             "data.seq_len": min(1024, longest_input(source.config()) or 1024),
             "optim.lr": 3e-4 if has_lora else 2e-5,
-            "model.base_dtype": "bf16"
-            if has_lora and _placement(values, source).keeps_bf16
-            else "fp32",
+            "model.base_dtype": "bf16" if has_lora and _keeps_bf16(values, source) else "fp32",
         }
         yield Layer(Rank.BACKBONE, reason, _DEFAULTS | own)
         reading = (values[f"data.{name}"] for name in ("path", "format", "encoding", "text_field"))
@@ -157,34 +158,35 @@ class PretrainedBackbone(Backbone):
         model, is_sharded = self.config.model, self.config.trainer.strategy == "fsdp"
         if not (model.lora_rank or is_sharded):
             yield {"optim.name": "adamw8bit"}
-        can_quantize = not (
-            is_sharded or getattr(self._source.config(), "quantization_config", None)
-        )
-        dtypes = ["fp32", "bf16", *QUANTIZED * can_quantize]
-        for dtype in dtypes[dtypes.index(model.base_dtype) + bool(model.lora_rank) :]:
+        dtypes = ["fp32", "bf16"]
+        if not (is_sharded or getattr(self._source.config(), "quantization_config", None)):
+            dtypes += QUANTIZED
+        lora = {"model.lora_rank": model.lora_rank or 8}
+        for dtype in dtypes[dtypes.index(model.base_dtype) :]:
             if dtype != "bf16" or _computes_in_bf16(self.config.as_keys()):
-                yield ({} if model.lora_rank else {"model.lora_rank": 8}) | {
-                    "model.base_dtype": dtype
-                }
+                yield lora | {"model.base_dtype": dtype}
 
     def skeleton(self, build: Build, depth: int | None = None) -> nn.Module:
         from revformer.hf.lora import with_lora
 
-        base, config = self._random_model("meta", depth), self.config.model
-        with torch.device("meta"):
-            return with_lora(base, config) if config.lora_rank else base
+        base, config = self._random_model("meta", depth), self._model_config(depth)
+        with torch.device("meta"):  # under the names that a user's optimizer finds in the real one
+            head = {"head": nn.Linear(1, 1)} if self.role == "body" else {}
+            return nn.ModuleDict(
+                {"base": with_lora(base, config) if config.lora_rank else base} | head
+            )
 
-    def weight_bytes(self, skeleton: nn.Module) -> float:
+    def weight_bytes(self, skeleton: Any) -> float:
         from revformer.hf.stand_ins import saved_by_quantizing
 
-        saved = saved_by_quantizing(skeleton, self._source, self.config.model)
+        saved = saved_by_quantizing(skeleton.base, self._source, self.config.model)
         return super().weight_bytes(skeleton) - saved
 
-    def depth(self, skeleton: nn.Module) -> Depth:
+    def depth(self, skeleton: Any) -> Depth:
         from revformer.hf.stand_ins import layers_of, shallowest
 
         count, config = len(layers_of(skeleton)) or 1, self.config.model
-        period = shallowest(skeleton, lambda depth: self._random_model("meta", depth))
+        period = shallowest(skeleton.base, lambda depth: self._random_model("meta", depth))
         if config.memory != "reversible":
             return Depth(count, period, count)
         held = min(count, config.snapshots or fewest_for_one_repeat(count))
@@ -197,7 +199,7 @@ class PretrainedBackbone(Backbone):
 
         defer(logging.disable, logging.root.manager.disable)
         logging.disable()  # `rewind` would describe it
-        base, config = self._random_model(device, depth), self.config.model
+        base, config = self._random_model(device, depth), self._model_config(depth)
         model: Any = (
             PretrainedWithHead(config, Tags(2), base=base)
             if self.role == "body"
@@ -220,6 +222,18 @@ class PretrainedBackbone(Backbone):
     def _placement(self) -> Any:
         return _placement(self.config.as_keys(), self._source)
 
+    def _model_config(self, depth: int | None) -> ModelConfig:
+        """A shallow model may lack the layers that LoRA's targets name, so it adapts all."""
+        from revformer.hf.lora import adapted_names
+
+        model, targets = self.config.model, self.config.model.lora_targets
+        if not (depth and targets):
+            return model
+        names = adapted_names(self._random_model("meta", None), targets)
+        return replace(
+            model, lora_targets=sorted({re.sub(r".*\.\d+\.", "", name) for name in names})
+        )
+
     def _random_model(self, device: Any, depth: int | None) -> Any:
         from revformer.hf.stand_ins import random_model
 
@@ -230,13 +244,21 @@ class PretrainedBackbone(Backbone):
 def _placement(values: Mapping[str, Any], source: Any) -> Any:
     from revformer.hf.weights import Placement
 
-    keeps_bf16 = _computes_in_bf16(values) and source.config().dtype == torch.bfloat16
-    return Placement(_device(values), keeps_bf16)
+    return Placement(_device(values), _keeps_bf16(values, source))
+
+
+def _keeps_bf16(values: Mapping[str, Any], source: Any) -> bool:
+    return _computes_in_bf16(values) and source.config().dtype == torch.bfloat16
 
 
 def _computes_in_bf16(values: Mapping[str, Any]) -> bool:
-    precision = values["trainer.precision"]
-    return precision in ("auto", "bf16") and has_bf16(_device(values))
+    is_allowed = values["trainer.precision"] in ("auto", "bf16")
+    return is_allowed and (_lacks_its_gpu(values) or has_bf16(_device(values)))
+
+
+def _lacks_its_gpu(values: Mapping[str, Any]) -> bool:
+    """As on a login node, where a run's settings can be shown though it could not start."""
+    return values["trainer.device"].startswith("cuda") and not torch.cuda.is_available()
 
 
 def _device(values: Mapping[str, Any]) -> torch.device:

@@ -172,21 +172,17 @@ class Objective(ABC):
 
 
 class JoinedTask(Task):
-    """A subclass names its two parts and its `defaults`. The rest is what any task may have."""
+    """A subclass names its two parts and its defaults. The rest is what any task may have."""
 
     reads: ClassVar[type[Input]]
     learns: ClassVar[type[Objective]]
-    defaults: ClassVar[dict[str, Any]] = {}
+    default_settings: ClassVar[dict[str, Any]] = {}
     takes_pretrained_as: ClassVar[Role] = None
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
-        self._check(config)
         data = self.reads.open(config, tokenizer, scoring, self.learns)
-        self.tokenizer, self.fingerprint, self.corpus = (
-            data.tokenizer,
-            data.fingerprint,
-            data.corpus,
-        )
+        self.tokenizer, self.corpus = data.tokenizer, data.corpus
+        self.fingerprint = data.fingerprint
         config = config.given(*self.layers(config, data, scoring))
         self.config = config.given(
             *schedule_layers(config, self.reads.count_examples(config, data))
@@ -210,7 +206,8 @@ class JoinedTask(Task):
         yield from backbone.layers_for_data(data.tokenizer, special, data.corpus)
 
     @classmethod
-    def _check(cls, config: RunConfig) -> None:
+    def check(cls, config: RunConfig) -> None:
+        """Refuse settings that it cannot follow, whatever the data."""
         name, causal = config.task.name, cls.learns.causal
         for key in {"start_len", "isolate_documents"} - {*cls.reads.follows}:
             if getattr(config.data, key):

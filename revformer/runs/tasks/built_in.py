@@ -28,23 +28,27 @@ class Chat(JoinedTask):
 
 @register("task", "mlm")
 class MaskedLanguageModelling(JoinedTask):
-    reads, learns, defaults = Windows, MaskedTokens, _BOTH_WAYS
+    reads, learns = Windows, MaskedTokens
+    default_settings = _BOTH_WAYS
     predicts_beside_embeddings = False  # since a score takes a pass for each token
 
 
 @register("task", "classification")
 class Classification(JoinedTask):
-    reads, learns, takes_pretrained_as, defaults = Records, Classes, "body", _BOTH_WAYS
+    reads, learns, takes_pretrained_as = Records, Classes, "body"
+    default_settings = _BOTH_WAYS
 
 
 @register("task", "regression")
 class Regression(JoinedTask):
-    reads, learns, takes_pretrained_as, defaults = Records, Numbers, "body", _BOTH_WAYS
+    reads, learns, takes_pretrained_as = Records, Numbers, "body"
+    default_settings = _BOTH_WAYS
 
 
 @register("task", "tagging")
 class Tagging(JoinedTask):
-    reads, learns, takes_pretrained_as, defaults = TaggedWindows, Tags, "body", _BOTH_WAYS
+    reads, learns, takes_pretrained_as = TaggedWindows, Tags, "body"
+    default_settings = _BOTH_WAYS
 
 
 @register("task", "seq2seq")
@@ -54,7 +58,8 @@ class SequenceToSequence(JoinedTask):
 
 @register("task", "listops")
 class ListOps(JoinedTask):
-    reads, learns, defaults = generated.Expressions, Classes, _BOTH_WAYS
+    reads, learns = generated.Expressions, Classes
+    default_settings = _BOTH_WAYS
 
 
 @register("task", "duplication")

@@ -12,7 +12,7 @@ ADAMW_DEFAULTS = {"optim.lr": 6e-3}
 
 
 @register("optimizer", "adamw")
-@declares(defaults=ADAMW_DEFAULTS, takes_sparse_gradients=True)
+@declares(default_settings=ADAMW_DEFAULTS, takes_sparse_gradients=True)
 def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
     return adamw(model, [p for p in model.parameters() if p.requires_grad], config)
 

@@ -12,7 +12,7 @@ from revformer.training.optim.config import OptimConfig
 
 
 @register("optimizer", "adamw8bit")
-@declares(defaults=ADAMW_DEFAULTS, takes_sparse_gradients=True)
+@declares(default_settings=ADAMW_DEFAULTS, takes_sparse_gradients=True)
 def _build(model: nn.Module, config: OptimConfig) -> list[torch.optim.Optimizer]:
     trainable = [p for p in model.parameters() if p.requires_grad]
     if any(map(is_sharded, trainable)):
