@@ -29,7 +29,22 @@ _DEFAULTS_UP_TO_2: Json = {
 _DEFAULTS_OF_3: dict[str, list[Any]] = {
     "model.ngrams": [[2, 3, 4, 6]],
     "model.causal": [True],
-    "optim.lr": [0.02],
+    "model.dim": [128],
+    "model.depth": [4],
+    "model.heads": [4],
+    "model.ff_dim": [None],
+    "model.pattern": [["lsh", "local"]],
+    "model.positions": ["rotary", "learned"],
+    "model.gate_noise": [2.0],
+    "model.embedding_std": [1.0],
+    "model.dropout": [0.0],
+    "model.memory": ["reversible"],
+    "data.seq_len": [1024],
+    "data.text_field": ["text"],
+    "trainer.batch_size": [4, 8],
+    "trainer.micro_batch_size": [2, 1],
+    "trainer.max_epochs": [None],
+    "optim.lr": [0.02, 2e-5, 3e-4],
     "trainer.steps": [700, 200],
     "trainer.eval_every": [200, 50],
     "optim.warmup_steps": [20, 5],
@@ -101,15 +116,16 @@ def _checkpoint_3_to_4(manifest: Json) -> Json:
         config["data"] |= {
             "reshuffle": not (has_cleared_tables and is_text),
             "split_by": "position",
+            "numbers": "tokens",
         }
         config["trainer"]["eval_at_start"] = False
-        added = "data.reshuffle", "data.split_by", "trainer.eval_at_start"
+        added = "data.numbers", "data.reshuffle", "data.split_by", "trainer.eval_at_start"
         origins = dict.fromkeys(added, "the default")
         # Format 3 does not say who set a value. One that was a default counts as that.
         earlier = [(key, [default]) for key, default in _DEFAULTS_UP_TO_2.items()]
         for key, defaults in *earlier, *_DEFAULTS_OF_3.items():
             section, name = key.split(".")
-            origins |= {key: "the default"} if config[section][name] in defaults else {}
+            origins |= {key: "the default"} if config[section].get(name) in defaults else {}
     return manifest | {"format": 4, "callbacks": callbacks, "origins": origins}
 
 
@@ -127,9 +143,8 @@ def earlier_store_keys(
     file_stats: Any, reading: Json, label_kind: str, tokenizer_key: Any
 ) -> list[Any]:
     """What the folder of a store is named after: in format 2, and by both readers of format 1."""
-    reading = {
-        key: value for key, value in reading.items() if key not in ("split_field", "by_names")
-    }
+    newer = "split_field", "by_names", "columns"
+    reading = {key: value for key, value in reading.items() if key not in newer}
     short_key = tokenizer_key[:3] if isinstance(tokenizer_key, list) else tokenizer_key
     first = [[1, file_stats, options, short_key] for options in (reading | {"version": 2}, reading)]
     return [[2, file_stats, reading, label_kind, tokenizer_key], *first]

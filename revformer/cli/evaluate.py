@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from revformer.cli.console import (
     table,
 )
 from revformer.cli.figures import new_figure, save_figure
+from revformer.data.scores import BASELINE
 from revformer.errors import ConfigError, RevformerError
 from revformer.runs.evaluate import EvaluationOptions, Scores, evaluate, evaluate_contexts
 from revformer.runs.sweep import runs_in
@@ -24,7 +26,8 @@ from revformer.training.reporting.metrics import printable
 
 logger = logging.getLogger(__name__)
 
-_MOST_SHOWN = 30  # classes in a confusion matrix. --json has larger ones too
+_TABLES = {"confusion": "true \\ predicted", "by_type": "type"}  # and their first headings
+_MOST_SHOWN = 30  # rows of those. --json has larger ones too
 
 
 def main() -> None:
@@ -72,11 +75,7 @@ def _report(path: Path, options: EvaluationOptions, as_json: bool, plot: Path | 
         record = _strict(result := evaluate(path, options))
         if isinstance(bins := result.pop("by_position", None), list):
             points = {(part["first"] + part["last"]) / 2: part["loss"] for part in bins}
-        matrix: Any = result.pop("confusion", None)
-        text = "\n".join(f"{key:<11} {cell(value)}" for key, value in result.items())
-        if isinstance(matrix, dict) and len(matrix) <= _MOST_SHOWN:
-            rows = [[printable(name), *row.values()] for name, row in matrix.items()]
-            text += "\n\n" + table(["true \\ predicted", *map(printable, matrix)], rows)
+        text = "\n\n".join(_paragraphs(result))
     if not is_first_rank():
         return
     print(json.dumps(record) if as_json else text)
@@ -88,8 +87,23 @@ def _report(path: Path, options: EvaluationOptions, as_json: bool, plot: Path | 
         save_figure(figure, plot.expanduser())
 
 
+def _paragraphs(result: Scores) -> Iterator[str]:
+    """The plain scores, each beside that of a constant answer, and then the tables."""
+    plain = {key: x for key, x in result.items() if key not in _TABLES}
+    width, lines = max(11, *(len(key.removeprefix(BASELINE)) for key in plain)), []
+    for key in (key for key in plain if not key.startswith(BASELINE)):
+        constant = f"  (baseline {cell(plain[BASELINE + key])})" if BASELINE + key in plain else ""
+        lines.append(f"{key:<{width}} {cell(plain[key])}{constant}")
+    yield "\n".join(lines)
+    for key, corner in _TABLES.items():
+        if isinstance(rows := result.get(key), dict) and 0 < len(rows) <= _MOST_SHOWN:
+            header = [corner, *map(printable, next(iter(rows.values())))]
+            yield table(header, [[printable(name), *row.values()] for name, row in rows.items()])
+
+
 def _table(results: list[Scores]) -> str:
-    columns = [key for key in results[0] if key not in ("checkpoint", "confusion")]
+    hidden = "checkpoint", BASELINE, *_TABLES
+    columns = [key for key in results[0] if not key.startswith(hidden)]
     return table(columns, [[result.get(key) for key in columns] for result in results])
 
 

@@ -15,6 +15,7 @@ from revformer.training.checkpoints.format import find_checkpoint
 
 _PACKAGE = Path(__file__).parent.parent
 CONF = next(path for path in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if path.is_dir())
+_LISTS_OF_TEXT = "imports", "data.columns"
 _OVERRIDE = re.compile(r"([+~]*)([\w./@]+)=(.*)", re.DOTALL)
 
 
@@ -75,9 +76,14 @@ def _prepare(argument: str, is_sweep: bool) -> str:
         raise unknown_key(key)
     if name and name != key and prefix != "~":  # an option is set, whether it exists or not
         return f"++{key}={value}"
-    if key == "imports" and not re.search(r"['\"]|\$\{|\],\[", value):
-        modules = (part.strip() for part in value.removeprefix("[").removesuffix("]").split(","))
-        return f"{prefix}{key}=[{','.join(map(_quoted, filter(None, modules)))}]"
+    is_pair = key == "data.text_field" and re.fullmatch(r"\[.+,.+\]", value)
+    if (
+        (is_pair or key in _LISTS_OF_TEXT)
+        and value != "null"
+        and not re.search(r"['\"]|\$\{|\],\[", value)
+    ):
+        names = (part.strip() for part in value.removeprefix("[").removesuffix("]").split(","))
+        return f"{prefix}{key}=[{','.join(map(_quoted, filter(None, names)))}]"
     if key == "model.pattern" and re.fullmatch(r"[\w-]+(,[\w-]+)*", value):
         kinds = value.replace(",", "],[") if is_sweep else value
         return f"{prefix}{key}=[{kinds}]"

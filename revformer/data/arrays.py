@@ -1,5 +1,6 @@
 """Arrays whose rows are examples, in .npy or .npz, with their labels beside them."""
 
+import math
 import re
 import zipfile
 import zlib
@@ -10,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from revformer.data.formats.base import MissingField, Reading, Row
+from revformer.data.formats.base import MissingField, Reading, Row, warn_once
 from revformer.data.members import check_expansion, unreadable
-from revformer.data.records import Record, record_of, warn_once
+from revformer.data.records import Record, record_of
 from revformer.data.split_names import TRAIN, is_test, namer_for, split_in
 from revformer.errors import DataError
 
@@ -86,15 +87,29 @@ def row_shape(path: Path, reading: Reading) -> list[int]:
     """From the header alone."""
     if path.suffix.lower() != ".npz":
         return [*_load(path).shape[1:]]
-    name, npy = _example_names(path, reading)[0], np.lib.format
-    with (
-        _reading(path, name),
-        zipfile.ZipFile(path) as archive,
-        archive.open(f"{name}.npy") as file,
-    ):
+    with _reading(path, name := _example_names(path, reading)[0]):
+        return [*_stored_shape(path, name)[1:]]
+
+
+def first_rows(path: Path, reading: Reading) -> np.ndarray:
+    """About a million numbers, as [rows, numbers]."""
+    examples = _load(path, _example_names(path, reading)[0])
+    count = max(16, _BLOCK * len(examples) // examples.size)
+    return np.asarray(examples[:count], np.float64).reshape(min(count, len(examples)), -1)
+
+
+def _stored_shape(path: Path, name: str) -> tuple[int, ...]:
+    """Of an array in an .npz. NumPy would reserve its memory before it finds the data missing."""
+    npy = np.lib.format
+    with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as file:
         is_first = npy.read_magic(file) == (1, 0)
-        shape = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)[0]
-    return [*shape[1:]]
+        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
+            file
+        )
+        size = archive.getinfo(f"{name}.npy").file_size
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"{name} claims the shape {shape}, but has only {size:,} bytes")
+    return shape
 
 
 def count_ids(files: list[Path], reading: Reading) -> int | None:
@@ -138,16 +153,21 @@ def _open(
             f"{path} holds {examples.dtype.name} of shape {examples.shape}; give numbers, with a "
             "row for each example."
         )
-    for array in labels.values() if wanted else ():
-        if reading.label_kind == "class" and array.size > len(examples) == len(array):
-            raise DataError(
-                f"{path} has labels of shape {array.shape}; give one class for each example, as "
-                ".argmax(1) makes of one-hot rows."
-            )
+    for key, array in labels.items() if wanted else ():
         if array.shape[:1] != examples.shape[:1]:
             raise DataError(
                 f"{path} has {len(examples):,} examples, and labels of shape {array.shape}; give "
                 "one row of labels for each."
+            )
+        tags, shape = array.size // len(array), examples.shape[1:]
+        if (
+            reading.label_kind == "tags"
+            and key in wanted
+            and tags not in (shape[0], math.prod(shape))
+        ):
+            raise DataError(
+                f"{path} has {tags:,} tags for each row of shape {shape}; give one for each "
+                "number, or for each step of a signal of shape [example, time, channel]."
             )
     return examples, {k: x for k, x in labels.items() if x.shape[:1] == examples.shape[:1]}
 
@@ -228,6 +248,7 @@ def _load(path: Path, name: str | None = None) -> np.ndarray:
     with _reading(path, name):
         if name is None:
             return np.lib.format.open_memmap(path, "r")
+        _stored_shape(path, name)
         with np.load(path, allow_pickle=False) as arrays:
             return arrays[name]
 

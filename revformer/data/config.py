@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from typing import Any
 
 from revformer.errors import ConfigError, require_choice
 from revformer.settings import Rules, Section, setting
@@ -24,7 +25,7 @@ class DataConfig(Section):
     split: list[float] = setting([90.0, 5.0, 5.0])
     format: str = setting("auto", Rules(choices=FORMATS, resume="free"))
     encoding: str | None = setting(None, Rules(resume="free"))
-    text_field: str = setting("text", Rules(is_text=True))
+    text_field: Any = setting("text", Rules(is_text=True))  # or a list of two
     tokenizer: str | None = setting(None, replace(_PLACE, may_be_a_name=True))
     seq_len: int = setting(1024, Rules(least=1, most=2**30))
     url: str | None = setting(None, Rules(is_text=True, resume="free"))
@@ -42,6 +43,17 @@ class DataConfig(Section):
     split_by: str = setting("auto", Rules(choices=("auto", "content", "position")))
     split_field: str | None = setting(None, Rules(is_text=True))
     reshuffle: bool = setting(True, Rules(resume="by request"))
+    columns: list[str] = setting([])
+    numbers: str = setting(
+        "auto", Rules(choices=("auto", "measurements", "tokens"), is_derived=True)
+    )
+    group_by_length: bool = setting(False, Rules(resume="by request"))
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        """One, or the two of a pair."""
+        is_list = isinstance(self.text_field, list | tuple)
+        return tuple(map(str, self.text_field if is_list else [self.text_field]))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,6 +61,11 @@ class DataConfig(Section):
             raise ConfigError(
                 f"data.split={self.split} is not valid; give the shares of training, validation "
                 "and test, as in [90,5,5]. Only the last may be 0."
+            )
+        if len(self.text_fields) not in (1, 2):
+            raise ConfigError(
+                f"data.text_field={self.text_field} is not valid; name one field, or the two of a "
+                "pair. For a table of numbers, set data.columns."
             )
         if self.split_field and self.split_by != "auto":
             raise ConfigError(

@@ -19,6 +19,7 @@ from revformer.data.download import named_corpus
 from revformer.data.files import find_files
 from revformer.data.formats.base import Reading
 from revformer.data.id_store import IdStore, id_files
+from revformer.data.measurements import are_symbols
 from revformer.data.members import plain_name
 from revformer.data.prepared import file_stats, named, try_open
 from revformer.data.records import read_records
@@ -72,18 +73,21 @@ class Split:
         return self.record_store.longest if self.store.formats == ["rows"] else None
 
     def lengths(self) -> np.ndarray:
-        """The tokens of each document, without the separator."""
+        """The tokens of each record, without separators."""
         store, records = self.record_store, self.records
         ends = store.document_ends[
             records.start * store.n_fields : records.stop * store.n_fields, 0
         ]
-        return np.diff(ends, prepend=self.tokens.start) - 1
+        return (np.diff(ends, prepend=self.tokens.start) - 1).reshape(-1, store.n_fields).sum(1)
 
     def labels(self) -> Counter[str]:
+        """How often each class or tag occurs."""
         store, counts = self.record_store, Counter[str]()
-        for start in self.records[:: 1 << 20]:
-            part = store.labels[start : min(start + (1 << 20), self.records.stop)]
-            counts.update(dict(zip(store.label_names, np.bincount(part).tolist(), strict=False)))
+        places = self.tokens if store.label_kind == "tags" else self.records
+        for start in places[:: 1 << 20]:
+            part = store.labels[start : min(start + (1 << 20), places.stop)]
+            found = np.bincount(part[part >= 0]).tolist()
+            counts.update(dict(zip(store.label_names, found, strict=False)))
         return +counts
 
     def numbers(self) -> np.ndarray:
@@ -100,8 +104,16 @@ class Split:
             return store.label_names[store.labels[self.records[record]]]
         return self.document(record, 1)
 
+    def input(self, record: int) -> Any:
+        """The tokens of this record's text, or a tuple for the two texts of a pair."""
+        store = self.record_store
+        is_pair = store.n_fields == 2 and len(store.labels)
+        return (
+            (self.document(record), self.document(record, 1)) if is_pair else self.document(record)
+        )
+
     def rows(self) -> np.ndarray:
-        """[records, numbers], if they are the rows of an array."""
+        """[records, tokens], if all have one field of the same length."""
         tokens = self.record_store.tokens[self.tokens.start : self.tokens.stop]
         return tokens.reshape(len(self.records), -1)[:, :-1]
 
@@ -124,7 +136,7 @@ class Split:
         store = self.record_store
         number = self.records[record] * store.n_fields + field
         start, stop = map(store.document_start, (number, number + 1))
-        return store.tokens[start : stop - 1].astype(np.int64)
+        return store.tokens[start : stop - 1].astype(float if store.has_floats else np.int64)
 
 
 @dataclass(frozen=True)
@@ -160,12 +172,6 @@ class Corpus:
                 else f"{count:,} document{'s' * (count > 1)}"
             )
         parts.append(f"split {self.method}")
-        if self.reading.label_field is not None and self.reading.label_kind == "class":
-            counts = sum((split.labels() for split in splits), Counter[str]())
-            shown = [f"{name[:60]!r} {count:,}" for name, count in sorted(counts.items())[:50]]
-            parts.append(
-                f"{len(counts)} classes: {', '.join(shown + ['...'] * (len(counts) > 50))}"
-            )
         if isinstance(self.tokenizer, LevelTokenizer):
             parts.append(f"rounded to {self.tokenizer.base_size} levels")
         return f"Read {self.label}: {', '.join(parts)}"
@@ -213,6 +219,7 @@ def open_corpus(
     reading: Reading | None = None,
     for_ids: Callable[[IdTokenizer], Tokenizer] | None = None,
     trained_on: str = "",
+    numbers: str = "tokens",
 ) -> Corpus:
     """Prepare the stores that `config` names, if need be, and divide them.
 
@@ -222,11 +229,13 @@ def open_corpus(
         for_ids: Gives the tokenizer of a corpus of numbers, from one that would fit them.
         trained_on: The corpus's fingerprint in a run that goes on. If that run's stores of these
             files are still there, they are used, however the files would be read now.
+        numbers: What the rows of an array or a table are taken for, as in `data.numbers`.
     """
     reading, root = reading_of(config, reading), Path(config.dir, ".prepared")
     reading = replace(reading, split_field=config.split_field, by_names=config.split_by == "auto")
     sources = _sources(config, reading)
-    are_rows = any(arrays.has_rows(file, reading) for source in sources for file in source.ids)
+    ids = [file for source in sources for file in source.ids]
+    are_rows = bool(reading.columns) or any(arrays.has_rows(file, reading) for file in ids)
     if config.split_field and not are_rows and (sources[0].ids or reading.format == "bytes"):
         raise DataError(f"{sources[0].label} has no records; unset data.split_field.")
     if config.tokenizer == BPE and not tokenizer.definition and any(s.ids for s in sources):
@@ -234,17 +243,20 @@ def open_corpus(
     shape = arrays.row_shape(sources[0].ids[0], reading) if are_rows and sources[0].ids else None
 
     def corpus_of(stores: Sequence[Store], tokenizer: Tokenizer) -> Corpus:
-        return replace(_split_up(sources, stores, config, reading, tokenizer), row_shape=shape)
+        corpus = _split_up(sources, stores, config, reading, tokenizer)
+        return replace(corpus, row_shape=[corpus.longest] if reading.columns else shape)
 
     def opened(tokenizer: Tokenizer) -> Corpus:
         stores = [source.open(config, reading, tokenizer, root, are_rows) for source in sources]
         return corpus_of(stores, tokenizer)
 
     # What is fitted sees only the training split, which is the same under every tokenizer.
-    ids = [file for source in sources for file in source.ids]
     if for_ids and are_rows:
-        if size := arrays.count_ids(ids, reading):
+        size = arrays.count_ids(ids, reading) if ids and numbers != "measurements" else None
+        if size and (numbers == "tokens" or are_symbols(arrays.first_rows(ids[0], reading))):
             tokenizer = for_ids(IdTokenizer(size))
+        elif numbers != "tokens":
+            tokenizer = Measurements()
         else:
             tokenizer = LevelTokenizer.fitted(opened(Measurements()).split("train").rows())
     elif for_ids and ids:
@@ -329,7 +341,7 @@ def _split_up(
 
 
 def reading_of(config: DataConfig, reading: Reading | None = None) -> Reading:
-    reading = reading or Reading(fields=(config.text_field,))
+    reading = reading or Reading(fields=config.text_fields)
     return replace(reading, format=config.format, encoding=config.encoding)
 
 

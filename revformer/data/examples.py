@@ -47,6 +47,8 @@ def read_examples(
     reading = _AnyFields(format, encoding, wanted=fields)
     for record in records_in(find_files(os.fspath(path)), reading):
         example = Example(record)
+        if record.format in ("csv", "raw_tsv") and not any(example.values()):
+            continue
         if record.row.body is not None:
             example.body = whole(record)
         for field in fields:

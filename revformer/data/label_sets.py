@@ -3,23 +3,50 @@
 import re
 from collections.abc import Iterable
 
-from revformer.data.corpus import Corpus
+import numpy as np
+
+from revformer.data.corpus import Corpus, Split
 from revformer.data.formats.base import plain_label
+from revformer.data.label_lists import are_label_lists, count_flags, numbers_of, parts_of
+from revformer.data.labels import MOST_TAGS
 from revformer.errors import DataError
 
 UNTAGGED = -100  # as the data sets of Hugging Face mark a word that is not scored
-_MOST_TAGS = 10_000
 
 
-def classes_of(corpus: Corpus, given: list[str] | None) -> list[str]:
+def has_label_lists(corpus: Corpus, given: list[str] | None) -> bool:
+    """Labels that are `given` just as the records spell them are classes."""
+    names = corpus.label_names
+    return not names <= class_numbers(given or []).keys() and are_label_lists(names)
+
+
+def classes_of(corpus: Corpus, given: list[str] | None, are_lists: bool) -> list[str]:
     """Those that are `given` must cover the corpus."""
-    labels = given or sorted(corpus.label_names)
-    if given is None:
-        _check_classes(corpus, labels)
-    _require_known(corpus, class_numbers(labels), labels, "label")
+    if given:
+        labels = given
+    elif count := count_flags(corpus.label_names):
+        labels = [f"label_{number}" for number in range(count)]
+    elif are_lists:
+        labels = sorted({part for name in corpus.label_names for part in parts_of(name)})
+    else:
+        _check_classes(corpus, labels := sorted(corpus.label_names))
+    numbers = class_numbers(labels)
+    found = {name: numbers_of(name, numbers, len(labels)) for name in corpus.label_names}
+    known = [
+        name for name, own in found.items() if own is not None and (are_lists or len(own) == 1)
+    ]
+    _require_known(corpus, known, labels, "label")
     if len(labels) < 2:
-        raise DataError(f"{corpus.label} has only the label {labels[0]!r}; add another.")
+        raise DataError(f"{corpus.label} has only the labels {labels}; add another.")
     return labels
+
+
+def count_labels(split: Split, labels: list[str]) -> np.ndarray:
+    """The records that have each of them."""
+    counts, numbers = np.zeros(len(labels), int), class_numbers(labels)
+    for name, count in split.labels().items():
+        counts[numbers_of(name, numbers, len(labels)) or []] += count
+    return counts
 
 
 def tags_of(corpus: Corpus, given: list[str] | None, is_same_data: bool) -> list[str]:
@@ -33,10 +60,10 @@ def tags_of(corpus: Corpus, given: list[str] | None, is_same_data: bool) -> list
             f"{corpus.label} has both numbers and names as tags; list the names in the "
             "order of their numbers in task.labels, or all tags if they are distinct."
         )
-    if not 2 <= len(labels) <= _MOST_TAGS:
+    if not 2 <= len(labels) <= MOST_TAGS:
         raise DataError(
             f"{corpus.label} has {len(labels):,} different tags, as in {labels[:3]}, and "
-            f"2 to {_MOST_TAGS:,} can be learnt; check task.label_field."
+            f"2 to {MOST_TAGS:,} can be learnt; check task.label_field."
         )
     return labels
 

@@ -1,6 +1,5 @@
 """From files of any formats to the documents and the label of each record."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -8,14 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from revformer.data import text
+from revformer.data.cells import numbers_in
 from revformer.data.formats import FORMATS, format_of
-from revformer.data.formats.base import LeftOut, MissingField, Reading, Row, Source, get
+from revformer.data.formats.base import LeftOut, MissingField, Reading, Row, Source, get, warn_once
 from revformer.data.members import open_members
 from revformer.data.split_names import UNNAMED, is_test, namer_for, split_in
 from revformer.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 # Files that describe a data set. Among texts they are texts too.
 _DESCRIPTION = re.compile(
@@ -56,11 +56,13 @@ def read_records(
         source.wants_all, place = wants_all, source.member.label
         split = name_of(place) if reading.by_names else UNNAMED
         try:
+            screen = _Screen(reading)
             for row in FORMATS[name].read(source):
                 record = record_of(row, name, reading, split)
-                if wants_all or reading.needs_fields or record.documents != [[""]]:
+                if wants_all or screen.lets_through(record):
                     yield record
                 place = row.place
+            screen.report()
         except MissingField as error:
             if not (
                 is_test(split)
@@ -76,21 +78,51 @@ def read_records(
             ) from None
 
 
-@cache
-def warn_once(message: str) -> None:
-    """A corpus is read twice if a tokenizer is fitted to it."""
-    logger.warning("%s", message)
+class _Screen:
+    """Leaves out the records of a file that are no examples."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._reasons = reading, list[str]()
+        self._count, self._total, self._largest = 0, np.zeros(1), np.zeros(1)
+
+    def lets_through(self, record: Record) -> bool:
+        if not self._reading.needs_fields:
+            return record.documents != [[""]]
+        if self._reading.label_field and all(x == [""] for x in record.documents):
+            self._reasons.append(f"{record.row.place} has a label but no text")
+        elif self._is_total(record.label):
+            self._reasons.append(f"{record.row.place} holds the total of the rows above it")
+        else:
+            return True
+        return False
+
+    def report(self) -> None:
+        if self._reasons:
+            more = f", and {len(self._reasons) - 1:,} more records" if self._reasons[1:] else ""
+            warn_once(f"Left out: {self._reasons[0]}{more}.")
+
+    def _is_total(self, label: Any) -> bool:
+        """As the last row of a spreadsheet may be. It must dwarf the others."""
+        if not isinstance(label, np.ndarray) or len(self._total) not in (1, len(label)):
+            return False
+        is_large = self._count >= 10 and (abs(label) > 3 * self._largest).any()
+        if is_large and np.allclose(label, self._total, rtol=1e-3):
+            return True
+        self._count, self._total = self._count + 1, self._total + label
+        self._largest = np.maximum(self._largest, abs(label))
+        return False
 
 
 def is_description(name: str) -> bool:
     return bool(_DESCRIPTION.fullmatch(name.lower()))
 
 
-def first_row(files: list[Path], reading: Reading) -> Row | None:
+def first_row(files: list[Path], reading: Reading, wants_all: bool = False) -> Row | None:
     """None if there is none that `reading` can read."""
     with suppress(DataError):
         for source, name in survey(files, reading):
-            if isinstance(name, str):
+            if isinstance(name, str) and name != "tokens":
+                source.wants_all = wants_all
                 for row in FORMATS[name].read(source):
                     return row
     return None
@@ -160,6 +192,8 @@ def _data_sources(
 def record_of(row: Row, name: str, reading: Reading, split: int = UNNAMED) -> Record:
     try:
         documents: list[Any] = [] if row.body is None else [row.body]
+        if reading.columns:
+            documents, name = [iter([numbers_in(row, reading.columns)])], "rows"
         for field in reading.fields[len(documents) :]:
             value = reading.text_of(row, field)
             if not value.isascii() and re.search("[\ud800-\udfff]", value):

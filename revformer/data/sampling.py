@@ -4,6 +4,10 @@ import hashlib
 import struct
 from dataclasses import dataclass
 
+import numpy as np
+
+_STEPS_IN_GROUP = 32
+
 
 def mix(*numbers: int) -> int:
     """63 random bits from some integers, alike on every machine and in every release."""
@@ -29,6 +33,44 @@ def shuffled(index: int, size: int, seed: int) -> int:
 def drawn(index: int, size: int, seed: int, reshuffles: bool) -> int:
     """As `shuffled`, but unless it `reshuffles`, each epoch has the order of the first."""
     return shuffled(index if reshuffles else index % size, size, seed)
+
+
+class GroupedOrder:
+    """As `drawn`, but the examples of each step are of like length, so little is padding.
+
+    The examples of 32 steps, or of at most half an epoch, are sorted by their `lengths`. They are
+    cut into steps again, and those are shuffled.
+    """
+
+    def __init__(self, lengths: np.ndarray, batch_size: int, seed: int, reshuffles: bool) -> None:
+        self._lengths, self._order = lengths, (len(lengths), seed, reshuffles)
+        self._shape = max(1, min(_STEPS_IN_GROUP, len(lengths) // batch_size // 2)), batch_size
+        self._latest = -1, np.empty(0, int)
+
+    def __getitem__(self, index: int) -> int:
+        size = self._shape[0] * self._shape[1]
+        if (number := index // size) != self._latest[0]:
+            own = np.array([drawn(number * size + n, *self._order) for n in range(size)])
+            steps = own[np.argsort(self._lengths[own], kind="stable")].reshape(self._shape)
+            keys = [mix(self._order[1], number, step) for step in range(len(steps))]
+            self._latest = number, steps[np.argsort(keys)].ravel()
+        return int(self._latest[1][index % size])
+
+
+def overlapping_windows(lengths: np.ndarray, size: int, overlap: float) -> np.ndarray:
+    """Windows of at most `size` tokens over records of these lengths, sharing `overlap` of them.
+
+    A row has the record's number, the window's start and end, and the start and end of the part
+    that it scores. Those parts cover each token once, and meet in the middle of what is shared.
+    """
+    shared = int(size * overlap)
+    counts = np.maximum(1, -(-(lengths - shared) // (size - shared)))
+    records = np.repeat(np.arange(len(lengths)), counts)
+    starts = (np.arange(counts.sum()) - (counts.cumsum() - counts)[records]) * (size - shared)
+    ends = np.minimum(starts + size, lengths[records])
+    first = np.where(starts > 0, starts + shared // 2, 0)
+    last = np.where(ends < lengths[records], ends - shared + shared // 2, ends)
+    return np.c_[records, starts, ends, first, last]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from revformer.data.config import DataConfig
 from revformer.data.id_store import IdStore
+from revformer.data.label_lists import are_label_lists
 from revformer.data.sampling import mix, shuffled
 from revformer.data.split_names import TEST, TRAIN, VAL, believed
 from revformer.data.store import TokenStore
@@ -51,7 +52,8 @@ def divide(store: Store, config: DataConfig, shares: list[float], is_stream: boo
         elif seed is None:
             splits[is_free] = _with_first_copy(_by_size(sizes, shares), keys)
         else:
-            has_classes = store.label_kind == "class" and store.label_names
+            labels = store.label_names if store.label_kind == "class" else []
+            has_classes = labels and not are_label_lists(labels)
             splits[is_free] = _by_content(
                 keys, store.labels[is_free] if has_classes else None, shares, seed
             )

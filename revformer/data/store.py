@@ -82,6 +82,11 @@ class TokenStore:
     def n_records(self) -> int:
         return len(self.document_ends) // self.n_fields
 
+    @property
+    def has_floats(self) -> bool:
+        """Whether it holds measurements in place of tokens."""
+        return self.tokens.dtype.kind == "f"
+
     def read(self, start: int, stop: int, separator: int) -> np.ndarray:
         tokens = self.tokens[start:stop].astype(np.int64)
         if self.separator is not None:

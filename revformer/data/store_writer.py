@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from revformer.data.files import json_digest
 from revformer.data.formats.base import Reading
-from revformer.data.labels import Tags, last_tokens
+from revformer.data.labels import MOST_TAGS, Tags, last_tokens
 from revformer.data.prepared import file_stats, named, prepared
 from revformer.data.records import Record, read_records
 from revformer.data.store import FILES, FORMAT, RECORDS, TokenStore
-from revformer.data.tokenizer import Tokenizer
+from revformer.data.tokenizer import Measurements, Tokenizer
 from revformer.errors import DataError
 
 _BYTE_SEPARATOR = 0xFF  # no UTF-8 text holds it, so documents of bytes need only one byte a token
@@ -117,8 +117,9 @@ class _Writer:
         self._dtype = np.dtype(dtype or np.min_scalar_type(self._separator)).newbyteorder("<")
         self._separator_bytes = np.array(self._separator, self._dtype).tobytes()
         self._n_tokens, self._n_bytes, self.n_documents = 0, -1, 0
-        self._folder, self._longest = folder, 0
+        self._folder, self._longest, self._row_length = folder, 0, 0
         self._labels: dict[str, int] = {}
+        self._last_names: list[str] | None = None
         self._label_kind, self._n_numbers = label_kind, 0
         self._add_separator()
         if label_kind == "tags":  # which line up with the tokens
@@ -129,16 +130,23 @@ class _Writer:
         self._digests[name].update(data)
 
     def add_record(self, record: Record, reading: Reading, tokenizer: Tokenizer) -> None:
-        key = hashlib.blake2b(digest_size=8)
-        documents = [_hashed(record.documents[0], reading, key), *record.documents[1:]]
-        self._add_fields(record._replace(documents=documents), tokenizer)
-        self.write(RECORDS, key.digest() + bytes([record.split]))
+        """Its key is that of its input. The two texts of a pair may come in either order."""
+        count = len(record.documents) if reading.label_field else 1
+        keys = [hashlib.blake2b(digest_size=8) for _ in range(count)]
+        inputs = map(_hashed, record.documents, [reading] * count, keys)
+        self._add_fields(record._replace(documents=[*inputs, *record.documents[count:]]), tokenizer)
+        key = sum(int.from_bytes(key.digest(), "little") for key in keys) % 2**64
+        self.write(RECORDS, struct.pack("<QB", key, record.split))
 
     def _add_fields(self, record: Record, tokenizer: Tokenizer) -> None:
         place, label = record.row.place, record.label
         if isinstance(label, Tags):
             ids, widths = tokenizer.encode_whole(record.documents[0], place)
-            if len(tagged := last_tokens(widths, label.ends, place)) != len(label.names):
+            tagged = last_tokens(widths, label.ends, place)
+            if isinstance(tokenizer, Measurements) and len(ids) % len(label.names) == 0:
+                channels = len(ids) // len(label.names)  # of a step, whose last one has the tag
+                tagged = tagged[channels - 1 :: channels]
+            if len(tagged) != len(label.names):
                 raise DataError(
                     f"{place}: there are {len(label.names)} tags for {len(ids)} tokens; give one "
                     "for each."
@@ -148,9 +156,22 @@ class _Writer:
             names, numbers = np.unique(label.names, return_inverse=True)
             (tags := np.full(len(ids), -1))[tagged] = numbers
             self.add_tags(names.tolist(), tags)
+            if len(self._labels) > MOST_TAGS + 1:  # of which one may be that of unscored words
+                raise DataError(
+                    f"{place}: there are over {MOST_TAGS:,} different tags up to here, as in "
+                    f"{[*self._labels][-3:]}, too many to learn; check task.label_field."
+                )
             return
+        start = self._n_tokens
         for document in record.documents:
             self.add_document(document, place, tokenizer)
+        if record.format == "rows":
+            self._row_length = self._row_length or self._longest
+            if (length := self._n_tokens - start - 1) != self._row_length:
+                raise DataError(
+                    f"{place}: this row has {length:,} numbers, and earlier ones have "
+                    f"{self._row_length:,}; make them alike."
+                )
         if isinstance(label, np.ndarray):
             self.add_numbers(label, place)
         elif label is not None:
@@ -196,8 +217,10 @@ class _Writer:
 
     def add_tags(self, names: list[str], tags: np.ndarray) -> None:
         """`tags` has a place in `names`, or -1, for each token. The separator gets -1."""
-        numbers = [self._labels.setdefault(name, len(self._labels)) for name in names]
-        self.write("labels.bin", np.array([*numbers, -1], "<i4")[np.append(tags, -1)].tobytes())
+        if names is not self._last_names:
+            numbers = [self._labels.setdefault(name, len(self._labels)) for name in names]
+            self._last_names, self._last_numbers = names, np.array([*numbers, -1], "<i4")
+        self.write("labels.bin", self._last_numbers[np.append(tags, -1)].tobytes())
 
     def finish(self, single_text: bool, **facts: Any) -> None:
         separator: int | None = self._separator

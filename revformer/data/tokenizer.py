@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,8 @@ import numpy as np
 import tokenizers
 
 from revformer.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 LARGEST_VOCABULARY = 1 << 24  # that is taken from the ids in a file
 
@@ -30,7 +33,7 @@ class Tokenizer:
     dtype: str | None = None  # of its tokens in a store; by default the smallest that holds them
     takes_any_bytes = True  # and not only UTF-8
     definition: str | None = None  # the contents of the tokenizer's file
-    frame: tuple[list[int], list[int]] = [], []  # what a model with a head reads around a record
+    frame: tuple[list[int], ...] = [], []  # what a model with a head reads around a record
     comes_with_model = False  # so that a config which names the model names it too
     start: int | None = None  # the token that a model expects at the start of a text
     own_separator: int | None = None  # an id below `base_size` that takes the separator's place
@@ -53,6 +56,11 @@ class Tokenizer:
         if self.own_separator is not None:
             return self.own_separator
         return self.base_size if self.n_special else ord("\n")
+
+    @property
+    def pair_frame(self) -> tuple[list[int], ...]:
+        """As `frame`, before, between and after two texts."""
+        return [], [self.separator], []
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode("utf-8", "surrogateescape"))
@@ -272,6 +280,8 @@ class IdTokenizer(Tokenizer):
 class LevelTokenizer(IdTokenizer):
     """For measurements: each becomes the number of the nearest of some `levels`, which rise."""
 
+    _has_warned = False
+
     def __init__(self, levels: list[float]) -> None:
         super().__init__(len(levels))
         self.levels, self.definition = np.array(levels), json.dumps({"format": 1, "levels": levels})
@@ -292,7 +302,16 @@ class LevelTokenizer(IdTokenizer):
         return cls(levels.tolist() or [0.0])
 
     def ids_of(self, numbers: np.ndarray, place: str) -> np.ndarray:
-        return np.searchsorted((self.levels[1:] + self.levels[:-1]) / 2, _finite(numbers, place))
+        low, high = self.levels[[0, -1]]
+        is_far = abs(_finite(numbers, place) - (low + high) / 2) > 2 * (high - low)
+        if is_far.any() and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s: %.4g is far beyond the levels, from %.4g to %.4g. It and any later such "
+                "numbers become the nearest level.",
+                *(place, numbers[is_far][0], low, high),
+            )
+        return np.searchsorted((self.levels[1:] + self.levels[:-1]) / 2, numbers)
 
     def _id_of(self, name: str) -> int:
         try:

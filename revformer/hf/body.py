@@ -1,22 +1,18 @@
-"""A pretrained model inside one of ours, and such a model with a new head."""
+"""A pretrained model inside one of ours."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from revformer.attention.padding import Packing, as_mask
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.hub import Source
 from revformer.hf.lora import merged_model, with_lora
 from revformer.hf.quantized import keep_trainable
-from revformer.hf.weights import Placement, is_saved_quantized, load_weights
+from revformer.hf.weights import Kind, Placement, is_saved_quantized, load_weights
 from revformer.models.config import QUANTIZED, ModelConfig
-from revformer.models.readouts import Readout
 from revformer.reversible.guards import Guarded
-from revformer.reversible.replay.saved import store_all
-from revformer.reversible.replay.undo import undoing
 
 
 class Pretrained(Guarded):
@@ -28,17 +24,15 @@ class Pretrained(Guarded):
     tokenizer: Any  # attached by whoever builds or loads it
 
     def __init__(
-        self, config: ModelConfig, placement: Placement | None, generates: bool, base: Any
+        self, config: ModelConfig, placement: Placement | None, kind: Kind, base: Any
     ) -> None:
         super().__init__()
         assert config.pretrained is not None
         self.config, source = config, Source.find(config.pretrained, config.revision)
         self.source_dtype = source.config().dtype or torch.float32
         self.is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
-        self.base = (
-            load_weights(source, config, placement or Placement(), generates)
-            if base is None
-            else base
+        self.base, self.fresh_modules = (
+            (base, []) if base else load_weights(source, config, placement or Placement(), kind)
         )
         keep_trainable(self.base)
         keep_attention_fused(self.base)
@@ -56,56 +50,12 @@ class Pretrained(Guarded):
         self.base = merged_model(base, self.is_quantized) if self.config.lora_rank else base
         return self.base
 
-    def _adapt(self) -> None:
+    def _adapt(self, new: Sequence[str] = ()) -> None:
+        """The modules that are `new` are trained whole."""
         if self.config.lora_rank:
-            self.base = with_lora(self.base, self.config)
+            self.base = with_lora(self.base, self.config, new)
             state = self.state_dict(keep_vars=True)
             self._unsaved = {name for name, tensor in state.items() if not tensor.requires_grad}
-
-
-class PretrainedWithHead(Pretrained):
-    """An encoder, the encoder of a pair, or a language model without its own head."""
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        readout: Readout,
-        placement: Placement | None = None,
-        base: Any = None,
-    ) -> None:
-        super().__init__(config, placement, False, base)
-        self._is_causal = any(getattr(m, "is_causal", False) for m in self.base.modules())
-        with torch.no_grad():
-            width = self.hidden_states(torch.full((1, 4), 5, device=self.base.device)).shape[2]
-        self._adapt()
-        self.readout, self.labels = readout, readout.labels
-        self.head = nn.Linear(width, len(self.labels))
-
-    def forward(
-        self,
-        tokens: Tensor,
-        mask: Tensor | None = None,
-        targets: Tensor | None = None,
-        reduction: str = "mean",
-    ) -> Tensor:
-        return self.readout.on(self, tokens, mask, targets, reduction)
-
-    def prepare_for_tracing(self) -> int:
-        """Merges the adapter in, for good. Returns the size of the vocabulary."""
-        self.merge()
-        return self.tokenizer.base_size
-
-    @undoing
-    def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[batch, length, dim] in fp32, with zeros at padding."""
-        if self.config.memory == "store":
-            store_all()
-        if (mask := as_mask(mask, tokens.shape)) is None:
-            return self.base(input_ids=tokens, use_cache=False).last_hidden_state.float()
-        packing = Packing(mask)  # at the end, padding shifts no position, and causality hides it
-        given = None if self._is_causal else packing.mask
-        output = self.base(input_ids=packing.pack(tokens), attention_mask=given, use_cache=False)
-        return packing.unpack(output.last_hidden_state.float())
 
 
 def longest_input(config: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Add peft's LoRA adapters to a pretrained model."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -26,7 +27,8 @@ def import_peft() -> Any:
     return import_module("peft")
 
 
-def with_lora(model: Any, config: ModelConfig) -> Any:
+def with_lora(model: Any, config: ModelConfig, new: Sequence[str] = ()) -> Any:
+    """The modules that are `new` get no adapter, and are trained whole."""
     peft = import_peft()
     assert config.lora_rank is not None
     layers = map(model.get_submodule, adapted_names(model, targets := config.lora_targets))
@@ -34,6 +36,7 @@ def with_lora(model: Any, config: ModelConfig) -> Any:
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
     settings = peft.LoraConfig(
         task_type=None if model.get_output_embeddings() is None else "CAUSAL_LM",
+        modules_to_save=[*new] or None,
         r=config.lora_rank,
         lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as servers of adapters want it
         target_modules=[*map(str, targets)] if isinstance(targets, list) else targets or _ALL,

@@ -15,7 +15,7 @@ from revformer.hf.attention import declare_unpacked
 from revformer.hf.body import Pretrained
 from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens
-from revformer.hf.weights import Placement
+from revformer.hf.weights import Kind, Placement
 from revformer.kernels.linear import is_bare
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling
@@ -39,7 +39,7 @@ class PretrainedLM(Pretrained):
         placement: Placement | None = None,
         base: Any = None,
     ) -> None:
-        super().__init__(config, placement, True, base)
+        super().__init__(config, placement, Kind("language model"), base)
         self._packs = _isolates_by_positions(self.base)
         self._dim = self.base.get_input_embeddings().embedding_dim
         if config.lora_rank and chat_tokenizer:

@@ -12,7 +12,7 @@ from revformer.errors import ConfigError
 from revformer.hf.adapter import LAYER_CLASS
 from revformer.hf.hub import Source
 from revformer.hf.lora import linear_layers
-from revformer.hf.weights import auto_class, body_of, is_saved_quantized
+from revformer.hf.weights import Kind, is_saved_quantized
 from revformer.models.config import ModelConfig
 
 _BITS = {"int8": 8, "nf4": 4.5}  # with a scale in fp32 for every 64 weights
@@ -49,10 +49,11 @@ def saved_by_quantizing(model: Any, source: Source, settings: ModelConfig) -> fl
 
 
 def random_model(
-    source: Source, generates: bool, dtype: torch.dtype, device: Any, depth: int | None = None
+    source: Source, kind: Kind, dtype: torch.dtype, device: Any, depth: int | None = None
 ) -> Any:
     """Of the same make, with only the first `depth` layers."""
     config = deepcopy(source.config())
+    config.update(kind.settings)
     if depth:
         text = config.get_text_config()
         text.num_hidden_layers = depth
@@ -61,10 +62,10 @@ def random_model(
     options = {"dtype": dtype, "attn_implementation": None, "trust_remote_code": False}
     try:
         with torch.device(device):
-            model = auto_class(source, generates).from_config(config, **options)
+            model = kind.auto_class(config).from_config(config, **options)
     except ValueError:
         raise ConfigError(
             f"model.pretrained={source.name} is a {config.model_type}, which transformers cannot "
             "run for this task; give one that it can."
         ) from None
-    return model if generates else body_of(model)
+    return kind.trimmed(model)

@@ -60,13 +60,33 @@ class SourceTokenizer(FileTokenizer):
 
 
 class FramingTokenizer(SourceTokenizer):
-    """For a model with a new head. Its `frame` holds such tokens as BERT's [CLS] and [SEP]."""
+    """For a model with a new head. Its frames hold such tokens as BERT's [CLS] and [SEP].
+
+    Attributes:
+        segment_end: The token after which the model wants token types of 1, if it has such types.
+    """
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        found = self.original("a", return_special_tokens_mask=True)
-        own = [n for n, is_added in enumerate(found.special_tokens_mask) if not is_added]
-        self.frame = found.input_ids[: own[0]], found.input_ids[own[-1] + 1 :]
+        one, two = self.original("a"), self.original("a", "b")
+        self.frame, self._pair_frame = _added_tokens(one, 1), _added_tokens(two, 2)
+        has_types = 1 in two.get("token_type_ids", []) and self._pair_frame[1]
+        self.segment_end = self._pair_frame[1][-1] if has_types else None
+
+    @property
+    def pair_frame(self) -> tuple[list[int], ...]:
+        return self._pair_frame
+
+
+def _added_tokens(encoded: Any, count: int) -> tuple[list[int], ...]:
+    """Those before, between and after the `count` texts of an encoding."""
+    parts, passed = tuple(list[int]() for _ in range(count + 1)), 0
+    for token, text in zip(encoded.input_ids, encoded.sequence_ids(), strict=True):
+        if text is None:
+            parts[passed].append(token)
+        else:
+            passed = text + 1
+    return parts
 
 
 class PretrainedTokenizer(SourceTokenizer):

@@ -1,6 +1,6 @@
 """Load a pretrained model's weights one at a time, straight into the dtype that they keep."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -8,8 +8,11 @@ from transformers import (
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoModelForTextEncoding,
+    AutoModelForTokenClassification,
     BitsAndBytesConfig,
+    logging,
     modeling_utils,
 )
 
@@ -19,6 +22,12 @@ from revformer.hf.hub import Source
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.quantizing import import_bitsandbytes
 from revformer.reversible.replay.undo import defer, undoing
+
+_AUTO_CLASSES: dict[str, Any] = {
+    "language model": AutoModelForCausalLM,
+    "classifier": AutoModelForSequenceClassification,
+    "tagger": AutoModelForTokenClassification,
+}
 
 
 class Placement(NamedTuple):
@@ -50,30 +59,48 @@ def is_saved_quantized(source: Source, config: ModelConfig) -> bool:
     return True
 
 
-def auto_class(source: Source, generates: bool) -> Any:
-    """Unless the model `generates`, one without a head, and if it can be, without a decoder."""
-    if generates:
-        return AutoModelForCausalLM
-    is_known = type(source.config()) in MODEL_FOR_TEXT_ENCODING_MAPPING
-    return AutoModelForTextEncoding if is_known else AutoModel
+class Kind(NamedTuple):
+    """What a model is loaded as, and the settings of its config that go with that."""
+
+    name: Literal["language model", "body", "classifier", "tagger"]
+    settings: dict[str, Any] = {}
+
+    def auto_class(self, config: Any) -> Any:
+        """A body has no head and, if it can be, no decoder."""
+        if self.name != "body":
+            return _AUTO_CLASSES[self.name]
+        is_known = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
+        return AutoModelForTextEncoding if is_known else AutoModel
+
+    def trimmed(self, model: Any) -> Any:
+        """Of a body, only what leads to the last hidden states. DDP would wait for the rest."""
+        if self.name != "body":
+            return model
+        if getattr(model, "pooler", None) is not None:
+            model.pooler = None
+        has_both = hasattr(model, "encoder") and hasattr(model, "decoder")
+        return model.get_encoder() if has_both else model
 
 
-def body_of(model: Any) -> Any:
-    """All that leads to the last hidden states. DDP would wait for any other part's gradient."""
-    if getattr(model, "pooler", None) is not None:
-        model.pooler = None
-    has_both = hasattr(model, "encoder") and hasattr(model, "decoder")
-    return model.get_encoder() if has_both else model
+def has_native_head(config: Any, is_per_token: bool) -> bool:
+    """That of an encoder-decoder would run the decoder too, for nothing."""
+    classes = _AUTO_CLASSES["tagger" if is_per_token else "classifier"]
+    return type(config) in classes._model_mapping and not config.is_encoder_decoder
 
 
 @undoing
-def load_weights(source: Source, config: ModelConfig, placement: Placement, generates: bool) -> Any:
+def load_weights(
+    source: Source, config: ModelConfig, placement: Placement, kind: Kind
+) -> tuple[Any, list[str]]:
+    """Also returns the modules of its body for which the source has no weights."""
     dtype = placement.float_dtype(config)
     # A model's files may name attention kernels to download, which would be code.
     options: dict[str, Any] = {
         "dtype": dtype,
         "attn_implementation": None,
         "output_loading_info": True,
+        "ignore_mismatched_sizes": bool(kind.settings),  # of an earlier head
+        **kind.settings,
     }
     if config.base_dtype in QUANTIZED:
         import_bitsandbytes(f"model.base_dtype={config.base_dtype}")
@@ -89,14 +116,19 @@ def load_weights(source: Source, config: ModelConfig, placement: Placement, gene
     vars(modeling_utils)["safe_open"] = lambda *args, **kwargs: safe_open(
         *args, **kwargs | {"backend": "pread"}
     )
+    defer(logging.set_verbosity, logging.get_verbosity())
+    logging.set_verbosity_error()  # it would list the new head's weights, which are checked below
     with cpu_pool():  # or the temporaries would leave holes, several times the size of the weights
-        model, report = source.load(auto_class(source, generates), **options)
-    model = model if generates else body_of(model)
-    if missing := sorted(key for key in report["missing_keys"] if "pooler." not in key):
-        whole = "causal language model" if generates else "model"
-        raise ConfigError(
-            f"model.pretrained={source.name} has no weights for {missing[0]}, so it is no "
-            f"whole {whole}; give one that is."
-        )
+        model, report = source.load(kind.auto_class(source.config()), **options)
+    model = kind.trimmed(model)
     model.name_or_path = model.config.name_or_path = source.name  # not the cache's folder
-    return model
+    prefix = f"{model.base_model_prefix}." if kind.settings else ""
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    missing = sorted(key for key in absent if key.startswith(prefix))
+    for key in (key for key in missing if "pooler." not in key):
+        raise ConfigError(
+            f"model.pretrained={source.name} has no weights for {key}, so it is no whole "
+            f"{'causal language model' if kind.name == 'language model' else 'model'}; give one "
+            "that is."
+        )
+    return model, [f"{prefix}pooler"] if missing and kind.settings else []

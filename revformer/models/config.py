@@ -84,6 +84,15 @@ class ModelConfig(Section):
     ngrams: list[int] = setting([])
     ngram_rows: int | None = setting(None, _DERIVED_LENGTH)
     ngram_mib: int = setting(64, Rules(least=1, most=2**20))
+    ngram_dropout: float = setting(0.0, _PROBABILITY)
+
+    # Of the input of a model with a head.
+    template: list[int] = setting([], Rules(of_task=True))
+    channels: int | None = setting(None, replace(_WIDTH, is_derived=True))
+    scaling: list[list[float]] | None = setting(None, Rules(is_derived=True))
+    input_window: int = setting(1, Rules(least=1, most=2**16))
+    input_stride: int = setting(1, Rules(least=1, most=2**16))
+    input_noise: float = setting(0.0, Rules(least=0))
 
     # The revision identifies the model, so its folder may move.
     pretrained: str | None = setting(
@@ -100,6 +109,7 @@ class ModelConfig(Section):
     snapshots: int | None = setting(None, replace(_PRETRAINED, least=1, resume="free"))
     lora_alpha: float | None = setting(None, replace(_PRETRAINED, least=1e-6))
     lora_targets: Any = setting(None, _PRETRAINED)  # a list of names, or a regular expression
+    head: str = setting("mean", replace(_PRETRAINED, choices=("mean", "native"), of_task=True))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,6 +134,16 @@ class ModelConfig(Section):
                     "two sizes whose product is at least that, or null to derive them."
                 )
             require_at_most(2**31, **{"The product of model.axial_shape": math.prod(shape)})
+        if self.channels and (self.ngrams or self.template):
+            raise ConfigError(
+                "model.ngrams and model.template are for tokens, and this model reads numbers; "
+                "unset them, or set data.numbers=tokens."
+            )
+        if self.input_window < self.input_stride:
+            raise ConfigError(
+                f"model.input_window={self.input_window} would skip steps at "
+                f"model.input_stride={self.input_stride}; make it at least that."
+            )
         if self.slice_len and not self.causal:
             raise ConfigError(
                 f"model.slice_len={self.slice_len} needs a causal model; set it to null."

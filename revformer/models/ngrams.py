@@ -24,12 +24,13 @@ _NOTHING = -1  # stands for the tokens before a document's first
 class NgramEmbedding(nn.Module):
     """For each order n, a table with a row for each hash of a token and the n - 1 before it.
 
-    The tables start at zero.
+    The tables start at zero. In training, each row that is read is left out with the
+    probability `dropout`.
     """
 
-    def __init__(self, orders: Sequence[int], rows: int, dim: int) -> None:
+    def __init__(self, orders: Sequence[int], rows: int, dim: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.orders, self.rows = list(orders), rows
+        self.orders, self.rows, self.dropout = list(orders), rows, dropout
         self.tables = nn.ModuleList(
             nn.Embedding.from_pretrained(torch.empty(rows, dim), freeze=False) for _ in orders
         )
@@ -50,8 +51,14 @@ class NgramEmbedding(nn.Module):
         """
         rows = self._find_rows(tokens, mask, documents, cache)
         rows = [*map(shard.cut, rows)] if shard else rows
-        first, *others = (table(own) for table, own in zip(self.tables, rows, strict=True))
+        first, *others = map(self._read, self.tables, rows)
         return sum(others, first)
+
+    def _read(self, table: nn.Module, rows: Tensor) -> Tensor:
+        found = table(rows)
+        if not (self.training and self.dropout):
+            return found
+        return found * F.dropout(found.new_ones(*rows.shape, 1), self.dropout)
 
     def _find_rows(
         self,

@@ -22,7 +22,9 @@ _LARGEST_ERROR = 0.02
 class _ReadsTokens(Protocol):
     longest_input: float
 
-    def prepare_for_tracing(self) -> int: ...
+    def prepare_for_tracing(self) -> None: ...
+
+    def random_input(self, batch: int, length: int) -> Tensor: ...
 
 
 def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
@@ -41,11 +43,11 @@ def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
         raise ConfigError(f"{path} cannot be written; give --output a file in an existing folder.")
     if path.suffix != ".onnx":  # other suffixes choose formats that onnxruntime does not read
         raise ConfigError(f"{path} must end in .onnx; give --output such a name.")
-    limits = model.prepare_for_tracing(), model.longest_input
+    model.prepare_for_tracing()
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
         draft = Path(scratch, path.name)
-        _trace(model, _examples(model, limits, 2, 37, with_mask)).save(draft)
-        error = _error(model, draft, _examples(model, limits, 3, 300, with_mask))
+        _trace(model, _examples(model, 2, 37, with_mask)).save(draft)
+        error = _error(model, draft, _examples(model, 3, 300, with_mask))
         if not error <= _LARGEST_ERROR:
             raise UnsupportedError(
                 f"The exported model is {error:.0%} off at another length, so nothing was written. "
@@ -56,20 +58,18 @@ def export_onnx(model: Any, path: Path, with_mask: bool) -> float:
     return error
 
 
-def _examples(
-    model: nn.Module, limits: tuple[int, float], batch: int, length: int, with_mask: bool
-) -> dict[str, Tensor]:
-    generator, vocab_size = torch.Generator().manual_seed(0), limits[0]
-    most = limits[1] - (batch == 2)  # the traced length differs from the checked one
+@torch.random.fork_rng([])
+def _examples(model: Any, batch: int, length: int, with_mask: bool) -> dict[str, Tensor]:
+    torch.default_generator.manual_seed(0)
+    most = model.longest_input - (batch == 2)  # the traced length differs from the checked one
     sides = [("tokens", "mask", length)]
     if isinstance(model, EncoderDecoder):
         sides.insert(0, ("source", "source_mask", length + 5))
     inputs = {}
     for tokens, mask, size in sides:
-        shape = batch, int(max(1, min(size, most)))
-        inputs[tokens] = torch.randint(vocab_size, shape, generator=generator)
+        inputs[tokens] = model.random_input(batch, int(max(1, min(size, most))))
         if with_mask:
-            inputs[mask] = torch.rand(shape, generator=generator) < 0.8
+            inputs[mask] = torch.rand(inputs[tokens].shape[:2]) < 0.8
     return inputs
 
 
@@ -78,6 +78,8 @@ def _trace(model: nn.Module, inputs: dict[str, Tensor]) -> Any:
         name: {0: "batch", 1: "source_length" if name.startswith("source") else "length"}
         for name in inputs
     }
+    if getattr(model.config, "template", None):  # which takes rows of one length
+        axes = {name: {0: "batch"} for name in inputs}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists what torchvision would add
     try:
         with warnings.catch_warnings():

@@ -1,19 +1,30 @@
-"""From hidden states and a linear head to classes, numbers or tags. Any body can carry these."""
+"""What a head's outputs mean, and their loss: classes, labels, numbers or tags."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
 from revformer.errors import InputError, require_at_least, require_choice
-from revformer.models.head import cross_entropy
+from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.token_model import REDUCTIONS, checked_targets, reduce
 
 
-class Readout(nn.Module):
-    """It has no weights. `labels` names the head's outputs, or counts them."""
+class Readout(nn.Module, ABC):
+    """It has no weights, and any body can carry it. `labels` names the outputs, or counts them.
+
+    Attributes:
+        smoothing: In training, this share of a class's target is spread over all classes.
+        bias: With which a new head starts, or None.
+    """
+
+    is_per_token = False
+    smoothing = 0.0
+    bias: list[float] | None = None
 
     def __init__(self, labels: int | Sequence[str], least: int = 2) -> None:
         super().__init__()
@@ -29,26 +40,56 @@ class Readout(nn.Module):
         targets: Tensor | None,
         reduction: str,
     ) -> Tensor:
-        """The outputs of a model with `hidden_states` and `head` or, given `targets`, the loss."""
+        """The outputs of a model with `head_outputs` or, given `targets`, the loss."""
         require_choice(REDUCTIONS, reduction=reduction)
-        mask = as_mask(mask, tokens.shape)
-        hidden = model.hidden_states(tokens, mask)
-        outputs = self.outputs(model.head, hidden, mask)
+        mask = as_mask(mask, tokens.shape[:2])
+        outputs = self.in_units(model.head_outputs(tokens, mask))
         return outputs if targets is None else self.loss(outputs, targets, mask, reduction)
 
-    def outputs(self, head: nn.Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
-        return head(_mean(hidden, mask))
+    def apply_head(self, head: nn.Module, hidden: Tensor) -> Tensor:
+        return head(hidden)
 
-    def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
-        return cross_entropy(outputs, targets.long(), reduction)
+    @torch.no_grad()
+    def start(self, head: nn.Linear) -> None:
+        if self.bias is not None and head.bias is not None:
+            head.bias.copy_(torch.tensor(self.bias))
+
+    def in_units(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    @abstractmethod
+    def loss(
+        self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str
+    ) -> Tensor: ...
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not (self.training and self.smoothing):
+            return cross_entropy(logits, targets, "none")
+        how: dict[str, Any] = {"ignore_index": IGNORED, "label_smoothing": self.smoothing}
+        return F.cross_entropy(logits.float(), targets, reduction="none", **how)
 
 
 class Classes(Readout):
-    """Logits as [batch, classes], from the mean of the hidden states."""
+    """Logits as [batch, classes]."""
+
+    def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+        losses = self._cross_entropy(outputs, targets := targets.long())
+        return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
+
+
+class Labels(Readout):
+    """Logits as [batch, labels], of which each is yes or no. A record's loss is their sum."""
+
+    def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+        _require_alike(outputs, targets)
+        each = F.binary_cross_entropy_with_logits(
+            outputs.float(), targets.float(), reduction="none"
+        )
+        return _reduced(each.sum(1), reduction)
 
 
 class Numbers(Readout):
-    """[batch, numbers] in double precision, from the mean of the hidden states.
+    """[batch, numbers] in double precision.
 
     The head works in units of `spread` around `centre`, and so does the squared error.
     """
@@ -62,32 +103,42 @@ class Numbers(Readout):
         for name, values in self.arguments.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64), persistent=False)
 
-    def outputs(self, head: nn.Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    def apply_head(self, head: nn.Module, hidden: Tensor) -> Tensor:
         weight = next(head.parameters(), hidden)
         with torch.autocast(hidden.device.type, enabled=False):  # bf16 has three digits
-            return head(_mean(hidden, mask).to(weight.dtype)).double() * self.spread + self.centre
+            return head(hidden.to(weight.dtype))
+
+    def in_units(self, outputs: Tensor) -> Tensor:
+        return outputs.double() * self.spread + self.centre
 
     def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
-        if targets.numel() != outputs.numel() or len(targets) != len(outputs):
-            raise InputError(f"targets has shape {tuple(targets.shape)}; pass {(*outputs.shape,)}.")
-        losses = ((outputs - targets.view_as(outputs)) / self.spread).square().mean(1).float()
-        return losses if reduction == "none" else getattr(losses, reduction)()
+        _require_alike(outputs, targets)
+        errors = (outputs - targets.view_as(outputs)) / self.spread
+        return _reduced(errors.square().mean(1).float(), reduction)
 
 
 class Tags(Readout):
     """Logits as [batch, length, tags]. Targets of -100 and at padding are ignored."""
 
-    def outputs(self, head: nn.Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
-        return head(hidden)
+    is_per_token = True
 
     def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
         targets = checked_targets(targets, outputs.shape[:2], mask, reduction)
-        losses = cross_entropy(outputs.flatten(0, 1), targets.flatten(), "none").view_as(targets)
+        losses = self._cross_entropy(outputs.flatten(0, 1), targets.flatten()).view_as(targets)
         return losses if reduction == "none" else reduce(losses.sum(), targets, reduction)
 
 
-def _mean(hidden: Tensor, mask: Tensor | None) -> Tensor:
-    """`hidden` is zero at padding."""
+def mean_of(hidden: Tensor, mask: Tensor | None) -> Tensor:
+    """Over the real tokens of each row. `hidden` is zero at padding."""
     count = hidden.shape[1] if mask is None else mask.sum(1, keepdim=True).clamp(min=1)
     wide = torch.promote_types(hidden.dtype, torch.float32)
     return (hidden.sum(1, dtype=wide) / count).to(hidden.dtype)
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def _require_alike(outputs: Tensor, targets: Tensor) -> None:
+    if targets.numel() != outputs.numel() or len(targets) != len(outputs):
+        raise InputError(f"targets has shape {tuple(targets.shape)}; pass {(*outputs.shape,)}.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
-from revformer.errors import InputError, TokenRangeError, require_choice
+from revformer.errors import ConfigError, InputError, TokenRangeError, require_choice
 from revformer.kernels.linear import is_bare, linear
 from revformer.models.adjustable import Adjustable
 from revformer.models.block import automatic_chunks
@@ -37,9 +37,8 @@ class TokenModel(Adjustable):
         super().__init__()
         self.config = config
         self.vocab_size = config.vocab_size or 256
-        self.embedding = nn.Embedding(self.vocab_size, config.dim)
-        initialise(self.embedding, weight=partial(nn.init.normal_, std=config.embedding_std))
-        table = config.count_ngram_rows(), config.dim
+        self.embedding = self._input_layer()
+        table = config.count_ngram_rows(), config.dim, config.ngram_dropout
         self.ngrams = NgramEmbedding(config.ngrams, *table) if config.ngrams else None
         self.stack = Stack(config)
 
@@ -48,9 +47,11 @@ class TokenModel(Adjustable):
         """In tokens. Only a table of positions sets a limit."""
         return self.stack.positions.max_len if self.stack.positions else math.inf
 
-    def prepare_for_tracing(self) -> int:
-        """Returns the size of the vocabulary."""
-        return self.vocab_size
+    def prepare_for_tracing(self) -> None:
+        return None
+
+    def random_input(self, batch: int, length: int) -> Tensor:
+        return torch.randint(self.vocab_size, (batch, length))
 
     def _read(self, name: str) -> Any:
         return getattr(self.stack, name)
@@ -99,6 +100,13 @@ class TokenModel(Adjustable):
         packed = {} if documents is None else {"documents": documents}  # a user's stack has none
         return self.stack(self.embed(tokens, mask, documents), mask, **packed)
 
+    def _input_layer(self) -> Any:
+        if self.config.channels or self.config.template:
+            raise ConfigError(
+                "Only models with a head take model.channels and model.template; unset them."
+            )
+        return token_embedding(self.config)
+
     def _output_layer(self, stack: Stack) -> nn.Linear:
         head = nn.Linear(self.config.dim, self.vocab_size)
         if self.config.tie_embeddings:
@@ -136,6 +144,12 @@ class TokenModel(Adjustable):
         """A chunk also reads the whole output matrix, so it should have as many rows as that."""
         count = automatic_chunks(hidden, self.vocab_size, self.config.memory_budget)
         return self.config.loss_chunks or min(count, len(hidden) // hidden.shape[1])
+
+
+def token_embedding(config: ModelConfig) -> nn.Embedding:
+    embedding = nn.Embedding(config.vocab_size or 256, config.dim)
+    initialise(embedding, weight=partial(nn.init.normal_, std=config.embedding_std))
+    return embedding
 
 
 def _reset_tied(head: nn.Linear, embedding: nn.Embedding) -> None:

@@ -37,6 +37,14 @@ class TaskConfig(Section):
     query_span: float = setting(0.5, Rules(least=0, most=1))
     label_fields: list[str] | None = None
     scaling: list[list[float]] | None = setting(None, Rules(is_derived=True))
+    multi_label: bool = False
+    threshold: float = setting(0.3, Rules(least=0, most=1, resume="free"))
+    shares: list[float] | None = setting(None, Rules(is_derived=True, resume="free"))
+    smoothing: float = setting(0.0, Rules(is_probability=True))
+    objective: str = setting("loss", Rules(choices=("loss", "error"), resume="by request"))
+    tagged_tokens: str = setting("last", Rules(choices=("last", "ends", "all")))
+    tags_words: bool = setting(False, Rules(resume="free"))
+    overlap: float = setting(0.0, Rules(least=0, most=0.9))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -193,9 +201,18 @@ def saved_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     return {key: deepcopy(rules.default) for key, rules in RULES.items()} | values
 
 
+def saved_reasons(checkpoint: Checkpoint) -> dict[str, str]:
+    """The origin of each of its settings. A key that is newer than the run has its default."""
+    stored = flatten(checkpoint.config, RULES)
+    return {key: COMMAND_LINE if key in stored else "the default" for key in RULES} | dict(
+        checkpoint.origins
+    )
+
+
 def saved_layers(checkpoint: Checkpoint, keys: Iterable[str]) -> list[Layer]:
     """These of its settings, each with the reason that it had when the run began."""
-    saved, by_reason = saved_keys(checkpoint), dict[str, dict[str, Any]]()
+    saved, reasons = saved_keys(checkpoint), saved_reasons(checkpoint)
+    by_reason: dict[str, dict[str, Any]] = {}
     for key in keys:
-        by_reason.setdefault(checkpoint.origins.get(key, COMMAND_LINE), {})[key] = saved[key]
+        by_reason.setdefault(reasons[key], {})[key] = saved[key]
     return [Layer(Rank.SAVED, reason, values) for reason, values in by_reason.items()]

@@ -137,7 +137,7 @@ def _with_data(config: RunConfig, directory: Path | None) -> tuple[RunConfig, in
             task, config, *_ = preview(config, directory)
             assert isinstance(task, JoinedTask)
             return config, task.input.longest_row(), task.train_size() / config.trainer.batch_size
-    return config.given(*kind.layers(config, None, Scoring())), config.data.seq_len, 0
+    return kind.completed(config, None, Scoring()), config.data.seq_len, 0
 
 
 def _advice(need: Need, free: float) -> str:

@@ -132,6 +132,5 @@ def _score(checkpoint: Checkpoint, opened: OpenTask, options: EvaluationOptions)
         raise ConfigError(f"{checkpoint.path} has no LSH attention; leave out --n-hashes.")
     backbone_for(opened.config).prepare_for_scoring(model, world.device)
     precision = world.resolve_precision(options.precision or trainer.precision)
-    batch_size = options.batch_size or trainer.micro_batch_size
     with tuned_process(world.device, deterministic=trainer.deterministic):
-        return validate(model, opened.task, world, batch_size, precision)
+        return validate(model, opened.task, world, trainer, precision)

@@ -61,7 +61,7 @@ def _ended_by(layer: Layer, settings: dict[str, Setting]) -> dict[str, Setting]:
     """A limit on the run's length replaces the steps of lower layers, and all derived limits."""
     if not any(map(layer.values.get, LIMITS)):
         return {}
-    lower = (key for key in LIMITS if settings[key].origin.rank < layer.rank)
+    lower = (key for key in (*LIMITS, "trainer.patience") if settings[key].origin.rank < layer.rank)
     weak = (k for k in lower if k == "trainer.steps" or settings[k].origin.reason not in STATED)
     return {key: Setting(None, layer) for key in weak if settings[key].value}
 

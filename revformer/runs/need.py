@@ -40,8 +40,9 @@ class Need:
         trainer = config.trainer
         self._optimizer = find_part("optimizer", config.optim.name, "optim.name")
         self.precision = self._world.resolve_precision(trainer.precision)
-        self.size = min(trainer.micro_batch_size, trainer.batch_size), length
-        self._passes = math.ceil(trainer.batch_size / trainer.micro_batch_size / ranks)
+        fitting = max(1, (trainer.micro_batch_tokens or 2**62) // length)
+        self.size = min(trainer.micro_batch_size, trainer.batch_size, fitting), length
+        self._passes = math.ceil(trainer.batch_size / self.size[0] / ranks)
         self.skeleton = self._backbone.skeleton(construct_model)
         self._moments = probing.optimizer_bytes(self.skeleton, self._optimizers, device)
         with self._training(self.skeleton) as callbacks:

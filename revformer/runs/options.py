@@ -35,11 +35,18 @@ class CheckpointOptions:
         return TrainerConfig(nproc=self.nproc, device=self.device)
 
     def as_settings(self) -> dict[str, Any]:
-        """What these flags say of the run's own data."""
+        """What these flags say of the run and its own data."""
         names = "seq_len", "text_field", "encoding", "format"
         given = {
             f"data.{name}": value for name in names if (value := getattr(self, name)) is not None
         }
+        if self.text_field and "," in self.text_field and self.text_field.startswith("["):
+            given["data.text_field"] = self.text_field.strip("[]").split(",")
+        if self.batch_size:
+            given |= {
+                "trainer.micro_batch_size": self.batch_size,
+                "trainer.micro_batch_tokens": None,
+            }
         return given | {"data.start_len": None, "data.growth_steps": None}
 
     def for_other_data(self, path: str, data: DataConfig) -> dict[str, Any]:

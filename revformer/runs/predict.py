@@ -87,7 +87,6 @@ def _with_flags(config: RunConfig, options: PredictionOptions) -> RunConfig:
     flags = options.for_other_data(options.data, config.data)
     flags["data.name"] = DataConfig.name  # or a file could pass for a benchmark's stand-in
     flags["task.source_field"] = options.text_field or config.task.source_field
-    flags["trainer.micro_batch_size"] = options.batch_size or config.trainer.micro_batch_size
     return config.with_flags(flags)
 
 

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 from revformer.errors import ConfigError
 from revformer.registry import find_part
 from revformer.runs.backbones import backbone_class
-from revformer.runs.config import RULES, RunConfig, saved_keys, saved_layers, values_of
+from revformer.runs.config import (
+    RULES,
+    RunConfig,
+    saved_keys,
+    saved_layers,
+    saved_reasons,
+    values_of,
+)
 from revformer.runs.layers import BY_THE_TASK, COMMAND_LINE, CONFIG_FILE, STATED, Layer, Rank
 from revformer.runs.registry import backbone_for, import_modules, task_class
 from revformer.runs.tasks.base import JoinedTask
@@ -36,6 +43,7 @@ DEFAULTS = Layer(
         "optim.lr": 0.02,
     },
 )
+_BATCHES = {"trainer.batch_size", "trainer.micro_batch_size", "trainer.micro_batch_tokens"}
 _OF_THE_RUN = RULES.keys() - {"resume", "dry_run", "imports"}  # and not of one command
 
 
@@ -131,7 +139,7 @@ def _derived_earlier(earlier: Checkpoint) -> Iterator[str]:
     What a user's task has written is left out, since the task will write it again.
     """
     left_out = *STATED, BY_THE_TASK
-    for key, reason in earlier.origins.items():
+    for key, reason in saved_reasons(earlier).items():
         if reason not in left_out and key in _OF_THE_RUN - {"task.name"} and not RULES[key].is_path:
             yield key
 
@@ -144,7 +152,7 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
         return {key for key in RULES if key.startswith(f"{name}.")} - {f"{name}.{n}" for n in but}
 
     keys = section("model", "grow_buckets")  # which follows data.start_len
-    keys |= {"data.seq_len", "trainer.batch_size", "trainer.micro_batch_size"}
+    keys |= {"data.seq_len", *_BATCHES}
     if saved["model.positions"] == "rotary":  # no weight depends on it, so it follows the data
         keys -= {"model.max_len"}
     if "optim.name" not in stated:
@@ -155,11 +163,11 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     elif saved["data.split_by"] != "position":  # so that a record of both runs keeps its split
         keys |= {"data.split", "data.split_seed"}
     if stated.get("task.name", saved["task.name"]) != saved["task.name"]:
-        keys = {key for key in keys if not RULES[key].of_task}
+        keys = {key for key in keys if not RULES[key].of_task} - _BATCHES - {"data.group_by_length"}
     elif not is_new_data:
         keys |= section("task")
     elif saved["task.name"] != "chat":  # or the new data decides between text and conversations
-        keys |= section("task", "labels", "scaling")
+        keys |= section("task", "labels", "scaling", "shares", "multi_label", "objective")
     yield Layer(Rank.INHERITED, reason, {key: saved[key] for key in keys})
 
     was_tuned = saved["init_from"] or backbone_class(saved).has_weights

@@ -39,6 +39,8 @@ class TrainerConfig(Section):
     max_epochs: float | None = setting(None, Rules(least=0.001, most=10**8))
     sample: bool = True
     eval_at_start: bool = False
+    micro_batch_tokens: int | None = setting(None, Rules(least=1, resume="by request"))
+    patience: int | None = setting(None, Rules(least=1))
 
     def __post_init__(self) -> None:
         super().__post_init__()

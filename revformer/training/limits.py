@@ -1,4 +1,4 @@
-"""When a run ends: after so many steps, epochs or minutes, whichever comes first."""
+"""When a run ends: after so many steps, epochs or minutes, or when it has stopped improving."""
 
 import math
 import time
@@ -30,6 +30,7 @@ class Limits:
             ends["trainer.max_epochs"] = max(1, count)
         self._ends, self.steps = ends, min(ends.values(), default=None)
         self.seconds = config.max_minutes and 60 * config.max_minutes
+        self.patience = config.patience
 
     def reached(self, step: int, seconds: float) -> str:
         """The keys that end a run after `step` steps which took `seconds`, or nothing."""
@@ -48,6 +49,7 @@ class Progress:
 
     Attributes:
         pace: The mean seconds from one step to the next, or 0 while that is unknown.
+        best_step, validated_step: Those of the best validation and of the latest.
     """
 
     def __init__(
@@ -57,6 +59,8 @@ class Progress:
         waited = max(0, time.time() - began) if began else 0
         self._zero = time.monotonic() - waited - seconds
         self._first_step, self._second_began = step, 0.0
+        self.best_step: int | None = None
+        self.validated_step = 0
 
     def read_clock(self) -> float:
         return time.monotonic() - self._zero
@@ -77,7 +81,10 @@ class Progress:
     @property
     def reached(self) -> str:
         """The keys that end the run now, or nothing."""
-        return self.limits.reached(self.step, self.seconds)
+        waited = 0 if self.best_step is None else self.validated_step - self.best_step
+        has_stalled = waited >= (self.limits.patience or math.inf)
+        ends = self.limits.reached(self.step, self.seconds)
+        return "trainer.patience" if has_stalled and not ends else ends
 
     @property
     def has_steady_pace(self) -> bool:

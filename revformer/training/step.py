@@ -24,6 +24,7 @@ from revformer.training.distributed.signals import StopSignals
 from revformer.training.distributed.world import World
 from revformer.training.graphs import GraphedPass, uses_graphs
 from revformer.training.limits import Progress
+from revformer.training.micro_batches import micro_batches
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
 from revformer.training.overflow import answer_alarm, refit
@@ -132,8 +133,8 @@ class Stepper:
         return range(step * self._config.batch_size, (step + 1) * self._config.batch_size)
 
     def _deal(self, examples: range) -> list[tuple[int, range, bool]]:
-        size = self._config.micro_batch_size
-        return list(self._world.deal(examples, size, self.parallel.is_sharded))
+        batches = micro_batches(self._task, self._config, examples, is_training=True)
+        return list(self._world.deal(batches, self.parallel.is_sharded))
 
     def _accumulate(
         self, step: int, examples: range, watch: Watch, graph: GraphedPass | None = None

@@ -1,7 +1,7 @@
 """What the trainer needs to know of a problem."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -47,6 +47,10 @@ class Task(ABC):
 
     def val_batch(self, indices: range) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has a val_size, so it needs a val_batch.")
+
+    def lengths(self, indices: range, is_training: bool) -> Sequence[int] | None:
+        """The tokens of each of these examples, for `trainer.micro_batch_tokens`."""
+        return None
 
     def measure(self, model: nn.Module, batch: Any) -> dict[str, Any]:
         """Totals for one validation batch. Over all batches and ranks, numbers are added up, and

@@ -210,7 +210,7 @@ class Trainer:
             if start.scaler:
                 stepper.scaler.load_state_dict(start.scaler)
 
-        def open_directory() -> tuple[float | None, str]:
+        def open_directory() -> tuple[Checkpoint | None, str]:
             self._run.clear_after(self._step)
             options = WandbConfig() if self._progress.reached else self._wandb
             run_id = self._run.run_id(start)
@@ -218,9 +218,12 @@ class Trainer:
             if self.config.tensorboard:
                 sinks.append(TensorBoardLogger(self.directory))
             self._reporter = Reporter(self.directory, self._progress, sinks)
-            return self._run.best_score(self._validation), run_id
+            return self._run.best(self._validation), run_id
 
-        self._best, self._run_id = world.on_first_rank(open_directory)
+        best, self._run_id = world.on_first_rank(open_directory)
+        self._best = best.score if best else None
+        self._progress.best_step = best.step if best else None
+        self._progress.validated_step = self._step if self._metrics else 0
         size = describe_size(self.model, self._callbacks.values())
         self._say(
             f"{self.directory}: {size}, {world.size} x {world.device.type}, "
@@ -245,10 +248,7 @@ class Trainer:
             row, stop = self._stepper.take(self._progress, signals)
             row |= {event.key: 1 for event in done}
             self._metrics, self._saved = {}, None
-            is_last, events = (
-                bool(self._progress.reached),
-                [*(e.message for e in done), *_events(row)],
-            )
+            events = [*(event.message for event in done), *_events(row)]
             if self._step == 1 and self._progress.reached == "trainer.max_minutes":
                 events.append("the start has used up trainer.max_minutes; raise it to go on")
             if self._step == first:  # most optimizers make their state in their first step
@@ -258,7 +258,7 @@ class Trainer:
             ):
                 self._reporter.log(row)
             # The save comes first, so that no trouble with anything else can cost it.
-            if is_last or stop or self._is_due(config.save_every):
+            if self._progress.reached or stop or self._is_due(config.save_every):
                 self._save()
             for event in events:
                 self._say(f"step {self._step}: {event}")
@@ -270,6 +270,8 @@ class Trainer:
                 self._say(f"Saved step {self._step}; continue with resume={self.directory}")
             if stop or self._is_validated():
                 self._validate()
+            if (is_last := bool(self._progress.reached)) and not self._saved:  # out of patience
+                self._save(**self._scores())
             if self._saved:
                 self._world.on_first_rank(partial(self._run.prune, config.keep_last))
 
@@ -287,22 +289,19 @@ class Trainer:
     def _summary(self) -> str:
         ending = f"Reached {self._progress.reached} at step {self._step}."
         score, objective = self._metrics.get(self.task.objective), self.task.objective
-        if (
-            score is None
-            or self._best is None
-            or score - self._best <= _WELL_ABOVE * abs(self._best)
-        ):
+        if score is None or self._best is None:
             return ending
-        best = find_checkpoint(self.directory, True, "settings")
+        if score - self._best <= _WELL_ABOVE * abs(self._best):
+            return ending
         return (
             f"{ending} It ends at val/{objective} {score:.4g}, well above the {self._best:.4g} of "
-            f"step {best.step}. The commands open that step, unless you add --last."
+            f"step {self._progress.best_step}. The commands open that step, unless you add --last."
         )
 
     def _validate(self) -> None:
         """Score this step, and give the scores to its row and its checkpoint."""
         stepper, world = self._stepper, self._world
-        how = self.config.micro_batch_size, stepper.precision, stepper.parallel.is_sharded
+        how = self.config, stepper.precision, stepper.parallel.is_sharded
         with uncompiled(self.config.compile):
             found = validate(self.model, self.task, world, *how)
         self._metrics = metrics = {k: x for k, x in found.items() if isinstance(x, int | float)}
@@ -316,13 +315,19 @@ class Trainer:
         if self._reporter and metrics:
             self._reporter.log({"step": self._step} | {f"val/{k}": v for k, v in metrics.items()})
             self._reporter.sync()
-        is_best = score is not None and (self._best is None or score < self._best)
-        self._best = score if is_best else self._best
-        scores = {"metrics": metrics, "score": score, "validation": self._validation}
+        is_best = score is not None and (self._best is None or score <= self._best)
+        if is_best:
+            self._best, self._progress.best_step = score, self._step
+        self._progress.validated_step = self._step
         if (saved := self._saved) and metrics:
-            world.on_first_rank(partial(saved.add_scores, **scores))
+            world.on_first_rank(partial(saved.add_scores, **self._scores()))
         elif is_best:
-            self._save(**scores)
+            self._save(**self._scores())
+
+    def _scores(self) -> dict[str, Any]:
+        """Of the current step, as its checkpoint holds them."""
+        score = self._metrics.get(self.task.objective)
+        return {"metrics": self._metrics, "score": score, "validation": self._validation}
 
     def _sample(self) -> str | None:
         if self._world.rank > 0 and not self._stepper.parallel.is_sharded:

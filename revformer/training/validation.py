@@ -12,21 +12,29 @@ from torch import nn
 from revformer.models.decoding import evaluating
 from revformer.reversible.widening import keeping_range
 from revformer.training.checkpoints.format import as_json
+from revformer.training.config import TrainerConfig
 from revformer.training.distributed.sequence import sharing_sequences
 from revformer.training.distributed.world import World
+from revformer.training.micro_batches import micro_batches
 from revformer.training.overflow import within_range
 from revformer.training.task import Task
 
 
 def validate(
-    model: nn.Module, task: Task, world: World, batch_size: int, precision: str, even: bool = False
+    model: nn.Module,
+    task: Task,
+    world: World,
+    config: TrainerConfig,
+    precision: str,
+    even: bool = False,
 ) -> dict[str, Any]:
     """`even` gives all ranks the same number of forward passes, as a sharded model needs."""
     if not task.val_size():
         return {}
+    batches = micro_batches(task, config, range(task.val_size()), is_training=False)
 
     def measure() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, indices, is_real in world.deal(range(task.val_size()), batch_size, even):
+        for number, indices, is_real in world.deal(batches, even):
             torch.manual_seed(number)
             totals = task.measure(model, world.move(task.val_batch(indices)))
             if is_real and world.rank % world.sequence_ranks == 0:
@@ -40,8 +48,8 @@ def validate(
         sharing_sequences(model, world),
     ):
         measured, is_finite = within_range(model, world, lambda: list(measure()))
-    batches = [totals for _, totals in sorted(chain(*world.gather(measured)), key=itemgetter(0))]
-    sums = {key: _sum([batch[key] for batch in batches]) for key in batches[0]}
+    each = [totals for _, totals in sorted(chain(*world.gather(measured)), key=itemgetter(0))]
+    sums = {key: _sum([totals[key] for totals in each]) for key in each[0]}
     metrics = task.metrics(sums)
     return as_json(metrics if is_finite else dict.fromkeys(metrics, math.nan))
 

@@ -1,5 +1,6 @@
 """A new head on a pretrained body. The oracle is plain transformers."""
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -52,8 +53,9 @@ def test_the_body_is_rewound_and_reads_a_padded_batch_as_transformers_reads_each
     model, texts = build_model(opened).eval(), ["a b the sees", "c"]
     backbone_for(config).prepare_for_training(model, torch.device("cpu"))
     assert rewound_layers(model)
-    ids = [Sample(opened.tokenizer.encode(text), None) for text in texts]
-    hidden = model.hidden_states(**opened.task.goal.inputs(ids))
+    ids = [Sample(np.array(opened.tokenizer.encode(text)), "True") for text in texts]
+    batch = opened.task.goal.batch(ids)
+    hidden = model.hidden_states(batch["tokens"], batch["mask"])
     plain = tf.AutoModel.from_pretrained(tmp_path / "base")
     plain = plain.encoder if name == "t5" else plain
     for row, text in zip(hidden, texts, strict=True):
@@ -91,6 +93,26 @@ def test_a_pretrained_body_learns_each_task_resumes_and_predicts(case, tmp_path)
         hits = [a == b for pair in pairs for a, b in zip(*pair, strict=True)]
         assert 0.75 < scores["accuracy"] == pytest.approx(sum(hits) / len(hits))
     assert revformer.load(tmp_path / "run").labels
+
+
+@pytest.mark.parametrize("name", ["bert", *slow("llama")])
+def test_a_pair_gets_the_logits_of_transformers_own_classifier(name, tmp_path):
+    keys = settings(tmp_path, name, "classification")
+    pairs = [
+        r | {"text_pair": "the sees"[: 3 + 5 * (n % 2)]}
+        for n, r in enumerate(RECORDS["classification"])
+    ]
+    save(tmp_path, {"a.jsonl": as_jsonl(pairs)})
+    opened = open_task(configure(*keys))
+    model, (first, second) = build_model(opened).eval(), (["a b", "c"], ["the sees", "a"])
+    encode = opened.tokenizer.encode
+    samples = [Sample((encode(a), encode(b)), "True") for a, b in zip(first, second, strict=True)]
+    batch = opened.task.goal.batch(samples)
+    for row, *pair in zip(model(batch["tokens"], batch["mask"]), first, second, strict=True):
+        inputs = opened.tokenizer.original(
+            *pair, return_tensors="pt", return_token_type_ids=name == "bert"
+        )
+        torch.testing.assert_close(row, model.base(**inputs).logits[0])
 
 
 def test_the_default_length_is_one_that_the_model_has_positions_for(tmp_path):

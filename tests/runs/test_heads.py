@@ -65,7 +65,8 @@ def test_classes_get_the_macro_f1_and_the_confusion_of_their_predictions(tmp_pat
     assert scores["macro_f1"] == pytest.approx(metrics.f1_score(true, said, average="macro"))
     for a, b in [("a", "c"), ("b", "c"), ("c", "c"), ("c", "b")]:
         assert scores["confusion"][a][b] == [*zip(true, said, strict=True)].count((a, b))
-    assert len(column(run, "val/macro_f1")) == 1
+    assert scores["baseline/accuracy"] == true.count("c") / len(true)
+    assert len(column(run, "val/macro_f1")) == len(column(run, "val/baseline/macro_f1")) > 0
     assert "examples/s" in capsys.readouterr().out
 
 
@@ -127,11 +128,12 @@ def test_each_file_of_tags_puts_them_on_the_last_byte_of_their_words(name, tmp_p
     data = save(tmp_path, {name: TAGGED[name](records := sentences(30))})
     keys = "task=tagging", "data.split_seed=null", "data.seq_len=99", f"task.labels={NAMES}"
     task = task_of(tmp_path, data, *keys)
-    batch = task.goal.batch([task.input.sample(task.corpus.splits["train"], (0, 0))])
+    split = task.corpus.splits["train"]
+    batch = task.goal.batch([task.input.sample(split, task.input.places(split, [0])[0])])
     text = " ".join(records[0]["tokens"]).encode() + b" "
     assert bytes(batch["tokens"][0].tolist()) == text[:-1]
     tags = iter(map(NAMES.index, records[0]["ner_tags"]))
-    assert batch["targets"][0].tolist() == [next(tags) if x == 32 else -100 for x in text[1:]]
+    assert batch["scored"][0].tolist() == [next(tags) if x == 32 else -100 for x in text[1:]]
 
 
 def test_odd_words_keep_their_tags(tmp_path):
@@ -139,7 +141,7 @@ def test_odd_words_keep_their_tags(tmp_path):
     batch = task_of(tmp_path, save(tmp_path, {"a.txt": text.encode()}), "task=tagging").train_batch(
         range(1)
     )
-    assert batch["targets"][batch["targets"] >= 0].tolist() == [1, 0, 0, 1]
+    assert batch["scored"][batch["scored"] >= 0].tolist() == [1, 0, 0, 1]
 
 
 @pytest.mark.slow
@@ -153,7 +155,7 @@ def test_numbers_stand_only_for_tags_whose_order_the_user_gave(tmp_path):
         evaluate(run, EvaluationOptions(data=str(numbers)))
     with pytest.raises(DataError, match="both numbers and names"):
         task_of(tmp_path, names, "task=tagging", f"data.val_path={numbers}")
-    totals = {"true": [-1, 0], "said": [-1, 0], "loss": 0}
+    totals = {"windows": [(0, 0, [0], [0])], "loss": 0}
     assert "span_f1" not in task_of(tmp_path, numbers, "task=tagging").metrics(totals)
 
 
@@ -189,7 +191,8 @@ def test_rows_of_another_width_are_refused_where_each_place_has_its_meaning(tmp_
 def test_a_string_has_a_tag_for_each_character(tmp_path):
     data = save(tmp_path, {"a.csv": as_csv([{"text": "MKüL", "label": "CHHE"}] * 30)})
     batch = task_of(tmp_path, data, "task=tagging").train_batch(range(1))
-    assert batch["targets"].tolist() == [[0, 2, -100, 2, 1]]
+    assert batch["scored"].tolist() == [[0, 2, -100, 2, 1]]
+    assert batch["targets"].tolist() == [[0, 2, 2, 2, 1]]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +237,7 @@ ROWS, LABELS = np.arange(240).reshape(40, 2, 3) % 7, np.arange(40) % 2
         {"X_train.npy": ROWS, "y_train.npy": LABELS},
         {"images.npy": ROWS.astype(">u2"), "labels.npy": LABELS},
         {"a.npy": ROWS, "a_labels.npy": LABELS},
+        {"a.npz": {"x": ROWS, "y": np.eye(2)[LABELS]}},
     ],
 )
 def test_labels_are_found_beside_an_array(arrays, tmp_path):
@@ -242,7 +246,7 @@ def test_labels_are_found_beside_an_array(arrays, tmp_path):
         np.savez(folder / name, **x) if isinstance(x, dict) else np.save(folder / name, x)
     task = task_of(tmp_path, folder, "task=classification", "data.split_seed=null")
     batch = task.goal.batch([task.input.sample(task.corpus.splits["all"], n) for n in range(40)])
-    assert batch["tokens"].tolist() == ROWS.reshape(40, 6).tolist()
+    assert batch["tokens"].tolist() == ROWS.tolist()
     assert batch["targets"].tolist() == LABELS.tolist()
     assert task_of(tmp_path, folder).config.data.row_shape == [2, 3]
 
@@ -259,8 +263,7 @@ def with_one(array, value, dtype=float):
         ("regression", {"x": with_one(ROWS / 2, np.inf), "y": LABELS}, "row 5: found inf"),
         ("regression", {"x": ROWS, "y": LABELS[1:]}, "40 examples, and labels of shape"),
         ("regression", {"x": ROWS}, "name that of the labels"),
-        ("tagging", {"x": ROWS, "y": ROWS[:, 0]}, "row 0: there are 3 tags for 6 tokens"),
-        ("classification", {"x": ROWS, "y": np.eye(2)[LABELS]}, "argmax"),
+        ("tagging", {"x": ROWS, "y": ROWS[:, 0]}, "3 tags for each row of shape"),
         ("lm", {"x": with_one(ROWS * 9, -100, int)}, "row 5: -100 is outside"),
         ("lm", {"x": np.array([[1], [2, 3]], object)}, "rows of different lengths"),
     ],

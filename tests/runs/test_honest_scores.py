@@ -109,7 +109,7 @@ def answers(task, samples):
         for x, y in pairs
     ]
     first = min(float(y[y >= 0][0]) for _, y in pairs)
-    return [((*x.tolist(),), float(y[y >= 0][0]) > first) for x, y in pairs]
+    return [((*x.ravel().tolist(),), float(y[y >= 0][0]) > first) for x, y in pairs]
 
 
 @pytest.fixture(scope="module")

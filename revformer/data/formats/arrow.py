@@ -1,16 +1,18 @@
 """Arrow's file and stream formats: Feather, and what Hugging Face `datasets` saves."""
 
+import json
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from revformer.data.formats.base import MissingField, Row, Source, no_field
+from revformer.data.formats.base import MissingField, Row, Source, no_field, warn_once
 from revformer.data.members import check_expansion, unreadable
 from revformer.errors import DataError
 
 BATCH_BYTES = 1 << 22  # turned into Python objects at a time
+_UNLABELLED = -1
 
 
 def matches(source: Source) -> bool:
@@ -31,7 +33,7 @@ def read(source: Source) -> Iterator[Row]:
             batches = reader = pa.ipc.open_stream(pa.py_buffer(mapped))
         names = columns(source, reader.schema.names)
         parts = (part for batch in batches for part in _parts(batch.select(names), mapped))
-        yield from rows(source, parts, len(mapped))
+        yield from rows(source, parts, len(mapped), reader.schema)
 
 
 def _parts(batch: Any, mapped: mmap.mmap) -> Iterator[Any]:
@@ -65,12 +67,37 @@ def columns(source: Source, names: list[str]) -> list[str]:
     return [name for name in names if source.wants_all or name in wanted]
 
 
-def rows(source: Source, batches: Iterator[Any], file_size: int) -> Iterator[Row]:
+def rows(source: Source, batches: Iterator[Any], file_size: int, schema: Any) -> Iterator[Row]:
     label, number, unpacked = source.member.label, 0, 0
+    classes, wanted, unlabelled = _class_names(schema), source.reading.label_field, 0
     for batch in batches:
         check_expansion(label, file_size, unpacked := unpacked + batch.nbytes)
         for values in _as_python(batch):
-            yield Row(f"{label}, row {(number := number + 1)}", values)
+            number += 1
+            if wanted in classes and values.get(wanted) == _UNLABELLED:
+                unlabelled += 1
+                continue
+            named = {key: _named(values[key], classes[key]) for key in classes if key in values}
+            yield Row(f"{label}, row {number}", values | named)
+    if unlabelled:
+        warn_once(f"Left out: {unlabelled:,} records of {label}, whose label -1 stands for none.")
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """For each column that `datasets` has saved as a ClassLabel, or as lists of them."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    found = {}
+    for column, kind in described.get("info", {}).get("features", {}).items():
+        kind = kind[0] if isinstance(kind, list) else kind.get("feature", kind)
+        if isinstance(kind, dict) and kind.get("_type") == "ClassLabel":
+            found[column] = kind["names"]
+    return found
+
+
+def _named(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_named(item, names) for item in value]
+    return names[value] if value in range(len(names)) else value
 
 
 def _as_python(batch: Any) -> list[dict[str, Any]]:

@@ -1,15 +1,19 @@
 """What a format is given, and what it gives."""
 
+import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from revformer.data import text
 from revformer.data.members import Member
 from revformer.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 PREFERENCE = (
     "this is a preference pair, which TRL's DPOTrainer trains on; examples/trl_dpo.py does that in "
@@ -27,17 +31,18 @@ class Reading:
     label_field: str | None = None
     split_field: str | None = None
     by_names: bool = False  # whether the names of files and arrays say which split they are
+    columns: tuple[str, ...] = ()  # of a table, whose numbers take the place of `fields`
     optional: ClassVar[tuple[str, ...]] = ()  # further fields that are read if a record has them
     label_kind: ClassVar[str] = "class"  # or "numbers" or "tags", as in data/labels.py
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.fields if self.label_field is None else (*self.fields, self.label_field)
+        return *(self.columns or self.fields), *filter(None, [self.label_field])
 
     @property
     def needs_fields(self) -> bool:
         """Whether plain text will not do."""
-        return len(self.names) > 1
+        return bool(self.label_field or self.columns) or len(self.fields) > 1
 
     @property
     def packed(self) -> tuple[str, ...]:
@@ -45,7 +50,7 @@ class Reading:
         return ("tar",) if self.format == "bytes" else ("office",)
 
     def input_of(self, block: str) -> str:
-        """What makes two records copies of each other, from a block of their first field."""
+        """What makes two records copies of each other, from a block of their input."""
         pieces = (block[start : start + (1 << 16)] for start in range(0, len(block), 1 << 16))
         return "".join("".join(piece.split()) for piece in pieces).casefold()
 
@@ -53,11 +58,16 @@ class Reading:
         return get(row.values, field, str)
 
     def label_of(self, row: "Row") -> Any:
+        """The name of a class. A list is spelt as JSON, for `data.label_sets` to take apart."""
         assert self.label_field is not None
-        value = get(row.values, self.label_field, str, int, float)
+        if isinstance(value := get(row.values, self.label_field, str, int, float, list), list):
+            if not all(isinstance(x, str | int | float) and x == x for x in value):
+                raise DataError(f'"{self.label_field}" must list names or numbers, and no others.')
+            return json.dumps([plain_label(str(x)) for x in value], ensure_ascii=False)
         if not (label := plain_label(str(value))) or value != value:
             raise DataError(
-                f'"{self.label_field}" is empty; give the record a label, or remove it.'
+                f'"{self.label_field}" is empty; give the record a label, or remove it. Where '
+                "records have several labels, [] stands for none."
             )
         return label
 
@@ -101,6 +111,12 @@ class Source:
         return text.split_lines(self.member.label, self.blocks())
 
 
+@cache
+def warn_once(message: str) -> None:
+    """A corpus is read twice if a tokenizer is fitted to it."""
+    logger.warning("%s", message)
+
+
 def get(values: dict[str, Any], field: str, *types: type) -> Any:
     if field not in values:
         raise MissingField(no_field(field, list(values)))
@@ -125,7 +141,7 @@ def no_field(field: str, found: list[str], noun: str = "field") -> str:
     shown = ", ".join(f'"{name[:40]}"' for name in found[:12])
     return (
         f'there is no {noun} "{field}", only [{shown}]; add it, or name the right one in '
-        "data.text_field or the task's *_field keys."
+        "data.text_field, data.columns or the task's *_field keys."
     )
 
 

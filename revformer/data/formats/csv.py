@@ -48,7 +48,16 @@ def read(source: Source) -> Iterator[Row]:
     rows, delimiter = _rows(source, header), header.dialect["delimiter"]
     _, names = next(rows)
     columns, width = _columns(names, source, header.line), _width(names)
+    blanks: list[int] = []  # lines that are empty records of a single column, if others follow
     for line, row in rows:
+        if not _width(row):
+            if source.wants_all and row:
+                row = [""] * width
+            else:
+                blanks += [line] if source.wants_all and width == 1 else []
+                continue
+        yield from (Row(f"{label}:{blank}", dict.fromkeys(columns, "")) for blank in blanks)
+        blanks.clear()
         if not len(row) >= width >= _width(row):
             raise DataError(
                 f"{label}:{line}: this row has {len(row)} cells, and the header names {width}; "
@@ -56,12 +65,12 @@ def read(source: Source) -> Iterator[Row]:
             )
         if delimiter == "\t" and _joins_rows(row):
             raise DataError(f"{label}:{line}: a quote here runs over whole rows; {_RAW}")
-        if row != names:  # joined files repeat the header
+        if row != names or (source.wants_all and width == 1):  # joined files repeat the header
             yield Row(f"{label}:{line}", {name: row[index] for name, index in columns.items()})
 
 
 def _rows(source: Source, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """From the header on, those that are not empty, each with the number of its first line."""
+    """From the header on, each with the number of its first line."""
     line, taken = header.line, list[str]()
 
     def lines() -> Iterator[str]:
@@ -73,9 +82,8 @@ def _rows(source: Source, header: _Header) -> Iterator[tuple[int, list[str]]]:
     try:
         with _cell_limit():
             for row in csv.reader(lines(), strict=True, **header.dialect | _SKIPPING):
-                if _width(row):
-                    spaced = next(csv.reader(taken, **header.dialect))
-                    yield line, spaced if _unspaced(spaced) == _unspaced(row) else row
+                spaced = next(csv.reader(taken, **header.dialect))
+                yield line, spaced if _unspaced(spaced) == _unspaced(row) else row
                 line += len(taken)
                 taken.clear()
     except csv.Error as error:

@@ -43,7 +43,7 @@ def matches(source: Source) -> bool:
 
 def read(source: Source) -> Iterator[Row]:
     label = source.member.label
-    if (field := source.reading.fields[0]) not in ("text", "sequence"):
+    if (field := next(iter(source.reading.fields), "text")) not in ("text", "sequence"):
         raise DataError(f'{label} is FASTA, which has no field "{field}"; use "sequence".')
     for (line, header), pieces in groupby(_pieces(source), lambda piece: piece[:2]):
         name, description = [*header.split(maxsplit=1), "", ""][:2]

@@ -18,7 +18,7 @@ def read(source: Source) -> Iterator[Row]:
 
         with ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             batches = _batches(source, file, columns(source, file.schema_arrow.names))
-            yield from rows(source, batches, path.stat().st_size)
+            yield from rows(source, batches, path.stat().st_size, file.schema_arrow)
 
 
 def _batches(source: Source, file: Any, names: list[str]) -> Iterator[Any]:

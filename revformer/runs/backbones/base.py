@@ -15,7 +15,7 @@ from revformer.runs.layers import Layer
 from revformer.training.checkpoints.format import Checkpoint
 
 # What a task takes a pretrained model for. None if it can take none.
-Role = Literal["language model", "chat model", "body"] | None
+Role = Literal["language model", "chat model", "classifier", "tagger"] | None
 Build = Callable[[RunConfig], Any]  # a task's `build_model`
 
 
@@ -33,6 +33,31 @@ class Depth(NamedTuple):
     period: int  # the fewest first layers that hold one of each kind
     held: int  # the layers that keep what those of a stand-in keep for the backward pass
     extra_runs: float = 0.0  # forward passes that a step takes beyond those of a stand-in
+
+
+class Labelled(NamedTuple):
+    """The training split of a task with labels. Measurements count by their steps in time."""
+
+    records: int
+    tokens: int
+    longest: int
+    usual: int  # the length that nine in ten records keep to
+    channels: int | None  # of measurements
+    vocabulary: int
+    is_tagged: bool
+    has_classes: bool  # of which one is right for each record or word
+    is_aligned: bool  # whether all records have one length
+    template: list[int]  # as `model.template`, if they are variants of one sequence
+
+
+class Plan(NamedTuple):
+    """How a backbone is trained on such data."""
+
+    settings: dict[str, Any]
+    tokens: float  # that a run sees, within the limits below
+    epochs: tuple[int, int]  # the fewest and the most
+    fewest_steps: int  # which overrules those
+    warmup: float  # the most steps of it
 
 
 class Backbone(ABC):
@@ -63,6 +88,9 @@ class Backbone(ABC):
 
         Without `special`, the task has set the size of the vocabulary.
         """
+
+    @abstractmethod
+    def plan_for(self, data: Labelled) -> Plan: ...
 
     @abstractmethod
     def language_model(self) -> nn.Module: ...

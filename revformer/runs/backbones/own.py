@@ -18,7 +18,7 @@ from revformer.errors import ConfigError
 from revformer.models.classifier import model_with
 from revformer.models.language_model import LanguageModel
 from revformer.models.readouts import Readout
-from revformer.runs.backbones.base import Backbone, Build, Depth, SpecialTokens
+from revformer.runs.backbones.base import Backbone, Build, Depth, Labelled, Plan, SpecialTokens
 from revformer.runs.backbones.tokenizers import named_tokenizer, require_same, stored_tokenizer
 from revformer.runs.config import RunConfig
 from revformer.runs.layers import Layer, Rank
@@ -26,6 +26,9 @@ from revformer.training.checkpoints.format import Checkpoint, find_checkpoint
 
 _SLICE_LEN = {"cpu": 1 << 14, "cuda": 1 << 17}  # to score models that were trained without slices
 _LONGEST_TABLE_ROW = 256  # numbers in a row whose places each have a meaning of their own
+_LONGEST_FOR_FULL = 512  # tokens, up to which full attention is the fastest
+_LONGEST_BY_DEFAULT = 1 << 16
+_SHAPES = {1e7: (64, 2), 1e8: (128, 4), math.inf: (256, 6)}  # dim and depth, up to so many tokens
 
 
 class OwnBackbone(Backbone):
@@ -61,13 +64,13 @@ class OwnBackbone(Backbone):
                 f"{model.positions} positions; use a shorter one."
             )
         yield Layer(Rank.DATA, "data.seq_len", {"model.max_len": data.seq_len})
-        if special:
+        if special and not model.channels:
             size = self._count_tokens(tokenizer, special) if tokenizer else self._guess_tokens()
             yield Layer(Rank.DATA, "the tokenizer", {"model.vocab_size": size})
         if corpus and model.ngrams:
             rows = model.count_ngram_rows(len(corpus.splits["train"].tokens))
             yield Layer(Rank.DATA, "the size of the data", {"model.ngram_rows": rows})
-        if corpus and corpus.row_shape:
+        if corpus and corpus.row_shape and not corpus.reading.label_field:
             shape = data.row_shape or corpus.row_shape
             longest = math.inf if is_image(shape) else _LONGEST_TABLE_ROW
             if math.prod(shape) <= min(data.seq_len, longest):  # rotary ones know only distances
@@ -89,6 +92,37 @@ class OwnBackbone(Backbone):
         if (data := self.config.data).tokenizer == BPE:
             return data.vocab_size or default_vocab_size(sys.maxsize)
         return self.config.model.vocab_size or named_tokenizer(data.tokenizer).base_size
+
+    def plan_for(self, data: Labelled) -> Plan:
+        """Small data wants a small model, much noise, and tokens that carry whole n-grams."""
+        settings, stride = _input_settings(data)
+        if data.template and self.config.is_derived("model.template") and not self.config.init_from:
+            settings = {"model.template": data.template}  # whose places are no neighbours
+            stride = data.longest / data.template.count(-1)
+        tokens, length = data.tokens / stride, data.usual / stride
+        dim, depth = next(shape for most, shape in _SHAPES.items() if tokens <= most)
+        dim = dim if self.config.is_derived("model.dim") else self.config.model.dim
+        settings |= {
+            "model.dim": dim,
+            "model.depth": depth,
+            "model.heads": math.gcd(dim, 2 if dim <= 64 else 4),
+            "model.ff_dim": 2 * dim,
+            "model.pattern": ["full"] if length <= _LONGEST_FOR_FULL else ["delta", "local"],
+            "model.gate_noise": 0.0,
+            "model.embedding_std": 0.2,
+            "model.dropout": 0.1,
+            "model.memory": "auto",
+            "data.seq_len": min(max(1024, 1 << data.longest.bit_length()), _LONGEST_BY_DEFAULT),
+            "task.smoothing": 0.1 if data.has_classes else 0.0,
+            "task.tagged_tokens": "all" if data.is_tagged else "last",
+            "trainer.batch_size": _batch_size(data.records, tokens),
+            "trainer.micro_batch_tokens": int(8192 * stride),
+        }
+        if data.is_aligned and length <= _LONGEST_TABLE_ROW and not data.is_tagged:
+            settings["model.positions"] = "learned"  # rotary ones know only distances
+        if self.config.optim.name == "muon":
+            settings["optim.lr"] = 0.01
+        return Plan(settings, 4e6 * stride, epochs=(3, 30), fewest_steps=400, warmup=20)
 
     def language_model(self) -> nn.Module:
         return LanguageModel(self.config.model)
@@ -128,3 +162,19 @@ class OwnBackbone(Backbone):
 
     def _with_depth(self, depth: int | None) -> RunConfig:
         return self.config.with_flags({"model.depth": depth} if depth else {})
+
+
+def _input_settings(data: Labelled) -> tuple[dict[str, Any], float]:
+    """Also returns how many steps or tokens of a record make one place of the model."""
+    if not data.channels:
+        orders = [2, 3, 4, 6] if data.vocabulary <= 256 else [2]
+        return {"model.ngrams": orders, "model.ngram_dropout": 0.5}, 1
+    steps = max(1, 4 // data.channels) if data.longest > 16 else 1  # that hold a few numbers
+    window, stride = 5 * steps if data.longest > 1 else 1, 1 if data.is_tagged else steps
+    settings = {"model.input_window": window, "model.input_stride": stride}
+    return settings | {"model.input_noise": 0.3}, stride
+
+
+def _batch_size(records: int, tokens: float) -> int:
+    """32 records, or fewer if they are few or long."""
+    return int(max(4, min(32 if records >= 1000 else 16, 2**14 * records / tokens)))

@@ -20,7 +20,7 @@ from revformer.models.readouts import Readout, Tags
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.snapshots import extra_passes, fewest_for_one_repeat
 from revformer.rewinding import rewind
-from revformer.runs.backbones.base import Backbone, Build, Depth, SpecialTokens
+from revformer.runs.backbones.base import Backbone, Build, Depth, Labelled, Plan, SpecialTokens
 from revformer.runs.config import RULES
 from revformer.runs.layers import Layer, Rank
 from revformer.training.checkpoints.format import Checkpoint
@@ -106,8 +106,8 @@ class PretrainedBackbone(Backbone):
     def tokenizer(self, start: Checkpoint | None) -> Tokenizer:
         from revformer.hf.tokenizers import ChatTokenizer, FramingTokenizer, PretrainedTokenizer
 
-        kinds: dict[Any, Any] = {"chat model": ChatTokenizer, "body": FramingTokenizer}
-        return kinds.get(self.role, PretrainedTokenizer)(self._source)
+        kinds: dict[Any, Any] = {"chat model": ChatTokenizer, "language model": PretrainedTokenizer}
+        return kinds.get(self.role, FramingTokenizer)(self._source)
 
     def layers_for_data(
         self, tokenizer: Tokenizer | None, special: SpecialTokens | None, corpus: Corpus | None
@@ -122,6 +122,25 @@ class PretrainedBackbone(Backbone):
             )
         return []
 
+    def plan_for(self, data: Labelled) -> Plan:
+        """The larger a model, the smaller the steps that it bears."""
+        from revformer.hf.weights import has_native_head
+
+        source, has_lora = self._source.config(), self.config.model.lora_rank
+        width = getattr(source.get_text_config(), "hidden_size", 768)
+        settings = {
+            "model.head": "native" if has_native_head(source, data.is_tagged) else "mean",
+            "task.tagged_tokens": "ends" if data.is_tagged else "last",
+            "trainer.batch_size": 16,
+            "trainer.micro_batch_tokens": 2048,
+            "trainer.log_every": 10,
+            "optim.lr": 5e-4 if has_lora else float(f"{min(2e-4, max(1e-5, 30 / width**2)):.1g}"),
+            "optim.head_lr_ratio": 10.0,
+        }
+        if not (self.config.model.snapshots or self.config.trainer.strategy == "fsdp"):
+            settings["model.memory"] = "auto"
+        return Plan(settings, 2.5e5, epochs=(2, 10), fewest_steps=50, warmup=math.inf)
+
     def language_model(self) -> nn.Module:
         from revformer.hf.pretrained import PretrainedLM
 
@@ -130,7 +149,7 @@ class PretrainedBackbone(Backbone):
         return PretrainedLM(model, self.tokenizer(None) if asks_weights else None, self._placement)
 
     def with_head(self, readout: Readout) -> nn.Module:
-        from revformer.hf.body import PretrainedWithHead
+        from revformer.hf.heads import PretrainedWithHead
 
         return PretrainedWithHead(self.config.model, readout, self._placement)
 
@@ -171,7 +190,7 @@ class PretrainedBackbone(Backbone):
 
         base, config = self._random_model("meta", depth), self._model_config(depth)
         with torch.device("meta"):  # under the names that a user's optimizer finds in the real one
-            head = {"head": nn.Linear(1, 1)} if self.role == "body" else {}
+            head = {"head": nn.Linear(1, 1)} if self._has_new_head else {}
             return nn.ModuleDict(
                 {"base": with_lora(base, config) if config.lora_rank else base} | head
             )
@@ -194,15 +213,15 @@ class PretrainedBackbone(Backbone):
 
     @undoing
     def stand_in(self, build: Build, device: torch.device, depth: int | None) -> nn.Module:
-        from revformer.hf.body import PretrainedWithHead
+        from revformer.hf.heads import PretrainedWithHead
         from revformer.hf.pretrained import PretrainedLM
 
         defer(logging.disable, logging.root.manager.disable)
         logging.disable()  # `rewind` would describe it
         base, config = self._random_model(device, depth), self._model_config(depth)
         model: Any = (
-            PretrainedWithHead(config, Tags(2), base=base)
-            if self.role == "body"
+            PretrainedWithHead(replace(config, head="mean"), Tags(2), base=base)
+            if self._has_new_head
             else PretrainedLM(config, base=base)
         )
         every_layer = self.config.with_flags({"model.snapshots": depth} if depth else {})
@@ -211,6 +230,10 @@ class PretrainedBackbone(Backbone):
 
     def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return {"model.memory": "reversible", "model.snapshots": 1}, {"model.memory": "checkpoint"}
+
+    @property
+    def _has_new_head(self) -> bool:
+        return self.role in ("classifier", "tagger")
 
     @property
     def _source(self) -> Any:
@@ -236,9 +259,11 @@ class PretrainedBackbone(Backbone):
 
     def _random_model(self, device: Any, depth: int | None) -> Any:
         from revformer.hf.stand_ins import random_model
+        from revformer.hf.weights import Kind
 
+        kind = Kind("body" if self._has_new_head else "language model")
         dtype = self._placement.float_dtype(self.config.model)
-        return random_model(self._source, self.role != "body", dtype, device, depth)
+        return random_model(self._source, kind, dtype, device, depth)
 
 
 def _placement(values: Mapping[str, Any], source: Any) -> Any:

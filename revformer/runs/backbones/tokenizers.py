@@ -9,6 +9,7 @@ from revformer.data.tokenizer import (
     FileTokenizer,
     IdTokenizer,
     LevelTokenizer,
+    Measurements,
     Tokenizer,
     read_definition,
 )
@@ -59,5 +60,7 @@ def require_same(data: DataConfig, stored: Tokenizer, checkpoint: Checkpoint) ->
 def _from_definition(definition: str, label: str) -> Tokenizer:
     if definition.startswith('{"format": 1, '):
         own = json.loads(definition)
+        if "measurements" in own:
+            return Measurements()
         return LevelTokenizer(own["levels"]) if "levels" in own else IdTokenizer(own["bare_ids"])
     return (BpeTokenizer if is_our_bpe(definition) else FileTokenizer)(definition, label=label)

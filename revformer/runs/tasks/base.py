@@ -26,12 +26,13 @@ from revformer.runs.tasks.rows import (
     read_items,
     windows_of,
 )
-from revformer.runs.tasks.schedules import schedule_layers
+from revformer.runs.tasks.schedules import tuning_layers
+from revformer.runs.tasks.supervised import with_defaults_for
 from revformer.training.task import Task
 
 
 class Sample(NamedTuple):
-    tokens: np.ndarray
+    tokens: Any  # an array, or two for a pair of texts
     label: Any
 
 
@@ -51,7 +52,7 @@ class Input(ABC):
         length: The tokens that may be scored in a typical example.
     """
 
-    follows: ClassVar[tuple[str, ...]] = ()  # of data.start_len and data.isolate_documents
+    follows: ClassVar[tuple[str, ...]] = ()  # of start_len, isolate_documents and group_by_length
     length = 1
 
     def __init__(self, config: RunConfig, data: Opened, scoring: Scoring) -> None:
@@ -80,6 +81,10 @@ class Input(ABC):
     def train_size(self) -> int:
         return 0
 
+    def lengths(self, indices: range, is_training: bool) -> list[int] | None:
+        """The tokens of each of these examples, if they differ."""
+        return None
+
     def longest_row(self) -> int:
         """The tokens that some row is sure to have."""
         return self.config.data.seq_len
@@ -102,6 +107,7 @@ class Objective(ABC):
     """The model, its loss, its metrics and its predictions. A checkpoint is enough to make one."""
 
     metric, progress_unit = "loss", "tokens"
+    takes_pairs = takes_measurements = False
     causal: ClassVar[bool | None] = None  # what model.causal must be
     special_tokens: ClassVar[SpecialTokens | None] = SpecialTokens(wanted=1)
 
@@ -110,10 +116,15 @@ class Objective(ABC):
     ) -> None:
         self.config, self.tokenizer, self.scoring = config, tokenizer, scoring or Scoring()
 
-    @staticmethod
-    def reading(config: RunConfig, has_labels: bool = True) -> Reading:
+    @classmethod
+    def reading(cls, config: RunConfig, has_labels: bool = True) -> Reading:
         """The fields of a record."""
-        return Reading(fields=(config.data.text_field,))
+        return Reading(fields=config.data.text_fields)
+
+    @classmethod
+    def layers_before_reading(cls, config: RunConfig) -> Iterable[Layer]:
+        """The settings that follow from the fields of the first record."""
+        return ()
 
     @classmethod
     def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterable[Layer]:
@@ -166,6 +177,9 @@ class Objective(ABC):
         """The rows in which the model reads a record."""
         return windows_of(tokens, self.config, self.tokenizer)
 
+    def embed(self, model: Any, items: list[Item]) -> Results:
+        return mean_hidden_states(model, self.config, [self.rows_of(x.tokens) for x in items])
+
     def predict(self, model: Any, items: list[Any]) -> Results:
         """For each item, the fields of its line in the output."""
         return [{} for _ in items]
@@ -180,38 +194,50 @@ class JoinedTask(Task):
     takes_pretrained_as: ClassVar[Role] = None
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer, scoring: Scoring) -> None:
+        config = config.given(*self.learns.layers_before_reading(config))
         data = self.reads.open(config, tokenizer, scoring, self.learns)
         self.tokenizer, self.corpus = data.tokenizer, data.corpus
         self.fingerprint = data.fingerprint
-        config = config.given(*self.layers(config, data, scoring))
-        self.config = config.given(
-            *schedule_layers(config, self.reads.count_examples(config, data))
-        )
+        self.config = self.completed(config, data, scoring)
         self.input = self.reads(self.config, data, scoring)
         self.goal = self.learns(self.config, self.tokenizer, scoring)
         self.objective, self.progress_unit = self.goal.metric, self.goal.progress_unit
         self.targets_per_example = self.goal.targets_in(self.input.length)
 
     @classmethod
-    def layers(cls, config: RunConfig, data: Opened | None, scoring: Scoring) -> Iterator[Layer]:
-        """All that follows from the data. Without any, the model's sizes are guessed."""
-        backbone = backbone_of(config, cls.takes_pretrained_as)
-        yield Layer(Rank.DATA, "data.start_len", _growth(config))
+    def completed(cls, config: RunConfig, data: Opened | None, scoring: Scoring) -> RunConfig:
+        """With all that follows from the data. Without any, the model's sizes are guessed."""
+
+        def backbone() -> Backbone:
+            return backbone_of(config, cls.takes_pretrained_as)
+
+        config = config.given(Layer(Rank.DATA, "data.start_len", _growth(config)))
         if data is None:
-            yield from backbone.layers_for_data(None, SpecialTokens(), None)
-            return
-        yield from data.layers
-        yield from cls.learns.layers(config, data.corpus, scoring) if data.corpus else ()
+            return config.given(*backbone().layers_for_data(None, SpecialTokens(), None))
+        config = config.given(*data.layers)
+        if data.corpus:
+            config = config.given(*cls.learns.layers(config, data.corpus, scoring))
+        if data.corpus and data.corpus.reading.label_field:
+            config = with_defaults_for(config, data.corpus, backbone())
         special = cls.learns.special_tokens_for(data)
-        yield from backbone.layers_for_data(data.tokenizer, special, data.corpus)
+        config = config.given(*backbone().layers_for_data(data.tokenizer, special, data.corpus))
+        return config.given(*tuning_layers(config, cls.reads.count_examples(config, data)))
 
     @classmethod
     def check(cls, config: RunConfig) -> None:
         """Refuse settings that it cannot follow, whatever the data."""
         name, causal = config.task.name, cls.learns.causal
-        for key in {"start_len", "isolate_documents"} - {*cls.reads.follows}:
+        for key in {"start_len", "isolate_documents", "group_by_length"} - {*cls.reads.follows}:
             if getattr(config.data, key):
                 raise ConfigError(f"task={name} has no use for data.{key}; unset it.")
+        is_pair = len(config.data.text_fields) > 1
+        if is_pair and not cls.learns.takes_pairs:
+            raise ConfigError(f"task={name} reads no pairs; name one field in data.text_field.")
+        wants_numbers = config.data.columns or config.data.numbers == "measurements"
+        if wants_numbers and not cls.learns.takes_measurements:
+            raise ConfigError(
+                f"task={name} reads only tokens; unset data.columns and data.numbers."
+            )
         if causal not in (None, config.model.causal):
             raise ConfigError(f"task={name} needs model.causal={str(causal).lower()}.")
 
@@ -232,6 +258,9 @@ class JoinedTask(Task):
 
     def val_batch(self, indices: range) -> dict[str, Any]:
         return self.goal.batch(self.input.val(indices))
+
+    def lengths(self, indices: range, is_training: bool) -> list[int] | None:
+        return self.input.lengths(indices, is_training)
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
         return self.goal.loss(model, batch)
@@ -266,8 +295,7 @@ class JoinedTask(Task):
 
     @classmethod
     def embed(cls, model: Any, config: RunConfig, items: list[Item]) -> Results:
-        rows_of = cls.learns(config, model.tokenizer).rows_of
-        return mean_hidden_states(model, config, [rows_of(item.tokens) for item in items])
+        return cls.learns(config, model.tokenizer).embed(model, items)
 
 
 def _growth(config: RunConfig) -> dict[str, Any]:

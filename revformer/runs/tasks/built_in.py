@@ -35,20 +35,20 @@ class MaskedLanguageModelling(JoinedTask):
 
 @register("task", "classification")
 class Classification(JoinedTask):
-    reads, learns, takes_pretrained_as = Records, Classes, "body"
+    reads, learns, takes_pretrained_as = Records, Classes, "classifier"
     default_settings = _BOTH_WAYS
 
 
 @register("task", "regression")
 class Regression(JoinedTask):
-    reads, learns, takes_pretrained_as = Records, Numbers, "body"
+    reads, learns, takes_pretrained_as = Records, Numbers, "classifier"
     default_settings = _BOTH_WAYS
 
 
 @register("task", "tagging")
 class Tagging(JoinedTask):
-    reads, learns, takes_pretrained_as = TaggedWindows, Tags, "body"
-    default_settings = _BOTH_WAYS
+    reads, learns, takes_pretrained_as = TaggedWindows, Tags, "tagger"
+    default_settings = _BOTH_WAYS | {"task.overlap": 0.25}
 
 
 @register("task", "seq2seq")

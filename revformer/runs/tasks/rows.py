@@ -18,8 +18,10 @@ from revformer.data.output import short
 from revformer.data.records import Record
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import DataError
+from revformer.models.token_model import TokenModel
 from revformer.runs.config import RunConfig
 from revformer.torch_private import tree_map
+from revformer.training.micro_batches import within
 
 T = TypeVar("T")
 Results = list[dict[str, Any]]
@@ -28,7 +30,7 @@ Results = list[dict[str, Any]]
 class Item(Example):
     """A record with its tokens, and the bytes of text that each stands for."""
 
-    def __init__(self, record: Record, tokens: np.ndarray, widths: np.ndarray) -> None:
+    def __init__(self, record: Record, tokens: Any, widths: np.ndarray) -> None:
         super().__init__(record)
         self.tokens, self.widths = tokens, widths
 
@@ -53,7 +55,10 @@ def read_items(
 def check_row(config: RunConfig, count: int, place: str, is_new_run: bool = False) -> None:
     """A trained model with rotary positions takes rows of any length."""
     shape = config.data.row_shape
-    if shape and math.prod(shape) != count and (is_new_run or config.model.positions != "rotary"):
+    channels = config.model.channels or 1
+    is_free = config.model.positions == "rotary" and count % channels == 0 and not is_new_run
+    is_free = is_free and channels < math.prod(shape or [])
+    if shape and math.prod(shape) != count and not is_free:
         raise DataError(
             f"{place}: a row has {count:,} numbers, and this run has data.row_shape={shape}; make "
             "them alike."
@@ -87,21 +92,42 @@ def windows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> l
 
 def framed(tokens: np.ndarray, tokenizer: Tokenizer, fill: int | None = None) -> np.ndarray:
     """Between the tokens that a pretrained model expects, or with `fill` in their places."""
+    if tokens.ndim > 1:
+        return tokens
     before, after = (part if fill is None else [fill] * len(part) for part in tokenizer.frame)
     return np.concatenate([np.asarray(part, np.int64) for part in (before, tokens, after)])
+
+
+def framed_pair(texts: Sequence[np.ndarray], length: int, tokenizer: Tokenizer) -> np.ndarray:
+    """At most `length` tokens. The longer text is cut first."""
+    (first, second), (before, between, after) = texts, tokenizer.pair_frame
+    room = max(2, length - len(before + between + after))
+    first = first[: max(room // 2, room - len(second))]
+    parts = before, first, between, second[: room - len(first)], after
+    return np.concatenate([np.asarray(part, np.int64) for part in parts])
+
+
+def in_passes(rows: Sequence[np.ndarray], config: RunConfig) -> Iterator[list[int]]:
+    """The numbers of the rows that go through the model together, which are of like length."""
+    trainer, order = config.trainer, sorted(range(len(rows)), key=lambda n: len(rows[n]))
+    limits = trainer.micro_batch_size, trainer.micro_batch_tokens or math.inf
+    return (order[x.start : x.stop] for x in within([len(rows[n]) for n in order], *limits))
 
 
 def padded(rows: Sequence[np.ndarray], fill: int = 0) -> tuple[Tensor, Tensor]:
     """The rows, padded on the right, and the mask of their real tokens."""
     lengths = np.array([len(row) for row in rows])
     mask = np.arange(max(1, lengths.max())) < lengths[:, None]
-    tokens = np.full(mask.shape, fill, np.int64)
+    dtype = float if rows[0].ndim > 1 else np.int64  # measurements have channels
+    tokens = np.full(mask.shape + rows[0].shape[1:], fill, dtype)
     tokens[mask] = np.concatenate(rows)
     return torch.from_numpy(tokens), torch.from_numpy(mask)
 
 
 def random_tokens(model: nn.Module, config: RunConfig, batch_size: int, length: int) -> Tensor:
     """A model whose vocabulary is not in the config has at least 16 tokens."""
+    if isinstance(model, TokenModel):
+        return to_device_of(model, model.random_input(batch_size, length))
     return to_device_of(model, torch.randint(config.model.vocab_size or 16, (batch_size, length)))
 
 

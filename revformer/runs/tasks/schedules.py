@@ -9,7 +9,7 @@ from revformer.runs.layers import Layer, Rank
 _TUNING_EPOCHS = 3
 
 
-def schedule_layers(config: RunConfig, n_examples: int) -> Iterator[Layer]:
+def tuning_layers(config: RunConfig, n_examples: int) -> Iterator[Layer]:
     trainer, has_tables = config.trainer, bool(config.model.ngrams)
     if has_tables and config.optim.clear_ngrams:  # no stretch of an epoch may hold a text twice
         yield Layer(Rank.DATA, "optim.clear_ngrams", {"data.reshuffle": False})

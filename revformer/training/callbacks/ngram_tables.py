@@ -58,7 +58,8 @@ class NgramTables(Callback):
     def needs_validation(self, progress: Progress) -> bool:
         """Before a clearing and, if tables are never cleared, before each text comes again."""
         epoch, step = progress.limits.epoch, progress.step
-        if self.session.optim.clear_ngrams or not (self._tables and epoch >= 1):
+        is_watched = self.session.config.patience  # so that validation is frequent anyway
+        if self.session.optim.clear_ngrams or is_watched or not (self._tables and epoch >= 1):
             return self._will_clear(progress)
         return step // epoch < (step + 1) // epoch
 

@@ -89,9 +89,9 @@ class RunDirectory:
                         "Moved %s, which is past step %d, to %s.", path, step, aside.name
                     )
 
-    def best_score(self, validation: dict[str, Any]) -> float | None:
-        scores = (c.score for c in ranked_checkpoints(self.path) if c.is_scored_like(validation))
-        return next(scores, None)
+    def best(self, validation: dict[str, Any]) -> Checkpoint | None:
+        alike = (c for c in ranked_checkpoints(self.path) if c.is_scored_like(validation))
+        return next(alike, None)
 
     def prune(self, keep_last: int) -> None:
         """Keeps the best too: one for each set of examples that checkpoints were scored on."""

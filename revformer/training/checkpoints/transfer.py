@@ -9,6 +9,7 @@ from revformer.errors import CheckpointError
 from revformer.models.convolution import ShortConvolution
 from revformer.training.checkpoints.format import MODEL, Checkpoint
 from revformer.training.checkpoints.tensors import load_model, model_tensors
+from revformer.training.optim.adamw import new_head
 
 
 def start_from(
@@ -29,6 +30,9 @@ def _for_another_task(
     fresh = {name: tensor.detach() for name, tensor in model_tensors(model).items()}
     wanted = {name.partition(".")[0] for name in fresh} - {"head"}
     body = {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in wanted}
+    if new := new_head(model):  # of a pretrained model, whose other parts differ by task too
+        names = {name for name, p in model.named_parameters() if p not in new}
+        body = {name: tensor for name, tensor in body.items() if name in names}
     if not body:
         raise CheckpointError(
             f"{checkpoint.path} has nothing that this model could take; give the submodules that "

@@ -102,18 +102,17 @@ class World:
             raise failure
         return outcomes
 
-    def deal(self, items: range, size: int, even: bool) -> Iterator[tuple[int, range, bool]]:
-        """Cut `items` into batches and yield this rank's as (number, indices, is_real).
+    def deal(self, batches: list[range], even: bool) -> Iterator[tuple[int, range, bool]]:
+        """Yield this rank's batches as (number, indices, is_real).
 
         Collective operations need every rank, so each gets at least one batch and, if `even`, as
         many as any other. Fillers repeat the first batch and are not real.
         """
-        starts = range(0, len(items), size)
-        mine = range(self.rank // self.sequence_ranks, len(starts), self.replicas)
+        mine = range(self.rank // self.sequence_ranks, len(batches), self.replicas)
         for number in mine:
-            yield number, items[starts[number] : starts[number] + size], True
-        for _ in range((-(-len(starts) // self.replicas) if even else 1) - len(mine)):
-            yield 0, items[:size], False
+            yield number, batches[number], True
+        for _ in range((-(-len(batches) // self.replicas) if even else 1) - len(mine)):
+            yield 0, batches[0], False
 
     def move(self, batch: T) -> T:
         def move(x: Any) -> Any:

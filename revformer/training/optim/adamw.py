@@ -22,27 +22,40 @@ def adamw(
 ) -> list[torch.optim.Optimizer]:
     """Norms and biases do not decay. Among `parameters`, n-gram tables go to their own optimizer.
 
-    Embeddings learn at a rate of their own, and decay by as much in a step as other matrices.
+    Embeddings and a new head have learning rates of their own, and decay by as much in a step as
+    other matrices.
     """
     tables = {table.weight for table in ngram_tables(model)}
-    embeddings = _input_embeddings(model) if config.embedding_lr_ratio != 1 else set()
-    rest = [p for p in parameters if p not in tables and p not in embeddings]
+    ratios = [
+        (ratio, own)
+        for ratio, own in (
+            (config.embedding_lr_ratio, _input_embeddings(model)),
+            (config.head_lr_ratio, new_head(model)),
+        )
+        if ratio != 1
+    ]
+    apart = tables.union(*(own for _, own in ratios))
+    rest = [p for p in parameters if p not in apart]
     groups: list[dict] = [
         {"params": [p for p in rest if p.dim() >= 2], "weight_decay": config.weight_decay},
         {"params": [p for p in rest if p.dim() < 2], "weight_decay": 0.0},
     ]
-    if own := [p for p in parameters if p in embeddings]:
-        ratio = config.embedding_lr_ratio
-        groups.append(
-            {"params": own, "lr": config.lr * ratio, "weight_decay": config.weight_decay / ratio}
-        )
+    for ratio, own in ratios:
+        if chosen := [p for p in parameters if p in own]:
+            decay = config.weight_decay / ratio
+            groups.append({"params": chosen, "lr": config.lr * ratio, "weight_decay": decay})
     optimizers: list[torch.optim.Optimizer] = []
-    if rest or own:
+    if any(group["params"] for group in groups):
         betas = config.beta1, config.beta2
         optimizers.append(torch.optim.AdamW(groups, config.lr, betas, fused=True))
-    if own := [p for p in parameters if p in tables]:
-        optimizers.append(RowAdagrad(own, config.lr * config.ngram_lr_ratio))
+    if chosen := [p for p in parameters if p in tables]:
+        optimizers.append(RowAdagrad(chosen, config.lr * config.ngram_lr_ratio))
     return optimizers
+
+
+def new_head(model: nn.Module) -> set[torch.Tensor]:
+    """The parameters that a pretrained model has been given for its task."""
+    return {p for module in getattr(model, "head_modules", ()) for p in module.parameters()}
 
 
 def _input_embeddings(model: nn.Module) -> set[torch.Tensor]:

@@ -29,6 +29,7 @@ class OptimConfig(Section):
     embedding_lr_ratio: float = setting(1.0, Rules(least=1e-6, resume="fixed"))
     ngram_lr_ratio: float = setting(5.0, Rules(least=0))
     clear_ngrams: bool = False
+    head_lr_ratio: float = setting(1.0, Rules(least=1e-6, resume="fixed"))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,12 +6,13 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from revformer.data.scores import BASELINE
 from revformer.training.checkpoints.directory import METRICS
 from revformer.training.checkpoints.files import write_atomically, writing
 from revformer.training.limits import Progress
@@ -100,7 +101,7 @@ class Reporter:
 
     def log(self, row: dict[str, Any]) -> None:
         """Write a row or, if its step has the last line already, add to that."""
-        if shown := [f"{key} {value:.6g}" for key, value in row.items() if key.startswith("val/")]:
+        if shown := [*_validation_in(row)]:
             self.say(f"step {row['step']}: {', '.join(shown)}")
         if not row["step"]:  # the file's rows are those of steps
             return
@@ -144,3 +145,10 @@ class Reporter:
         self._file.close()
         for sink in self._sinks:
             sink.finish(failed)
+
+
+def _validation_in(row: dict[str, Any]) -> Iterator[str]:
+    for key, value in row.items():
+        if key.startswith("val/") and not key.startswith(f"val/{BASELINE}"):
+            constant = row.get(f"val/{BASELINE}{key.removeprefix('val/')}")
+            yield f"{key} {value:.6g}" + ("" if constant is None else f" (baseline {constant:.3g})")

@@ -22,11 +22,11 @@ class Conversations(Records):
     _n_records = _n_cut = _n_skipped = 0
 
     def places(self, split: Split, records: Any) -> Any:
-        """For each row with something to score: its record, and its number within that."""
+        """For each row with something to score: its record, its number in that, and its length."""
         places, end = [], self.config.data.seq_len + 1
         for record in records:
             rows = decode_rows(split.document(record), self.tokenizer.base_size)
-            found = [(record, n) for n, (_, scored) in enumerate(rows) if scored[1:end].any()]
+            found = [(record, n, len(x[1:end])) for n, (_, x) in enumerate(rows) if x[1:end].any()]
             self._n_records += 1
             self._n_cut += bool(found) and any(scored[end:].any() for _, scored in rows)
             self._n_skipped += not found
@@ -45,6 +45,9 @@ class Conversations(Records):
         size = max(1, int(len(places) * self.scored_share()))
         return places[np.arange(size) * len(places) // size]
 
+    def lengths_at(self, split: Split, places: Any) -> np.ndarray:
+        return places[:, 2]
+
     def sample(self, split: Split, place: Any) -> Sample:
         row = decode_rows(split.document(place[0]), self.tokenizer.base_size)[place[1]]
         return Sample(*(x[: self.config.data.seq_len + 1] for x in row))
@@ -52,10 +55,8 @@ class Conversations(Records):
     def describe(self) -> str:
         """Also shows what is scored in one example."""
         tokenizer: Any = self.tokenizer
-        pairs, shown = (
-            zip(*self.sample(self.corpus.splits["train"], self._train[0]), strict=True),
-            "",
-        )
+        pairs = zip(*self.sample(self.corpus.splits["train"], self._train[0]), strict=True)
+        shown = ""
         for is_scored, run in groupby(pairs, lambda pair: pair[1]):
             text = tokenizer.original.decode([token for token, _ in run])
             text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"

@@ -4,7 +4,8 @@ import math
 
 from revformer.data.config import DataConfig
 from revformer.data.corpus import check_options, open_corpus
-from revformer.data.tokenizer import IdTokenizer, Tokenizer
+from revformer.data.tokenizer import IdTokenizer, Measurements, Tokenizer
+from revformer.errors import ConfigError
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Input, Objective, Opened
@@ -29,13 +30,26 @@ class Files(Input):
             return IdTokenizer(max(1, size - spare)) if size else fitting
 
         is_settled = tokenizer.definition or config.resume or config.init_from
-        how = goal.reading(config), None if is_settled else for_ids, scoring.trained_on
+        reading, numbers = goal.reading(config), config.data.numbers
+        if not goal.takes_measurements or (numbers == "auto" and config.model.vocab_size):
+            numbers = "tokens"
+        if isinstance(tokenizer, Measurements) and not goal.takes_measurements:
+            raise ConfigError(
+                f"task={config.task.name} needs tokens, and the run of init_from reads "
+                "measurements; train that with data.numbers=tokens."
+            )
+        if is_settled and reading.columns and not isinstance(tokenizer, IdTokenizer):
+            raise ConfigError("This model reads text, and no table; set data.text_field.")
+        how = reading, None if is_settled else for_ids, scoring.trained_on, numbers
         corpus, layers = open_corpus(config.data, tokenizer, *how), []
         if corpus.tokenizer.own_separator is None:
             corpus.tokenizer.use_separator(config.data.separator)
         if shape := corpus.row_shape:
             check_row(config, math.prod(shape), corpus.label, not scoring.trained_on)
-            layers.append(Layer(Rank.DATA, "the shape of the rows", {"data.row_shape": shape}))
+            kind = "measurements" if isinstance(corpus.tokenizer, Measurements) else "tokens"
+            layers.append(
+                Layer(Rank.DATA, "the rows", {"data.row_shape": shape, "data.numbers": kind})
+            )
         return Opened(corpus.tokenizer, corpus.fingerprint, corpus, layers)
 
     def check_trainable(self) -> None:

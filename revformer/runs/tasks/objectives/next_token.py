@@ -134,8 +134,8 @@ class NextTokens(Objective):
 class Answers(Objective):
     """A sample's label says which of its tokens are scored."""
 
-    @staticmethod
-    def reading(config: RunConfig, has_labels: bool = True) -> ChatReading:
+    @classmethod
+    def reading(cls, config: RunConfig, has_labels: bool = True) -> ChatReading:
         return ChatReading.of(config.data.text_field)
 
     def batch(self, samples: list[Any]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from revformer.data.corpus import Corpus
 from revformer.data.formats.base import Reading
 from revformer.data.labels import NumberReading
-from revformer.data.scores import MOST_NAMED, number_scores
+from revformer.data.scores import MOST_NAMED, beside, number_scores
 from revformer.errors import DataError
 from revformer.models import readouts
 from revformer.runs.backbones import Backbone
@@ -24,10 +24,14 @@ class Numbers(WholeRecord):
     """The loss is the squared error in standard deviations of the training split. All else is in
     the targets' own units. `task.scaling` has the means, and then the deviations."""
 
-    @staticmethod
-    def reading(config: RunConfig, has_labels: bool = True) -> Reading:
-        field = config.data.text_field
-        return NumberReading.of(field, _fields(config)) if has_labels else Reading(fields=(field,))
+    metric = "loss"
+
+    @classmethod
+    def reading(cls, config: RunConfig, has_labels: bool = True) -> Reading:
+        if not has_labels:
+            return Reading(**cls.inputs_of(config))
+        fields = tuple(_fields(config))
+        return NumberReading(label_field=fields[0], label_fields=fields, **cls.inputs_of(config))
 
     @classmethod
     def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
@@ -68,7 +72,9 @@ class Numbers(WholeRecord):
         assert task.labels
         assert task.scaling
         scores = {"loss": np.square((said - true) / task.scaling[1]).mean()}
-        scores |= number_scores(true, said, task.labels) if math.isfinite(scores["loss"]) else {}
+        if math.isfinite(scores["loss"]):  # the baseline always says the mean of training
+            mean = np.broadcast_to(task.scaling[0], true.shape)
+            scores |= beside(*(number_scores(true, x, task.labels) for x in (said, mean)))
         return scores | {"examples": len(true)}
 
     def answer(self, outputs: Tensor) -> dict[str, Any]:

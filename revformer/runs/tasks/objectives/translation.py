@@ -26,8 +26,8 @@ class Translations(Objective):
 
     special_tokens = SpecialTokens(1, 1)
 
-    @staticmethod
-    def reading(config: RunConfig, has_labels: bool = True) -> Reading:
+    @classmethod
+    def reading(cls, config: RunConfig, has_labels: bool = True) -> Reading:
         return Reading(
             fields=(config.task.source_field, config.task.target_field)[: 1 + has_labels]
         )
