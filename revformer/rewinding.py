@@ -35,7 +35,7 @@ def rewind(
         snapshots: How many layer inputs each stack holds. By default the fewest at which no layer
             runs more than three times. The number changes time and memory, never a bit.
         memory_budget: Instead, as many as fit this size beside one layer's activations, in bytes
-            or as in "2GiB".
+            or as in "2GiB". With what is left, the last layers keep their activations and run once.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"rewind takes an nn.Module, not a {type(model).__name__}.")
@@ -57,7 +57,7 @@ def rewind(
     undo_rewind(model)
     done: set[nn.Module] = set()
     for stack in stacks:
-        allowance = Allowance(snapshots, budget)
+        allowance = Allowance(snapshots, budget, len(stacks))
         for index, layer in enumerate(stack):
             if layer not in done:
                 done.add(layer)
@@ -91,7 +91,8 @@ def _describe(stack: list[nn.Module], snapshots: int | None, budget: int | str |
     kinds = " or ".join(dict.fromkeys(type(layer).__name__ for layer in stack))
     layers = f"{len(stack)} x {kinds}" if len(stack) > 1 else f"each call of {kinds}"
     if budget:
-        return f"{layers} from as many snapshots as fit {budget}"
+        size = f"{budget / 2**20:,.0f}MiB" if isinstance(budget, int) else budget
+        return f"{layers} as far as they do not fit {size}"
     if not snapshots and len(stack) == 1:
         return f"{layers} from snapshots that grow with the square root of the calls"
     count = snapshots or fewest_for_one_repeat(len(stack))

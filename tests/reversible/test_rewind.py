@@ -291,6 +291,20 @@ def test_a_budget_is_kept_and_used():
         large_step(rewind(Model(), memory_budget="2kB"))
 
 
+def test_a_large_budget_lets_the_last_layers_run_once_and_changes_no_bit():
+    expected, once = outcome(model := Model(20), large_step), []
+    for states in 60, 130, 900:
+        budget = states * data(64, 64, 8).nbytes
+        rewound = rewind(copy.deepcopy(model), memory_budget=budget)
+        rewound.zero_grad()
+        runs = count_runs(next(layer.children()) for layer in rewound.layers)
+        assert_equal(outcome(rewound, large_step), expected)
+        once.append(sum(count == 1 for count in runs.values()))
+        assert [runs[n] for n in range(20)] == [2] * (20 - once[-1]) + [1] * once[-1]
+        assert peak_of(rewound, large_step) <= budget
+    assert once[0] < once[1] < once[2] == 20
+
+
 def test_a_forward_pass_without_backward_holds_nothing():
     model, inputs = rewind(Model(), snapshots=100), []
     for layer in model.layers[1:]:

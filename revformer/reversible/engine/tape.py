@@ -83,11 +83,16 @@ class Tape:
         return hook
 
     def _record_and_hook(
-        self, call: Call, args: tuple, kwargs: dict, inputs: Sequence[Tensor]
+        self,
+        call: Call,
+        args: tuple,
+        kwargs: dict,
+        inputs: Sequence[Tensor],
+        stays_filled: bool = False,
     ) -> Any:
         """`_record`, for a call whose outputs go on into the graph as they are."""
         given = {x.grad_fn for x in tensors_in((args, kwargs))}
-        result = self._record(call, args, kwargs, inputs)
+        result = self._record(call, args, kwargs, inputs, stays_filled=stays_filled)
         if not call.saved.is_empty:
             for node in {y.grad_fn for y in tensors_in(result)} - given:
                 if node is not None:

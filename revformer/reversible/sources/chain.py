@@ -17,7 +17,7 @@ from revformer.errors import ConfigError
 from revformer.reversible.engine.call import Call
 from revformer.reversible.engine.tape import Tape
 from revformer.reversible.guards import Watch
-from revformer.reversible.replay.saved import Slot, save
+from revformer.reversible.replay.saved import Slot, is_nested, save
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.snapshots import Snapshots, fewest_for_one_repeat
 from revformer.torch_private import is_plain, is_under_fsdp, is_under_fsdp1, tensors_in, version
@@ -35,6 +35,7 @@ class Allowance:
 
     snapshots: int | None = None
     budget: int | None = None  # in bytes
+    stacks: int = 1  # of the model, which share the budget for layers that keep their activations
 
 
 class Chain(Tape):
@@ -47,7 +48,7 @@ class Chain(Tape):
         self._allowance, self._expected = allowance, expected
         self._links: list[list[int]] = []  # which outputs of each call the next one takes
         self._ends: dict[tuple, tuple[int, Any]] = {}  # the latest outputs: numbers and storages
-        self._largest_state = self._largest_call = 0  # in bytes
+        self._largest_state = self._largest_call = self._kept = 0  # in bytes
         self._is_closed = False
 
     @staticmethod
@@ -82,7 +83,8 @@ class Chain(Tape):
             inputs = [x for x in tensors[:1] if _fills_its_storage(x)]
             self._snapshots = Snapshots(_held(call, [x.detach().clone() for x in inputs]), 0)
         self._ends = {}
-        result = self._record_and_hook(call, args, kwargs, inputs)
+        may_keep = bool(self._allowance.budget) and len(self.calls) < self._expected
+        result = self._record_and_hook(call, args, kwargs, inputs, may_keep and not is_nested())
         for number, y in enumerate(tensors_in(result)):
             if is_plain(y):
                 self._ends[_identity(y)] = number, weakref.ref(y.untyped_storage())
@@ -97,8 +99,19 @@ class Chain(Tape):
         return found[0] if found[1]() is x.untyped_storage() else None
 
     def _weigh(self, call: Call) -> None:
-        if self._allowance.budget:
-            self._largest_call = max(self._largest_call, call.saved.count_bytes(call.module))
+        """A call keeps its activations if those of all later ones fit too, beside a snapshot for
+        each. The backward pass frees the last layers first, so they are the best ones to keep."""
+        if not (budget := self._allowance.budget):
+            return
+        size, later = call.saved.count_bytes(call.module), self._expected - len(self.calls) - 1
+        self._largest_call = max(self._largest_call, size)
+        # Before a second call has shown a state's size, a layer's activations are its bound.
+        snapshots = (self._expected + 2) * (self._largest_state or size)
+        need = self._kept + size + (later + 2) * self._largest_call + snapshots
+        if later >= 0 and self._expected > 1 and need <= budget / self._allowance.stacks:
+            self._kept += size
+        else:
+            call.saved.clear()
 
     def _count_snapshots(self) -> int:
         budget, length = self._allowance.budget, max(self._expected, len(self.calls) + 1)
