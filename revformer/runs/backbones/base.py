@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
     settings: dict[str, Any]
     tokens: float  # that a run sees, within the limits below
-    epochs: tuple[int, int]  # the fewest and the most
+    epochs: tuple[float, float]  # the fewest and the most
     fewest_steps: int  # which overrules those
     warmup: float  # the most steps of it
 

@@ -139,7 +139,7 @@ class PretrainedBackbone(Backbone):
         }
         if not (self.config.model.snapshots or self.config.trainer.strategy == "fsdp"):
             settings["model.memory"] = "auto"
-        return Plan(settings, 2.5e5, epochs=(2, 10), fewest_steps=50, warmup=math.inf)
+        return Plan(settings, 2e5, epochs=(1.5, 10), fewest_steps=50, warmup=math.inf)
 
     def language_model(self) -> nn.Module:
         from revformer.hf.pretrained import PretrainedLM
@@ -229,7 +229,7 @@ class PretrainedBackbone(Backbone):
         return model.to(device)
 
     def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {"model.memory": "reversible", "model.snapshots": 1}, {"model.memory": "checkpoint"}
+        return {"model.memory": "reversible", "model.snapshots": 1}, {"model.memory": "store"}
 
     @property
     def _has_new_head(self) -> bool:

@@ -32,7 +32,7 @@ def with_defaults_for(config: RunConfig, corpus: Corpus, backbone: Backbone) -> 
 
     steps_in_epoch = len(train.records) / config.trainer.batch_size
     epochs = min(max(plan.tokens / data.tokens, plan.epochs[0]), plan.epochs[1])
-    epochs = round(max(epochs, plan.fewest_steps / steps_in_epoch))
+    epochs = round(2 * max(epochs, plan.fewest_steps / steps_in_epoch)) / 2
     values = {"trainer.max_epochs": epochs, "trainer.micro_batch_size": config.trainer.batch_size}
     config = config.given(Layer(Rank.DATA, "the size of the data", values))
     return config.given(Layer(Rank.DATA, "the run's length", _cadence(config, corpus, plan.warmup)))
