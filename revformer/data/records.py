@@ -17,6 +17,7 @@ from revformer.data.members import open_members
 from revformer.data.split_names import UNNAMED, is_test, namer_for, split_in
 from revformer.errors import DataError
 
+_OF_RECORDS = "jsonl", "csv", "raw_tsv", "fasta", "conll"  # formats
 # Files that describe a data set. Among texts they are texts too.
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|copying|citation|dataset_card|(md5|sha\d+)sums?)([.-][a-z]+)?"
@@ -51,7 +52,7 @@ def read_records(
             blocks = (block for member in members for block in member.blocks)
             yield Record([blocks], None, Row(str(files[0]), {}), "bytes")
         return
-    name_of = namer_for(files)
+    name_of = namer_for(files, reading.needs_fields or reading.format in _OF_RECORDS)
     for source, name in _data_sources(files, reading, on_read):
         source.wants_all, place = wants_all, source.member.label
         split = name_of(place) if reading.by_names else UNNAMED
@@ -192,7 +193,7 @@ def _data_sources(
 def record_of(row: Row, name: str, reading: Reading, split: int = UNNAMED) -> Record:
     try:
         documents: list[Any] = [] if row.body is None else [row.body]
-        if reading.columns:
+        if reading.columns and row.body is None:
             documents, name = [iter([numbers_in(row, reading.columns)])], "rows"
         for field in reading.fields[len(documents) :]:
             value = reading.text_of(row, field)

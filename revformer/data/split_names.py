@@ -26,14 +26,16 @@ _OF_TEXT = re.compile(rf"[^.]*|.*\.(txt|text|json|raw|tokens|{'|'.join(_WORDS)})
 def split_in(name: str) -> int:
     """The split that a word of `name` stands for, as in x_test, wiki.valid.raw or trainImages."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    found = {_WORDS[word] for word in words if word in _WORDS}
+    stems = (re.sub("(data|set|dataset)$", "", word) for word in words)
+    found = {_WORDS[stem] for stem in stems if stem in _WORDS}
     return found.pop() if len(found) == 1 else UNNAMED
 
 
-def namer_for(files: list[Path]) -> Callable[[str], int]:
+def namer_for(files: list[Path], are_records: bool = False) -> Callable[[str], int]:
     """Gives the split of one of these files, or of a member of it, by its name or a folder's.
 
-    The folders that all files share do not count. Pass the results through `believed`.
+    `are_records` if that holds whatever a file's suffix. The folders that all files share do not
+    count. Pass the results through `believed`.
     """
     root = os.path.commonpath([file.parent for file in files])
 
@@ -41,7 +43,7 @@ def namer_for(files: list[Path]) -> Callable[[str], int]:
         *folders, file = re.split(r"[/\\:]", label.removeprefix(root).lstrip("/\\"))
         found = next(filter(None, map(split_in, [file, *reversed(folders)])), UNNAMED)
         name = plain_name(file)
-        if not found or _OF_RECORDS.fullmatch(name):
+        if not found or are_records or _OF_RECORDS.fullmatch(name):
             return found
         is_plain = not folders and name.partition(".")[0] in _WORDS
         return found + _DOUBTFUL * (not is_plain) if _OF_TEXT.fullmatch(name) else UNNAMED

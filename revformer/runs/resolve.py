@@ -152,7 +152,7 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
         return {key for key in RULES if key.startswith(f"{name}.")} - {f"{name}.{n}" for n in but}
 
     keys = section("model", "grow_buckets")  # which follows data.start_len
-    keys |= {"data.seq_len", *_BATCHES}
+    keys |= {"data.seq_len", "data.columns", *_BATCHES}
     if saved["model.positions"] == "rotary":  # no weight depends on it, so it follows the data
         keys -= {"model.max_len"}
     if "optim.name" not in stated:
@@ -167,7 +167,7 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     elif not is_new_data:
         keys |= section("task")
     elif saved["task.name"] != "chat":  # or the new data decides between text and conversations
-        keys |= section("task", "labels", "scaling", "shares", "multi_label", "objective")
+        keys |= section("task", "labels", "shares", "multi_label", "objective")
     yield Layer(Rank.INHERITED, reason, {key: saved[key] for key in keys})
 
     was_tuned = saved["init_from"] or backbone_class(saved).has_weights

@@ -12,13 +12,14 @@ import revformer
 from revformer.data.measurements import are_symbols, count_channels
 from revformer.errors import DataError
 from revformer.models.onnx import export_onnx
-from revformer.runs.evaluate import evaluate
+from revformer.runs.evaluate import EvaluationOptions, evaluate
+from revformer.runs.opening import open_task
 from tests.data.files import as_csv, as_jsonl, save
 from tests.runs.test_heads import ALL, task_of, words
 from tests.runs.test_predict import lines
 from tests.runs.test_tasks import QUICK
 from tests.support import slow
-from tests.tiny_runs import column, train
+from tests.tiny_runs import column, configure, train
 
 RNG = np.random.default_rng(0)
 TABLE, SIGNALS = RNG.normal(size=(80, 3)), RNG.normal(size=(80, 21, 2))
@@ -169,6 +170,57 @@ def test_variants_of_one_sequence_are_read_where_they_differ_and_others_are_flag
     assert [row["truncated"] for row in lines(run, new)] == [False, True]
     with pytest.raises(DataError, match=r"c\.csv:2: .*model\.template=\[\]"):
         lines(run, save(tmp_path, {"c.csv": b"text\nMKA\n"}))
+
+
+def tuned(folder, data, *keys):
+    keys = f"init_from={folder / 'run'}", f"data.path={data}", f"data.dir={folder}", *keys
+    return open_task(configure(*keys)).config
+
+
+def test_a_run_from_a_model_of_variants_reads_the_places_where_the_new_ones_differ(tmp_path):
+    old = save(tmp_path, {"a.csv": as_csv(variants())})
+    train(tmp_path / "run", "task=regression", f"data.path={old}", "trainer.steps=1")
+    assert tuned(tmp_path, save(tmp_path, {"b.csv": as_csv(variants(50))})).model.template
+    for change in (lambda x: x[::-1]), (lambda x: x + "A"):
+        rows = [row | {"text": change(row["text"])} for row in variants()]
+        assert not tuned(tmp_path, save(tmp_path, {"c.csv": as_csv(rows)})).model.template
+    assert not task_of(tmp_path, old, "task=regression", "data.seq_len=8").config.model.template
+
+
+def test_a_run_from_a_model_of_a_table_keeps_its_columns_and_the_units_that_suit(tmp_path):
+    rows = [{"row_id": n, "a": a, "b": b, "label": a} for n, (a, b, _) in enumerate(TABLE)]
+    old = save(tmp_path, {"a.csv": as_csv(rows)})
+    train(tmp_path / "run", "task=regression", f"data.path={old}", "trainer.steps=1")
+    source = configure(f"resume={tmp_path}/run")
+    part = [dict(reversed(row.items())) for row in rows if row["a"] > 0]
+    config = tuned(tmp_path, save(tmp_path, {"b.csv": as_csv(part)}))
+    assert (config.data.columns, config.task.scaling) == (["a", "b"], source.task.scaling)
+    other = as_csv([row | {"label": row["a"] + 500} for row in rows])
+    assert tuned(tmp_path, save(tmp_path, {"c.csv": other})).task.scaling[0][0] > 490
+    np.savez(tmp_path / "d", x=TABLE[:, :2], y=TABLE[:, 0])
+    assert tuned(tmp_path, tmp_path / "d.npz").model.scaling == source.model.scaling
+
+
+def test_a_signal_with_other_channels_is_refused(tmp_path):
+    for name, x in {"a": SIGNALS[:, :20], "b": SIGNALS[:, :20].swapaxes(1, 2)}.items():
+        np.savez(tmp_path / name, x=x, y=TABLE[:, 0])
+    keys = "task=regression", f"data.path={tmp_path}/a.npz", "trainer.steps=1"
+    run, other = train(tmp_path / "run", *keys), tmp_path / "b.npz"
+    with pytest.raises(DataError, match=r"\[time, channel\]"):
+        lines(run, other)
+    with pytest.raises(DataError, match=r"\[time, channel\]"):
+        evaluate(run, EvaluationOptions(data=str(other)))
+    with pytest.raises(DataError, match="20 numbers in a step"):
+        tuned(tmp_path, other)
+
+
+def test_the_columns_of_a_table_are_found_or_the_odd_one_is_named(tmp_path):
+    rows = [{"PatientId": n, "a": a, "b": b, "label": a} for n, (a, b, _) in enumerate(TABLE)]
+    save(tmp_path / "set", {"train.csv": as_csv(rows), "test.csv": b"PatientId,a,b\n1,2,3\n"})
+    assert task_of(tmp_path, tmp_path / "set", "task=regression").config.data.columns == ["a", "b"]
+    data = save(tmp_path, {"a.csv": as_csv([row | {"sex": "f"} for row in rows])})
+    with pytest.raises(DataError, match=r'"sex" holds no number.*\[a,b\]'):
+        task_of(tmp_path, data, "task=regression")
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from revformer.data.labels import last_tokens
 from revformer.errors import DataError
 from tests.data.files import as_csv, as_jsonl, save
-from tests.runs.test_heads import sentences, task_of, words
+from tests.runs.test_heads import as_conll, sentences, task_of, words
 from tests.runs.test_predict import lines
 from tests.tiny_runs import train
 
@@ -73,6 +73,17 @@ def test_each_dialect_of_conll_gives_its_words_and_tags(sentence, text, tmp_path
     batch = task.train_batch(range(1))
     assert bytes(batch["tokens"][0].tolist()).decode() == text
     assert [task.config.task.labels[x] for x in batch["scored"][0] if x >= 0] == ["B-X", "O"]
+
+
+@pytest.mark.parametrize("name", ["{}.ner", "{}set.conll", "my_{}data.txt"])
+def test_a_test_file_of_records_is_held_out_under_any_suffix(name, tmp_path):
+    files = {
+        name.format(split): as_conll(sentences(n)) for split, n in [("train", 60), ("test", 30)]
+    }
+    save(tmp_path / "set", files)
+    assert (
+        len(task_of(tmp_path, tmp_path / "set", "task=tagging").corpus.splits["test"].records) == 30
+    )
 
 
 def overstated():

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from revformer.data import arrays
 from revformer.data.corpus import as_published, reading_of
 from revformer.data.examples import Example, records_in
 from revformer.data.files import find_files
@@ -44,12 +45,24 @@ def read_items(
     """The records at `data.path`. One whose number is not wanted gives None, untokenized."""
     data, files = config.data, find_files(config.data.path or "", "--data")
     reading = as_published(files, data, reading_of(data, reading))
+    for file in (file for file in files if arrays.has_rows(file, reading)):
+        check_channels(config, arrays.row_shape(file, reading), str(file))
     for number, record in enumerate(records_in(files, reading, data.token_dtype)):
         item = item_of(record) if is_wanted(number) else None
         deque(record.documents[0], 0)  # which must be read before the next
         if item is not None and record.format == "rows":
             check_row(config, len(item.tokens), item.place)
         yield item
+
+
+def check_channels(config: RunConfig, shape: list[int], place: str) -> None:
+    """A signal with its axes exchanged has the right number of numbers."""
+    known = config.data.row_shape or []
+    if config.model.channels and min(len(known), len(shape)) > 1 and known[1:] != shape[1:]:
+        raise DataError(
+            f"{place} has rows of shape {shape}, and this run has data.row_shape={known}; give "
+            "them as [time, channel]."
+        )
 
 
 def check_row(config: RunConfig, count: int, place: str, is_new_run: bool = False) -> None:

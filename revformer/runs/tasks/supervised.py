@@ -13,6 +13,7 @@ import numpy as np
 from revformer.data.corpus import Corpus, Split
 from revformer.data.measurements import count_channels, scaling_of
 from revformer.data.tokenizer import Measurements
+from revformer.errors import DataError
 from revformer.runs.backbones.base import Backbone, Labelled
 from revformer.runs.config import RunConfig
 from revformer.runs.layers import Layer, Rank
@@ -46,18 +47,34 @@ def _input_layers(config: RunConfig, corpus: Corpus) -> Iterator[Layer]:
             channels = rows.shape[1] // int((train.tags(0) >= 0).sum())
         else:
             channels = count_channels(config.data.row_shape or [], rows)
-        channels = config.model.channels or channels
+        given = config.model.channels or channels
+        if rows.shape[1] % given or (given != channels and config.is_derived("model.channels")):
+            raise DataError(
+                f"{corpus.label} has {channels:,} numbers in a step, and the model "
+                f"model.channels={given}; give it data like that of its training."
+            )
+        channels = given
         values = {"model.channels": channels, "model.scaling": scaling_of(rows, channels)}
         yield Layer(Rank.DATA, "the rows", values)
+    template = np.array(config.model.template)
+    if len(template) and config.is_derived("model.template"):  # that of `init_from`
+        is_aligned = _is_aligned(corpus) and train.lengths()[0] == len(template)
+        if not (is_aligned and (train.rows() == template)[:, template >= 0].all()):
+            yield Layer(Rank.TUNING, "the new records", {"model.template": []})
+
+
+def _is_aligned(corpus: Corpus) -> bool:
+    splits = [corpus.splits[name] for name in ("train", "val", "test")]
+    return len({n for split in splits for n in np.unique(split.lengths())}) == 1
 
 
 def _measured(config: RunConfig, corpus: Corpus) -> Labelled:
     train, channels = corpus.splits["train"], config.model.channels
     lengths = train.lengths() // (channels or 1)
     is_tagged = train.record_store.label_kind == "tags"
-    splits = [corpus.splits[name] for name in ("train", "val", "test")]
-    is_aligned = len({n for split in splits for n in np.unique(split.lengths())}) == 1
-    has_template = is_aligned and not (channels or is_tagged or len(corpus.reading.fields) > 1)
+    is_aligned, is_pair = _is_aligned(corpus), len(corpus.reading.fields) > 1
+    is_cut = not config.is_derived("data.seq_len") and lengths.max() > config.data.seq_len
+    has_template = is_aligned and not (channels or is_tagged or is_pair or is_cut)
     return Labelled(
         records=len(lengths),
         tokens=max(1, int(lengths.sum())),

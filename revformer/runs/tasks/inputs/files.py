@@ -9,7 +9,7 @@ from revformer.errors import ConfigError
 from revformer.runs.config import RunConfig, Scoring
 from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Input, Objective, Opened
-from revformer.runs.tasks.rows import check_row
+from revformer.runs.tasks.rows import check_channels, check_row
 
 
 class Files(Input):
@@ -45,6 +45,7 @@ class Files(Input):
         if corpus.tokenizer.own_separator is None:
             corpus.tokenizer.use_separator(config.data.separator)
         if shape := corpus.row_shape:
+            check_channels(config, shape, corpus.label)
             check_row(config, math.prod(shape), corpus.label, not scoring.trained_on)
             kind = "measurements" if isinstance(corpus.tokenizer, Measurements) else "tokens"
             layers.append(

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from revformer.data.corpus import Corpus, reading_of
 from revformer.data.files import find_files
-from revformer.data.formats.base import Reading, warn_once
-from revformer.data.input_fields import columns_among, fields_of, pair_among
+from revformer.data.formats.base import warn_once
+from revformer.data.input_fields import columns_among, first_labelled, pair_among
 from revformer.data.output import short
 from revformer.data.records import Record
 from revformer.errors import DataError
@@ -90,12 +90,13 @@ class WholeRecord(WithHead):
     @classmethod
     def layers_before_reading(cls, config: RunConfig) -> Iterator[Layer]:
         data = config.data
-        if data.path and config.is_derived("data.text_field") and not data.columns:
-            reading: Reading = reading_of(data, cls.reading(config))
-            fields = fields_of(find_files(data.path), reading)
-            if pair := pair_among(fields):
+        if not (data.path and config.is_derived("data.text_field")):
+            return
+        reading = replace(reading_of(data, cls.reading(config)), split_field=data.split_field)
+        if not data.columns and (row := first_labelled(find_files(data.path), reading)):
+            if pair := pair_among(row.values):
                 yield Layer(Rank.DATA, "the fields", {"data.text_field": pair})
-            elif columns := columns_among(fields, replace(reading, split_field=data.split_field)):
+            elif columns := columns_among(row, reading):
                 yield Layer(Rank.DATA, "the fields", {"data.columns": columns})
 
     def targets_in(self, length: int) -> int:
@@ -107,6 +108,11 @@ class WholeRecord(WithHead):
         return [framed(self.in_steps(tokens)[: self._room], self.tokenizer)]
 
     def batch(self, samples: list[Any]) -> dict[str, Tensor]:
+        if self.config.model.template and any(self._is_cut(x.tokens) for x in samples):
+            warn_once(
+                "Some records differ from those of training in places that the model does not "
+                "read. To read all places, train with model.template=[]."
+            )
         tokens, mask = padded([self.rows_of(sample.tokens)[0] for sample in samples])
         return {"tokens": tokens, "mask": mask, "targets": self.targets([x.label for x in samples])}
 
@@ -163,7 +169,9 @@ class WholeRecord(WithHead):
         if isinstance(tokens, tuple):
             return sum(map(len, tokens)) > self._room
         if template := self.config.model.template:
-            return bool(((tokens != template) & (np.array(template) >= 0)).any())
+            return len(tokens) != len(template) or bool(
+                ((tokens != template) & (np.array(template) >= 0)).any()
+            )
         return len(self.in_steps(tokens)) > self._room
 
     @cached_property

@@ -36,10 +36,13 @@ class Numbers(WholeRecord):
     @classmethod
     def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
         count, fields = corpus.split(scoring.split).numbers().shape[1], _fields(config)
-        if not (scaling := config.task.scaling):
+        if not (scaling := config.task.scaling) or config.is_derived("task.scaling"):
             numbers = corpus.split("train").numbers()
             spread = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(0), 1)
-            scaling = [numbers.mean(0).tolist(), spread.tolist()]
+            own = [numbers.mean(0).tolist(), spread.tolist()]
+            if scaling and not _suits(scaling, own):  # that of `init_from`
+                yield Layer(Rank.TUNING, "the new labels", {"task.scaling": (scaling := own)})
+            scaling = scaling or own
         names = config.task.labels or (
             fields if len(fields) == count else [*map(str, range(count))]
         )
@@ -82,6 +85,15 @@ class Numbers(WholeRecord):
         if len(fields := _fields(self.config)) == len(outputs):
             return dict(zip(fields, outputs.tolist(), strict=True))
         return {fields[0] if len(fields) == 1 else "numbers": outputs.tolist()}
+
+
+def _suits(inherited: list[list[float]], own: list[list[float]]) -> bool:
+    """Whether new targets may be of the old quantity, so that the old head is a good start."""
+    (old_centre, old_spread), (centre, spread) = np.array(inherited), np.array(own)
+    if len(centre) != len(old_centre):
+        return False
+    is_near = abs(centre - old_centre) < 3 * old_spread
+    return bool((is_near & (abs(np.log10(spread / old_spread)) < 1)).all())
 
 
 def _fields(config: RunConfig) -> list[str]:
