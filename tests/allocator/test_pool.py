@@ -35,6 +35,7 @@ def run(code, **env):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_tensors_keep_their_values_across_threads_forks_and_the_pools_closing():
     run("""
         before, failures = torch.ones(1 << 20), []
@@ -70,6 +71,7 @@ def test_tensors_keep_their_values_across_threads_forks_and_the_pools_closing():
     """)
 
 
+@pytest.mark.slow
 def test_the_pool_holds_no_more_than_was_once_in_use_and_nothing_once_closed():
     run("""
         pool.enter_context(cpu_pool())

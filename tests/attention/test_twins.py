@@ -77,6 +77,7 @@ def test_lsh_dropout_matches_the_naive_twin(causal, kernels):
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_dropout_is_random_and_unbiased(kind, kernels):
     shape = (1, 1, 12, 4)

@@ -29,6 +29,7 @@ def run(tmp_path_factory):
     return train(tmp_path_factory.mktemp("trained") / "run", "trainer.steps=60", "optim.lr=0.03")
 
 
+@pytest.mark.slow
 def test_a_run_from_odd_paths_is_evaluated_and_resumed_from_its_checkpoint_alone(tmp_path):
     corpus, name = tmp_path / "données (v=2), final.txt", "runs/lr=3 é [a]"
     corpus.write_text(sample_text(5000))
@@ -55,6 +56,7 @@ def test_the_model_learns(run):
     assert column(run, "val/bpb")[-1] < 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "stride"), [(32, 32), (32, 5), (100, 100), (1000, 1000)])
 def test_evaluation_scores_each_token_once_with_its_context(length, stride, run):
     model, text = revformer.load(run), torch.tensor(list(sample_text(6010).encode()))

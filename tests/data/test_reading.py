@@ -190,6 +190,7 @@ def test_any_changed_byte_of_a_store_is_noticed_and_mended(labelled, has_tokeniz
             assert {file: file.read_bytes() for file in folder.iterdir()} == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["big.txt.gz", "big.jsonl.gz"])
 def test_preparation_takes_bounded_memory(name, tmp_path):
     line = (

@@ -85,6 +85,7 @@ def fit(model, tokenizer, folder, steps, resume=None):
     return model.eval()
 
 
+@pytest.mark.slow
 def test_transformers_trainer_trains_saves_and_resumes(pair, tmp_path):
     ours, (model, tokenizer) = pair[0], load(pair[1])
     tokens = tokenizer(sample_text(30), return_tensors="pt").input_ids

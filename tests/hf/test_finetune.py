@@ -130,6 +130,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["a.json", "a.parquet", "a.csv"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_of_a_conversation_gives_the_same_tokens(shape, file, base, tmp_path):
@@ -330,6 +331,7 @@ def test_a_sweep_and_the_export_run_from_the_command_line(base, tmp_path):
     assert (tmp_path / "sweep/1/transformers/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_base_model_may_move_but_not_change(tmp_path):
     base, data = save_base(tmp_path / "base", "gpt2"), write_text(tmp_path)
     finetune(tmp_path / "run", base, data, "model.lora_rank=2", "model.base_dtype=bf16")

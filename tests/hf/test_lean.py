@@ -36,15 +36,14 @@ def base(tmp_path_factory):
     return save_base(tmp_path_factory.mktemp("base"), **sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
         "model.lora_rank=2 model.base_dtype=nf4",
         "optim.name=adamw8bit",
-        *slow("model.lora_rank=2 model.base_dtype=int8"),
-        *slow(
-            "model.lora_rank=64 model.base_dtype=nf4 optim.name=adamw8bit trainer.precision=bf16"
-        ),
+        "model.lora_rank=2 model.base_dtype=int8",
+        "model.lora_rank=64 model.base_dtype=nf4 optim.name=adamw8bit trainer.precision=bf16",
     ],
 )
 def test_a_narrow_run_follows_a_wide_one_and_resumes_exactly_and_exports(

@@ -103,6 +103,7 @@ def test_an_mlp_runs_in_pieces_and_no_third_time_if_it_comes_last(name, runs_of_
     assert sizes == [3 * 24 // 6] * 6 * runs_of_a_piece
 
 
+@pytest.mark.slow
 def test_memory_is_far_below_checkpointing_and_does_not_grow_with_depth():
     def peak(depth, prepare):
         model = with_lora(

@@ -85,6 +85,7 @@ def test_a_hook_on_a_parameter_fires_once():
     assert_equal(seen, [model.head.weight.grad])
 
 
+@pytest.mark.slow
 def test_a_further_slice_adds_only_its_bookkeeping_to_memory(monkeypatch):
     monkeypatch.setattr(slices, "SNAPSHOTS", 3)
     model = small(dim=64, slice_len=256)
@@ -120,6 +121,7 @@ def under_each_setting():
     return [train_two_steps(options) for options in ({}, *({name: True} for name in names))]
 
 
+@pytest.mark.slow
 def test_slices_under_ddp_match_one_process_without_slices():
     alone = train_two_steps({"slice_len": None})
     for gradients in launch(under_each_setting, 2):

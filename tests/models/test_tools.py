@@ -165,6 +165,7 @@ def test_a_pass_on_fake_tensors_leaves_nothing_behind_for_real_ones(kind):
     assert model(x, targets=x).isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sublayer_compiles_into_one_graph(kind, training):

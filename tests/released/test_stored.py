@@ -45,6 +45,7 @@ def test_a_stored_model_gives_its_logits(name, copy, kernels):
     torch.testing.assert_close(record.logits(copy / "runs" / name), logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @on_runs(GUESSED)
 def test_a_stored_run_resumes_with_the_losses_that_it_would_have_had(name, copy):
     folder = copy / "runs" / name
@@ -63,6 +64,7 @@ def test_a_stored_run_evaluates_to_its_scores(name, copy):
     assert {key: scores[key] for key in recorded} == pytest.approx(recorded, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlm", "classification"])
 def test_the_command_of_a_stored_run_goes_on_though_defaults_have_changed(name, copy):
     folder = copy / "runs" / name
@@ -118,6 +120,7 @@ def test_a_stored_export_gives_its_logits(release):
     torch.testing.assert_close(model(record.TOKENS).logits, logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_is_not_run_again(copy):
     before = list_jobs(copy / "sweep")
     assert [job.state for job in before] == ["finished"] * 2

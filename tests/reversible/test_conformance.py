@@ -185,6 +185,7 @@ def interrupted(work, calls):
     return False
 
 
+@pytest.mark.slow
 @every_face
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_an_interrupt_at_any_moment_leaves_no_trace(face):

@@ -116,6 +116,7 @@ def test_gradients_reach_what_made_the_inputs_and_what_the_loss_learns():
     torch.testing.assert_close(got[1], expected[1])
 
 
+@pytest.mark.slow
 def test_memory_is_about_that_of_one_chunk():
     encoder, (q, p) = Encoder(0.1, dim=32), torch.randn(2, 128, 256, 32)
     one_chunk = peak_tensor_bytes(lambda: encoder(q[:4]).sum().backward())
@@ -219,6 +220,7 @@ def _on_each_rank():
     return results, gather_ranks(x.detach()).tolist(), x.grad.tolist()
 
 
+@pytest.mark.slow
 def test_two_ranks_with_gathered_negatives_match_one_process_and_reduce_once():
     results, gathered, grad = launch(_on_each_rank, 2)
     assert len(results) == 6

@@ -16,7 +16,6 @@ from tests.support import (
     relative_error,
     run_in_mode,
     set_memory,
-    slow,
 )
 
 
@@ -166,6 +165,7 @@ def test_float_chains_match_stored_activations_to_rounding(kind, scenario, x):
     assert_equal(ours[2:], stored[2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("size", "tolerance"), [(0.3, 1e-4), (1, 1e-3)])
 def test_an_affine_chain_of_32_stays_accurate_in_fp32_however_its_inverse_drifts(
@@ -230,7 +230,8 @@ def test_the_log_determinant_is_that_of_the_jacobian_and_is_differentiable():
     assert torch.autograd.gradcheck(flow, x)
 
 
-@pytest.mark.parametrize("retain_graph", [False, *slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("retain_graph", [False, True])
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_chain_of_32_needs_the_memory_of_a_chain_of_4(kind, retain_graph):
     x = torch.randn(1, 4, 24, 24, 24)

@@ -327,6 +327,7 @@ def test_dropped_layers_are_dropped_in_both_runs_and_get_zero_gradients(x):
     torch.testing.assert_close(stack.eval()(x), plain_forward(stack, x), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["sublayers", "model", "step"])
 def test_compiled_code_repeats_its_dropout_and_compiles_once(what, x):
     from torch._dynamo.testing import CompileCounterWithBackend

@@ -135,6 +135,7 @@ def test_ids_train_as_the_text_that_they_stand_for(tmp_path):
     assert column(ids, "val/bpb") == column(text, "val/bpb")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "size"), [("lm", 700), ("mlm", 702)])
 def test_bare_ids_give_the_vocabulary_and_resume(task, size, tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(5000, dtype=np.uint16) % 700)

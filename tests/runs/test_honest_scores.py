@@ -30,7 +30,7 @@ FORMATS = {
 }
 WAYS = "content", "names", "paths", "field"
 CASES = [
-    (task, format, way)
+    pytest.param(task, format, way, marks=[] if way == "content" else pytest.mark.slow)
     for task, formats in FORMATS.items()
     for format in formats.split()
     for way in WAYS

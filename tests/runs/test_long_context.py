@@ -89,6 +89,7 @@ def test_a_delta_model_learns_recall_and_is_evaluated_in_slices(tmp_path, monkey
         assert sliced[key] == pytest.approx(whole[key], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_isolated_documents_are_scored_as_each_is_alone(tmp_path):
     texts = [sample_text(5 + n % 17, n) for n in range(300)]
     (path := tmp_path / "a.jsonl").write_text(
@@ -118,6 +119,7 @@ def test_context_beyond_a_models_reach_changes_nothing(local_run):
         evaluate_contexts(local_run, EvaluationOptions(contexts=[4, 999]))
 
 
+@pytest.mark.slow
 def test_the_command_plots_the_loss_by_position_and_by_context(local_run, tmp_path):
     flags = local_run, "--json", "--split=all", "--tokens=32"
     record = json.loads(command("revformer.evaluate", *flags, "--plot=a.svg", cwd=tmp_path).stdout)

@@ -99,6 +99,7 @@ def test_cfg_job_prints_what_the_run_then_saves(case, base, tmp_path):
     assert printed == find_checkpoint(tmp_path / "run").config
 
 
+@pytest.mark.slow
 def test_cfg_job_says_where_a_value_is_from_and_when_it_could_not_read_the_data(tmp_path):
     tf.LlamaConfig(hidden_size=16, num_attention_heads=2).save_pretrained(tmp_path / "base")
     lines = shown("model.pretrained=./base", "+sweep=lr", "-p", "optim", cwd=tmp_path).splitlines()
@@ -196,6 +197,7 @@ def test_a_group_that_a_resuming_command_names_replaces_the_saved_values(tmp_pat
     assert (config.optim.lr, config.optim.warmup_steps, config.trainer.steps) == (1e-4, 2, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "status", "said"),
     [

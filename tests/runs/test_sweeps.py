@@ -148,6 +148,7 @@ def test_a_preempted_slurm_job_saves_is_requeued_and_continues(tmp_path):
     assert json.loads((job / "job.json").read_text())["state"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "key"), [("hashes", "model.n_hashes"), ("lr", "optim.lr")])
 def test_a_sweep_in_which_every_job_fails_says_so(name, key, tmp_path):
     done = command("revformer.train", f"+sweep={name}", "data.path=absent", cwd=tmp_path, status=1)

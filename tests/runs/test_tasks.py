@@ -69,6 +69,7 @@ def test_exact_match_is_that_of_greedy_decoding(tmp_path):
         train(tmp_path / "short", "task=seq2seq", data, "data.seq_len=6")
 
 
+@pytest.mark.slow
 def test_a_masked_model_learns_and_starts_a_classifier(tmp_path):
     run = train(tmp_path / "run", "task=mlm", *QUICK, "trainer.steps=120")
     assert evaluate(run, EvaluationOptions())["accuracy"] > 0.6

@@ -125,6 +125,7 @@ def test_a_damaged_format_field_is_damage_like_any_other(version, whole, tmp_pat
     assert find_checkpoint(run).step == 4
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_checkpoints_and_a_clear_error(tmp_path):
     run = train(tmp_path / "run")
     small_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000))

@@ -77,6 +77,7 @@ def test_a_step_waits_once_however_many_micro_batches_it_has(batch_size, precisi
     assert waits == ["tolist"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

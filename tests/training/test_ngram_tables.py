@@ -193,6 +193,7 @@ def test_a_run_with_cleared_tables_keeps_its_order_and_resumes_exactly(tmp_path)
         assert_equal(weights(train(tmp_path / str(step), start)), weights(whole))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch_size", [3, 1])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_learn_the_tables_that_one_does(strategy, micro_batch_size, tmp_path):

@@ -39,6 +39,7 @@ def both_ways(config, index):
     return revformer.FullAttention(config.dim, config.heads, causal=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["model.pattern=[local,peeking]", "model.feed_forward=peeking"])
 @pytest.mark.parametrize("way", WAYS)
 def test_a_layer_that_looks_ahead_is_refused_in_a_causal_model_only(way, place, tmp_path):

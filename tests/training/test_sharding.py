@@ -21,7 +21,7 @@ from revformer.training.distributed.parallel import ParallelModel
 from revformer.training.distributed.world import World
 from revformer.training.optim.muon import Muon
 from tests.data.files import as_jsonl, save
-from tests.support import assert_equal, sample_text, slow
+from tests.support import assert_equal, sample_text
 from tests.tiny_runs import assert_same_run, column, configure, tiny, train, weights
 from tests.training.regression import make_model
 
@@ -72,6 +72,7 @@ def test_rows_are_gathered_without_the_collective_that_can_crash_a_rank():
     assert collectives == ["c10d.allgather_"]
 
 
+@pytest.mark.slow
 def test_each_rank_saves_its_rows_and_one_process_loads_them(tmp_path):
     run = train(tmp_path / "run", *FSDP, "trainer.nproc=3", "trainer.steps=1", "model=delta")
     (path,) = format.list_checkpoints(run)
@@ -117,15 +118,14 @@ def test_a_start_checks_each_file_of_its_checkpoint_once(tmp_path, monkeypatch):
     assert sorted(checked) == ["model.safetensors", "optimizer.safetensors"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [
         "trainer.strategy=fsdp",
-        *slow(
-            "trainer.strategy=ddp model.memory=auto model.memory_budget=60KiB",
-            "trainer.strategy=fsdp data.isolate_documents=true",
-            "trainer.strategy=fsdp trainer.sequence_ranks=2",
-        ),
+        "trainer.strategy=ddp model.memory=auto model.memory_budget=60KiB",
+        "trainer.strategy=fsdp data.isolate_documents=true",
+        "trainer.strategy=fsdp trainer.sequence_ranks=2",
     ],
 )
 def test_slices_on_two_ranks_follow_one_process_without_slices(how, tmp_path):
