@@ -112,7 +112,8 @@ class PretrainedWithHead(Pretrained):
             padding = getattr(self.base.config.get_text_config(), "pad_token_id", None) or 0
             tokens = packing.pack(tokens).masked_fill(~packing.mask, padding)
             inputs["attention_mask"] = packing.mask
-        if (border := getattr(getattr(self, "tokenizer", None), "segment_end", None)) is not None:
+        border = getattr(getattr(self, "tokenizer", None), "segment_end", None)
+        if border is not None and getattr(self.base.config, "type_vocab_size", 0) > 1:
             is_end = (tokens == border).long()
             inputs["token_type_ids"] = (is_end.cumsum(1) - is_end).clamp(max=1)
         found = getattr(model(input_ids=tokens, **inputs), output).float()

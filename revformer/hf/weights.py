@@ -72,6 +72,15 @@ class Kind(NamedTuple):
         is_known = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
         return AutoModelForTextEncoding if is_known else AutoModel
 
+    def new_modules(self, config: Any) -> list[str] | None:
+        """Of a classifier or a tagger, those that a saved model may have no weights for."""
+        if not self.settings:
+            return None
+        with torch.device("meta"):
+            model = self.auto_class(config).from_config(config)
+        heads = [name for name, part in model.named_children() if part is not model.base_model]
+        return [*heads, f"{model.base_model_prefix}.pooler"]
+
     def trimmed(self, model: Any) -> Any:
         """Of a body, only what leads to the last hidden states. DDP would wait for the rest."""
         if self.name != "body":
@@ -110,6 +119,7 @@ def load_weights(
             load_in_4bit=config.base_dtype == "nf4",
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=kind.new_modules(source.config()),  # for 4 bits too
         )
     # transformers would map the files, whose pages count as memory until the last is converted.
     defer(setattr, modeling_utils, "safe_open", modeling_utils.safe_open)

@@ -109,6 +109,7 @@ class Need:
         (shallow, lean), (_, full) = (self._costs_under(config, size) for config in ends)
         budget = parse_budget(model.memory_budget) or default_budget(self.device)
         share = min(1, max(0, budget - lean.bytes) / max(1, full.bytes - lean.bytes))
+        share = self._backbone.spent(share, self._backbone.depth(self.skeleton).layers)
         flops = lean.flops + share * (full.flops - lean.flops)
         return shallow, lean.towards(full, share)._replace(flops=flops)
 

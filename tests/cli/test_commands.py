@@ -214,7 +214,7 @@ def test_every_experiment_builds_at_full_size_and_trains_when_shrunk(name, tmp_p
         small += "data.start_len=16 trainer.steps=40 task.eval_examples=200".split()
     score = revformer.runs.train.run(configure(*overrides, *small), tmp_path / "run")
     result = evaluate(tmp_path / "run", EvaluationOptions(tokens=200))
-    assert result.get("bpb", result["loss"]) == score
+    assert result.get("bpb", result.get("error", result["loss"])) == score
     untrained = revformer.runs.train.run(
         configure(*overrides, *small, "optim.lr=0"), tmp_path / "untrained"
     )

@@ -55,5 +55,5 @@ def test_from_token_ids_to_generated_text(tmp_path):
     sweep, scores, text = follow("From token ids to generated text", tmp_path)
     assert re.search(r"^1 .*finished +sweep/1", sweep, re.MULTILINE)
     assert "bpb" in scores
-    assert text.startswith("The ")
+    assert text.startswith("The")  # the blank after it is the model's to write
     assert len(text) > 20

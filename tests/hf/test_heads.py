@@ -84,7 +84,7 @@ def test_a_pretrained_body_learns_each_task_resumes_and_predicts(case, tmp_path)
         errors = [abs(row["label"] - row["input_label"]) for row in rows]
         assert scores["r2"] > 0.5
         assert scores["mae"] == pytest.approx(sum(errors) / len(errors), 1e-4)
-        assert all("lora_" in key or "head" in key for key in weights(tmp_path / "run"))
+        assert all("lora_" in key or "score" in key for key in weights(tmp_path / "run"))
     else:
         pairs = [
             ([r["label"]], [str(r["input_label"])]) if "label" in r else (r["tags"], r["ner_tags"])

@@ -1,5 +1,7 @@
 """The oracle is the peak of the tensors in real steps of the whole model, on the task's batches."""
 
+import random
+
 import pytest
 import torch
 import transformers as tf
@@ -79,7 +81,8 @@ def test_the_memory_extended_from_small_probes_is_near_the_real_peak(settings, t
 
 
 def records(folder, task):
-    texts = [sample_text(250, seed) for seed in range(40)]
+    words = sample_text(250).split()  # in any order, so that each batch has the longest rows
+    texts = [" ".join(random.Random(seed).sample(words, len(words))) for seed in range(40)]
     rows = [
         {"text": t, "label": n % 2, "source": t, "target": t, "tokens": t.split()}
         for n, t in enumerate(texts)
@@ -166,14 +169,14 @@ def test_a_users_optimizer_is_charged_its_own_state(tmp_path):
 
 @pytest.mark.slow
 def test_a_large_model_is_charged_each_layer_input_that_it_keeps(tmp_path):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-    tf.LlamaConfig(**sizes, vocab_size=128_256, num_key_value_heads=8).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 32}
+    tf.LlamaConfig(**sizes, vocab_size=32_000, num_key_value_heads=8).save_pretrained(tmp_path)
     keys = f"model.pretrained={tmp_path}", "model.lora_rank=8", "trainer.precision=fp32"
     lean, full = (
         need.Need(configure(*keys, key), 32_768, CPU, 1).activations()
         for key in ("model.snapshots=2", "model.memory=checkpoint")
     )
-    assert full - lean == pytest.approx(30 * 32_768 * 4096 * 4, rel=0.02)
+    assert full - lean == pytest.approx(30 * 32_768 * 2048 * 4, rel=0.02)
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ class Chain(Tape):
         self._largest_call = max(self._largest_call, size)
         # Before a second call has shown a state's size, a layer's activations are its bound.
         snapshots = (self._expected + 2) * (self._largest_state or size)
-        need = self._kept + size + (later + 2) * self._largest_call + snapshots
+        need = self._kept + size + (later + 1) * self._largest_call + snapshots
         if later >= 0 and self._expected > 1 and need <= budget / self._allowance.stacks:
             self._kept += size
         else:

@@ -127,6 +127,10 @@ class Backbone(ABC):
     def stand_in(self, build: Build, device: torch.device, depth: int | None) -> nn.Module:
         """Ready to train, with random weights and only its first `depth` layers, or all."""
 
+    def spent(self, share: float, layers: int) -> float:
+        """How far a run goes from one end of the budget to the other, if it may go this share."""
+        return share
+
     @abstractmethod
     def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The settings that `model.memory=auto` equals with no budget, and with any."""

@@ -228,8 +228,13 @@ class PretrainedBackbone(Backbone):
         PretrainedBackbone(every_layer, self.role).prepare_for_training(model, device)
         return model.to(device)
 
+    def spent(self, share: float, layers: int) -> float:
+        return math.floor(share * layers) / layers
+
     def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {"model.memory": "reversible", "model.snapshots": 1}, {"model.memory": "store"}
+        """Chunks of MLPs run twice under any budget, which they do not under "store"."""
+        lean = {"model.memory": "reversible", "model.snapshots": 1}
+        return lean, {"model.memory_budget": "1000TB"}
 
     @property
     def _has_new_head(self) -> bool:
