@@ -48,7 +48,7 @@ def python(request, venv):
     return python
 
 
-@pytest.mark.parametrize("python", ["wheel", "git"], indirect=True)
+@pytest.mark.parametrize("python", ["wheel"], indirect=True)
 def test_an_install_trains_sweeps_evaluates_and_generates(python, tmp_path):
     (empty := tmp_path / "empty").mkdir()
 
@@ -95,3 +95,10 @@ def test_the_examples_of_own_parts_work_from_the_wheel(example, choice, swept, p
     scored = run("evaluate", "sweep", "--import", example, "--tokens=300", "--json")
     expected = sorted(column(tmp_path / "sweep" / job, "val/loss")[-1] for job in "01")
     assert [row["loss"] for row in json.loads(scored)["runs"]] == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("python", ["git"], indirect=True)
+def test_an_install_from_git_trains(python, tmp_path):
+    small = *TINY, "trainer.eval_tokens=300", "hydra.run.dir=run"
+    call(python, "-m", "revformer.train", *small, cwd=tmp_path)
+    assert len(column(tmp_path / "run")) == 6

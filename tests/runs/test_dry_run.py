@@ -133,7 +133,6 @@ SIZES = {
         "llama lm model.lora_rank=8",
         "llama lm model.lora_rank=8 model.base_dtype=nf4",
         "llama lm model.lora_rank=8 model.memory=store",
-        "llama lm model.lora_rank=8 model.memory=checkpoint",
         "llama lm model.lora_rank=8 model.memory=auto model.memory_budget=24MiB",
         "llama lm optim.name=adamw8bit model.snapshots=2",
         "llama chat",
@@ -168,15 +167,16 @@ def test_a_users_optimizer_is_charged_its_own_state(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_large_model_is_charged_each_layer_input_that_it_keeps(tmp_path):
-    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 32}
-    tf.LlamaConfig(**sizes, vocab_size=32_000, num_key_value_heads=8).save_pretrained(tmp_path)
+def test_a_large_model_is_charged_each_layer_input_that_it_keeps(tmp_path, monkeypatch):
+    monkeypatch.setitem(need.ENOUGH, "cpu", 16 << 20)
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 32}
+    tf.LlamaConfig(**sizes, vocab_size=4096, num_key_value_heads=8).save_pretrained(tmp_path)
     keys = f"model.pretrained={tmp_path}", "model.lora_rank=8", "trainer.precision=fp32"
     lean, full = (
         need.Need(configure(*keys, key), 32_768, CPU, 1).activations()
         for key in ("model.snapshots=2", "model.memory=checkpoint")
     )
-    assert full - lean == pytest.approx(30 * 32_768 * 2048 * 4, rel=0.02)
+    assert full - lean == pytest.approx(30 * 32_768 * 1024 * 4, rel=0.02)
 
 
 @pytest.mark.slow

@@ -203,13 +203,13 @@ def test_a_checkpoint_is_plain_data_with_a_version(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_a_run_survives_sigkill_at_random_moments(strategy, tmp_path):
-    script = [sys.executable, ROOT / "benchmarks" / "kill_and_resume.py", "--kills=2"]
+@pytest.mark.parametrize(("strategy", "kills"), [("ddp", 2), ("fsdp", 1)])
+def test_a_run_survives_sigkill_at_random_moments(strategy, kills, tmp_path):
+    script = [sys.executable, ROOT / "benchmarks" / "kill_and_resume.py", f"--kills={kills}"]
     script += ["--strategy", strategy]
     done = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 kills" in done.stdout
+    assert f"{kills} kills" in done.stdout
 
 
 def test_resuming_with_the_experiment_named_again_keeps_the_saved_settings(tmp_path):

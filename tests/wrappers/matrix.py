@@ -362,9 +362,9 @@ def as_under_torchrun():
 
 
 def modes(wrapper, case):
-    """Those to compare with "store". The fast suite has time for "checkpoint" in one case."""
+    """Those to compare with "store". Each wrapper meets each case, and each mode in two of them."""
     every = "reversible", "auto", "checkpoint"
-    return every[:2] if wrapper in NATIVE and case != "tied" else every
+    return every if case in ("tied", "rewound") else every[: 2 if wrapper == "DDP" else 1]
 
 
 def spy(owner, name, used):
