@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 from contextlib import ExitStack
@@ -147,12 +148,12 @@ def test_when_a_process_is_killed_no_other_is_left(victim, tmp_path):
     with endless(tmp_path, "trainer.nproc=2") as process:
         wait_for(lambda: column(tmp_path / "run"))
         ranks = [pid for pid, line in group_members(process).items() if "spawn_main" in line]
-        os.kill(max(ranks) if victim == "rank" else process.pid, signal.SIGKILL)
+        os.kill(ranks[0] if victim == "rank" else process.pid, signal.SIGKILL)
         output = process.communicate(timeout=30)[0]
         wait_for(lambda: not group_members(process), 10)
     if victim == "rank":
         assert process.returncode == 1
-        assert "Rank 1 was killed by SIGKILL" in output
+        assert re.search("Rank [01] was killed by SIGKILL", output)  # process ids wrap around
 
 
 @pytest.mark.slow
