@@ -39,7 +39,7 @@ class TaskConfig(Section):
     scaling: list[list[float]] | None = setting(None, Rules(is_derived=True))
     multi_label: bool = False
     threshold: float = setting(0.3, Rules(least=0, most=1, resume="free"))
-    shares: list[float] | None = setting(None, Rules(is_derived=True, resume="free"))
+    means: list[float] | None = setting(None, Rules(is_derived=True, resume="free"))
     smoothing: float = setting(0.0, Rules(is_probability=True))
     objective: str = setting("loss", Rules(choices=("loss", "error"), resume="by request"))
     tagged_tokens: str = setting("last", Rules(choices=("last", "ends", "all")))

@@ -19,7 +19,7 @@ from revformer.runs.tasks.base import JoinedTask
 from revformer.training.checkpoints.format import as_json, find_checkpoint, newest_manifest
 
 _SHOWN = Rank.OPTIMIZER, Rank.TASK, Rank.BACKBONE, Rank.DATA, Rank.TUNING, Rank.FACT, Rank.EDIT
-_IN_DESCRIPTION = "task.labels", "task.scaling", "task.shares", "model.scaling", "model.template"
+_IN_DESCRIPTION = "task.labels", "task.scaling", "task.means", "model.scaling", "model.template"
 
 
 def open_task(config: RunConfig, directory: Path | None = None) -> OpenTask:

@@ -167,7 +167,7 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     elif not is_new_data:
         keys |= section("task")
     elif saved["task.name"] != "chat":  # or the new data decides between text and conversations
-        keys |= section("task", "labels", "shares", "multi_label", "objective")
+        keys |= section("task", "labels", "means", "multi_label", "objective")
     yield Layer(Rank.INHERITED, reason, {key: saved[key] for key in keys})
 
     was_tuned = saved["init_from"] or backbone_class(saved).has_weights

@@ -195,6 +195,7 @@ def test_a_run_from_a_model_of_a_table_keeps_its_columns_and_the_units_that_suit
     part = [dict(reversed(row.items())) for row in rows if row["a"] > 0]
     config = tuned(tmp_path, save(tmp_path, {"b.csv": as_csv(part)}))
     assert (config.data.columns, config.task.scaling) == (["a", "b"], source.task.scaling)
+    assert config.task.means[0] > source.task.means[0] + source.task.scaling[1][0] / 2
     other = as_csv([row | {"label": row["a"] + 500} for row in rows])
     assert tuned(tmp_path, save(tmp_path, {"c.csv": other})).task.scaling[0][0] > 490
     np.savez(tmp_path / "d", x=TABLE[:, :2], y=TABLE[:, 0])

@@ -28,7 +28,7 @@ _MOST_SHOWN = 50
 
 
 class Classes(WholeRecord):
-    """`task.labels` names them, and `task.shares` says how common each is in training."""
+    """`task.labels` names them, and `task.means` says how common each is in training."""
 
     @classmethod
     def reading(cls, config: RunConfig, has_labels: bool = True) -> Reading:
@@ -47,7 +47,7 @@ class Classes(WholeRecord):
             are_lists = has_label_lists(corpus, given)
         labels = classes_of(corpus, given, are_lists)
         shares = count_labels(train, labels) / max(1, len(train.records))
-        values = {"task.labels": labels, "task.shares": shares.tolist()}
+        values = {"task.labels": labels, "task.means": shares.tolist()}
         yield Layer(Rank.DATA, "the labels", values | {"task.multi_label": are_lists})
 
     @staticmethod
@@ -55,8 +55,8 @@ class Classes(WholeRecord):
         task = backbone.config.task
         readout = (readouts.Labels if task.multi_label else readouts.Classes)(task.labels or 2)
         readout.smoothing = task.smoothing
-        if task.multi_label and task.shares:  # or the first steps would go to saying no
-            readout.bias = torch.tensor(task.shares).logit(1e-4).tolist()
+        if task.multi_label and task.means:  # or the first steps would go to saying no
+            readout.bias = torch.tensor(task.means).logit(1e-4).tolist()
         return backbone.with_head(readout)
 
     def targets(self, labels: list[str]) -> Tensor:
@@ -97,7 +97,7 @@ class Classes(WholeRecord):
     def metrics(self, totals: dict[str, Any]) -> dict[str, Any]:
         """The baseline always says the commonest label."""
         true, said, task = totals["true"], totals["said"], self.config.task
-        commonest = int(np.argmax(task.shares or np.bincount(true)))
+        commonest = int(np.argmax(task.means or np.bincount(true)))
         score: Any = label_list_scores if task.multi_label else class_scores
         constant = [[commonest] if task.multi_label else commonest] * len(true)
         scores = beside(score(true, said, self._names), score(true, constant, self._names))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from revformer.data.corpus import Corpus
 from revformer.data.formats.base import Reading
 from revformer.data.labels import NumberReading
+from revformer.data.measurements import scaling_of
 from revformer.data.scores import MOST_NAMED, beside, number_scores
 from revformer.errors import DataError
 from revformer.models import readouts
@@ -22,7 +23,8 @@ from revformer.runs.tasks.objectives.heads import WholeRecord
 
 class Numbers(WholeRecord):
     """The loss is the squared error in standard deviations of the training split. All else is in
-    the targets' own units. `task.scaling` has the means, and then the deviations."""
+    the targets' own units. `task.scaling` has the means, and then the deviations. After `init_from`
+    it may be the source's, so the baseline takes `task.means`."""
 
     metric = "loss"
 
@@ -37,9 +39,8 @@ class Numbers(WholeRecord):
     def layers(cls, config: RunConfig, corpus: Corpus, scoring: Scoring) -> Iterator[Layer]:
         count, fields = corpus.split(scoring.split).numbers().shape[1], _fields(config)
         if not (scaling := config.task.scaling) or config.is_derived("task.scaling"):
-            numbers = corpus.split("train").numbers()
-            spread = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(0), 1)
-            own = [numbers.mean(0).tolist(), spread.tolist()]
+            own = scaling_of(corpus.split("train").numbers(), count)
+            yield Layer(Rank.DATA, "the labels", {"task.means": own[0]})
             if scaling and not _suits(scaling, own):  # that of `init_from`
                 yield Layer(Rank.TUNING, "the new labels", {"task.scaling": (scaling := own)})
             scaling = scaling or own
@@ -76,7 +77,7 @@ class Numbers(WholeRecord):
         assert task.scaling
         scores = {"loss": np.square((said - true) / task.scaling[1]).mean()}
         if math.isfinite(scores["loss"]):  # the baseline always says the mean of training
-            mean = np.broadcast_to(task.scaling[0], true.shape)
+            mean = np.broadcast_to(task.means or task.scaling[0], true.shape)
             scores |= beside(*(number_scores(true, x, task.labels) for x in (said, mean)))
         return scores | {"examples": len(true)}
 

@@ -50,7 +50,7 @@ class Tags(WithHead):
         counts, numbers = np.zeros(len(labels)), tag_numbers(labels, is_ordered=True)
         for name, count in corpus.splits["train"].labels().items():
             counts[max(0, numbers[name])] += count if numbers[name] >= 0 else 0
-        values = {"task.labels": labels, "task.shares": (counts / max(1, counts.sum())).tolist()}
+        values = {"task.labels": labels, "task.means": (counts / max(1, counts.sum())).tolist()}
         if config.data.path and not corpus.row_shape and config.is_derived("task.tags_words"):
             reading = cls.reading(config)
             row = first_row(find_files(config.data.path), reading_of(config.data, reading))
@@ -102,7 +102,7 @@ class Tags(WithHead):
         task = self.config.task
         records = [[*own] for _, own in groupby(sorted(totals["windows"]), lambda x: x[0])]
         true, said = ([[tag for x in own for tag in x[n]] for own in records] for n in (2, 3))
-        constant = [[int(np.argmax(task.shares or [0]))] * len(own) for own in true]
+        constant = [[int(np.argmax(task.means or [0]))] * len(own) for own in true]
         scores = beside(*(tag_scores(true, x, task.labels or []) for x in (said, constant)))
         has_spans = "span_f1" in scores and in_scheme(task.labels or [])
         error = self.error_if_wanted(1 - scores["span_f1" if has_spans else "accuracy"])
