@@ -143,6 +143,11 @@ def test_is_replaying_tells_the_runs_apart(x):
     assert (answers, revformer.is_replaying()) == ([False, True], False)
 
 
+def test_an_operation_that_saves_its_noise_before_it_draws_it_is_replayed(x):
+    stack = make_stack(2, lambda: nn.Sequential(nn.Linear(8, 8), nn.RReLU()))
+    assert_modes_agree(stack, lambda model: model(x).sum().backward())
+
+
 class Counting(nn.Module):
     """Its output depends on state that each call changes: in place, by rebinding and in Python."""
 

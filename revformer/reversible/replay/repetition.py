@@ -38,6 +38,7 @@ class Samples:
         self.wanted = -1 if choice is None else choice  # a bit for each that `note` must see
         self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
+        self._unread: list[int] = []  # where `_taken` still has a whole tensor
 
     def note(self, saved: Tensor, number: int, is_held: bool) -> None:
         """Call it with gradients off, as they are in a saved-tensor hook, or with a leaf.
@@ -58,13 +59,19 @@ class Samples:
             self._latest, self.choice = weakref.ref(whole), self.choice | 1 << number
         if not (size := saved.numel()):
             return
-        if saved.is_cpu:
+        if saved.is_cpu and saved.is_leaf:  # an operation may save its noise before it draws it
+            self._unread.append(len(self._taken))
+            self._taken.append(saved)
+        elif saved.is_cpu:
             self._taken.append(saved.take(_places(self._scope, size, _SIDE**3, self._device)))
         else:
             self._taken.append(_cube(saved) if is_held else _cube(saved).clone())
 
     def numbers(self) -> Tensor | None:
         """In one row of any dtype, or None where nothing was sampled."""
+        while self._unread:
+            x = self._taken[place := self._unread.pop()].detach()
+            self._taken[place] = x.take(_places(self._scope, x.numel(), _SIDE**3, x.device))
         return torch.cat(self._taken, -1).flatten() if self._taken else None
 
     def _can_take(self, x: Tensor) -> bool:
