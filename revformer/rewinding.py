@@ -89,7 +89,8 @@ def _adapter_for(model: nn.Module) -> Any:
 
 def _describe(stack: list[nn.Module], snapshots: int | None, budget: int | str | None) -> str:
     kinds = " or ".join(dict.fromkeys(type(layer).__name__ for layer in stack))
-    layers = f"{len(stack)} x {kinds}" if len(stack) > 1 else f"each call of {kinds}"
+    once = f"each call of {kinds}, which saves nothing unless it is called in a loop,"
+    layers = f"{len(stack)} x {kinds}" if len(stack) > 1 else once
     if budget:
         size = f"{budget / 2**20:,.0f}MiB" if isinstance(budget, int) else budget
         return f"{layers} as far as they do not fit {size}"

@@ -1,5 +1,6 @@
 """The repeated layers of an ordinary model: find them, and put each one's calls on a chain."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -59,11 +60,19 @@ def rewound_layers(model: nn.Module) -> list[RewoundLayer]:
 
 
 def find_stacks(model: nn.Module, layer_class: type | None = None) -> list[list[nn.Module]]:
-    """The outermost lists of alike modules, or of those of `layer_class` if there are any."""
-    if isinstance(model, _LISTS):
-        return [_checked(model)]
+    """The outermost lists of alike modules, or of those of `layer_class` if there are any.
+
+    A model that is a list itself is one stack, unless it only wraps the model that has the layers.
+    """
     found = [*_lists(model, layer_class)] if layer_class else []
-    return [*map(_checked, found or _lists(model, None))]
+    if not found and isinstance(model, _LISTS):
+        kinds = Counter(map(type, model))
+        found = [inner for part in model if kinds[type(part)] == 1 for inner in _lists(part, None)]
+        found = found if sum(map(len, found)) > len(model) else [model]
+    found = found or [*_lists(model, None)]
+    if layer_class and not found:  # one layer may serve for all depths
+        found = [m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m)][:1]
+    return [*map(_checked, found)]
 
 
 def given_stack(model: nn.Module, layers: nn.Module | Iterable[nn.Module]) -> list[nn.Module]:
@@ -79,7 +88,7 @@ def given_stack(model: nn.Module, layers: nn.Module | Iterable[nn.Module]) -> li
     return stack
 
 
-def _lists(module: nn.Module, layer_class: type | None) -> Iterator[Iterable[nn.Module]]:
+def _lists(module: nn.Module, layer_class: type | None) -> Iterator[Any]:
     if isinstance(module, _LISTS):
         if layer_class:
             is_stack = any(isinstance(child, layer_class) for child in module)

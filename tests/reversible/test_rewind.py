@@ -15,6 +15,7 @@ from torch.func import functional_call
 import revformer
 from benchmarks.measuring import peak_tensor_bytes
 from revformer import ConfigError, ReplayError, RevformerError, rewind, undo_rewind
+from revformer.reversible.layers import rewound_layers
 from revformer.reversible.replay import module_state
 from tests.support import Lambda, Mlp, assert_equal, grads, make_stack
 
@@ -380,6 +381,16 @@ def test_compiled_parts_repeat_their_dropout_and_compile_once():
     count = len(compiled)
     step(whole)
     assert 0 < count == len(compiled)
+
+
+def test_the_layers_inside_a_wrapper_are_found_and_a_model_without_any_is_told(caplog):
+    wrapped = rewind(nn.Sequential(Model(), nn.Tanh(), nn.Linear(8, 2)))
+    assert [f.module for f in rewound_layers(wrapped)] == [*wrapped[0].layers]
+    repeated = rewind(nn.Sequential(nn.Linear(8, 8), Model(), Model()))
+    assert [f.module for f in rewound_layers(repeated)] == [*repeated]
+    assert "saves nothing" not in caplog.text
+    rewind(nn.Sequential(Layer()))
+    assert "saves nothing" in caplog.text
 
 
 def private_dropout(x):
