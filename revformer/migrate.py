@@ -121,6 +121,9 @@ def _checkpoint_3_to_4(manifest: Json) -> Json:
         config["trainer"]["eval_at_start"] = False
         added = "data.numbers", "data.reshuffle", "data.split_by", "trainer.eval_at_start"
         origins = dict.fromkeys(added, "the default")
+        if config["model"].get("lora_rank") and config["model"].get("lora_targets") is None:
+            config["model"]["lora_targets"] = "all-linear"
+            origins["model.lora_targets"] = "the default"
         # Format 3 does not say who set a value. One that was a default counts as that.
         earlier = [(key, [default]) for key, default in _DEFAULTS_UP_TO_2.items()]
         for key, defaults in *earlier, *_DEFAULTS_OF_3.items():

@@ -1,70 +1,123 @@
 """A pretrained model inside one of ours."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import MODEL_MAPPING, AutoModel
 
+from revformer.errors import ConfigError, RevformerError
 from revformer.hf.attention import keep_attention_fused
-from revformer.hf.hub import Source
-from revformer.hf.lora import merged_model, with_lora
+from revformer.hf.hub import Source, gist
+from revformer.hf.lora import default_targets, with_lora
+from revformer.hf.merging import merge_in_place
+from revformer.hf.probes import outputs_of, probe_tokens
 from revformer.hf.quantized import keep_trainable
-from revformer.hf.weights import Kind, Placement, is_saved_quantized, load_weights
-from revformer.models.config import QUANTIZED, ModelConfig
+from revformer.hf.weights import Kind, Placement, load_weights
+from revformer.models.config import ModelConfig
 from revformer.reversible.guards import Guarded
 
 
-class Pretrained(Guarded):
+class Pretrained(Guarded, ABC):
     """`base` is the transformers or peft model. The state dict holds only what is trained.
 
     It is loaded to suit `placement`, unless a `base` is given to stand in for it.
     """
 
     tokenizer: Any  # attached by whoever builds or loads it
+    defers_logits = True  # whether large ones exist only a tile at a time
 
     def __init__(
         self, config: ModelConfig, placement: Placement | None, kind: Kind, base: Any
     ) -> None:
         super().__init__()
         assert config.pretrained is not None
-        self.config, source = config, Source.find(config.pretrained, config.revision)
-        self.source_dtype = source.config().dtype or torch.float32
-        self.is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
-        self.base, self.fresh_modules = (
-            (base, []) if base else load_weights(source, config, placement or Placement(), kind)
+        self.config, self.kind, self.placement = config, kind, placement or Placement()
+        self.source = Source.find(config.pretrained, config.revision)
+        self.base, self._fresh_modules = (
+            (base, []) if base else load_weights(self.source, config, self.placement, kind)
         )
+        self.complete_settings(self.base.config)
         keep_trainable(self.base)
         keep_attention_fused(self.base)
+        self._require_text_alone()
         self._unsaved: set[str] = set()
         self.register_state_dict_post_hook(_drop_unsaved)
         self.register_load_state_dict_post_hook(_excuse_unsaved)
 
+    @abstractmethod
+    def probe_loss(self, is_plain: bool) -> Tensor:
+        """Of a few tokens, by the model's own code alone or as training computes it."""
+
+    @abstractmethod
+    def require_trainable(self, is_sharded: bool) -> None:
+        """Refuse a model that would learn the wrong thing."""
+
+    def complete_settings(self, settings: Any) -> None:
+        """Add to transformers' config what this use of the model needs."""
+
+    def prepare_for_transformers(self) -> None:
+        """Make `base` alone compute what this model does."""
+
+    @property
+    def unwrapped(self) -> Any:
+        """The transformers model, with any adapters inside it."""
+        return self.base.get_base_model() if hasattr(self.base, "peft_config") else self.base
+
     @property
     def longest_input(self) -> float:
-        return longest_input(self.base.config) or math.inf
+        return longest_input(self.source) or math.inf
 
     def merge(self) -> Any:
         """Make `base` a plain transformers model in fp32, with its adapter added in."""
-        base = self.base if self.is_quantized else self.base.float()  # or the sums would round
-        self.base = merged_model(base, self.is_quantized) if self.config.lora_rank else base
+        self.base = merge_in_place(self.base) if self.config.lora_rank else self.base.float()
         return self.base
 
     def _adapt(self, new: Sequence[str] = ()) -> None:
         """The modules that are `new` are trained whole."""
-        if self.config.lora_rank:
-            self.base = with_lora(self.base, self.config, new)
-            state = self.state_dict(keep_vars=True)
-            self._unsaved = {name for name, tensor in state.items() if not tensor.requires_grad}
+        if not self.config.lora_rank:
+            return
+        if self.config.lora_targets is None:
+            targets = default_targets(self.base)
+            self.config = replace(self.config, lora_targets=targets)
+        self.base = with_lora(self.base, self.config, new)
+        state = self.state_dict(keep_vars=True)
+        self._unsaved = {name for name, tensor in state.items() if not tensor.requires_grad}
+
+    def _require_text_alone(self) -> None:
+        try:
+            with torch.no_grad():
+                outputs_of(self.base, probe_tokens(self.base)[:1])
+        except (RevformerError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"transformers cannot run {self.source.name} as a {self.kind.name} on text alone "
+                f"({gist(error)}); take another model."
+            ) from error
 
 
-def longest_input(config: Any) -> int | None:
-    """Rotary positions have no end. Others have a table."""
-    config = config.get_text_config()
-    is_rotary = getattr(config, "rope_parameters", None)
-    most = None if is_rotary else getattr(config, "max_position_embeddings", None)
-    is_shifted = any(name in config.model_type for name in ("roberta", "camembert", "mpnet", "esm"))
-    return most - 2 if most and is_shifted else most  # their positions begin after that of padding
+@cache
+def longest_input(source: Source) -> int | None:
+    """Rotary positions have no end. Others have a table, whose rows up to that of padding may be
+    no positions."""
+    config = source.config().get_text_config()
+    if getattr(config, "rope_parameters", None):
+        return None
+    most = getattr(config, "max_position_embeddings", None)
+    if not (most and most > 0 and type(config) in MODEL_MAPPING):
+        return most if most and most > 0 else None
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, attn_implementation=None, trust_remote_code=False)
+    tables: Any = (m for m in model.modules() if getattr(m, "padding_idx", None) is not None)
+    sizes = ((len(m.weight), m.padding_idx) for m in tables if hasattr(m, "weight"))
+    shifts = [padding + 1 for size, padding in sizes if size == most]
+    return most - sum(shifts[most == getattr(config, "vocab_size", None) :][:1])
 
 
 def _drop_unsaved(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -1,17 +1,22 @@
 """A pretrained model with a new head: the one that transformers has for it, or a linear one."""
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.padding import Packing, as_mask
+from revformer.errors import ConfigError, UnsupportedError
 from revformer.hf.body import Pretrained
+from revformer.hf.probes import ignores_padding, outputs_of, probe_tokens
 from revformer.hf.weights import Kind, Placement
 from revformer.models.config import ModelConfig
 from revformer.models.readouts import Labels, Numbers, Readout, mean_of
 from revformer.reversible.replay.saved import store_all
 from revformer.reversible.replay.undo import undoing
+from revformer.reversible.trials import noise_like
 
 
 def kind_for(config: ModelConfig, readout: Readout) -> Kind:
@@ -41,21 +46,21 @@ class PretrainedWithHead(Pretrained):
     ) -> None:
         super().__init__(config, placement, kind_for(config, readout), base)
         self.readout, self.labels = readout, readout.labels
+        self.head: nn.Linear | None = None
+        self._new: list[str] = []
+        self._takes_padding = ignores_padding(
+            self.base, partial(self._padded, self.base, self._output)
+        )
         if config.head == "native":
-            body, self.head = self.base.base_model, None
-            self._new = [name for name, part in self.base.named_children() if part is not body]
-            self._new = [n for n in self._new if [*self.base.get_submodule(n).parameters()]]
-            readout.start(self.last_layer)
-            settings = self.base.config.get_text_config()
-            if getattr(settings, "pad_token_id", None) is None:  # by which a decoder finds its end
-                settings.pad_token_id = self.base.config.pad_token_id = _some_end(settings)
-            self._adapt([*self._new, *self.fresh_modules])
+            parts = self.base.named_children()
+            self._new = [n for n, m in parts if m is not self.base.base_model and [*m.parameters()]]
+            readout.start(self._last_layer)
+            self._adapt([*self._new, *self._fresh_modules])
             return
-        self._new = []
         with torch.no_grad():
-            width = self.hidden_states(torch.full((1, 4), 5, device=self.base.device)).shape[2]
+            width = outputs_of(self.base, probe_tokens(self.base)).shape[2]
         self._adapt()
-        self.head = nn.Linear(width, len(self.labels))
+        self.head = nn.Linear(width, len(self.labels)).to(self.base.device)
         readout.start(self.head)
 
     def forward(
@@ -75,7 +80,7 @@ class PretrainedWithHead(Pretrained):
 
     def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, length, dim] in fp32, with zeros at padding."""
-        body = self._unwrapped.base_model if self.config.head == "native" else self.base
+        body = self.unwrapped.base_model if self.config.head == "native" else self.base
         return self._call(body, "last_hidden_state", tokens, as_mask(mask, tokens.shape))
 
     def mean_hidden_state(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -83,10 +88,10 @@ class PretrainedWithHead(Pretrained):
 
     @property
     def head_modules(self) -> list[nn.Module]:
-        return [self.head] if self.head else [*map(self._unwrapped.get_submodule, self._new)]
+        return [self.head] if self.head else [*map(self.unwrapped.get_submodule, self._new)]
 
     @property
-    def last_layer(self) -> nn.Linear:
+    def _last_layer(self) -> nn.Linear:
         return [
             m for part in self.head_modules for m in part.modules() if isinstance(m, nn.Linear)
         ][-1]
@@ -98,15 +103,60 @@ class PretrainedWithHead(Pretrained):
     def random_input(self, batch: int, length: int) -> Tensor:
         return torch.randint(self.tokenizer.base_size, (batch, length))
 
+    def probe_loss(self, is_plain: bool) -> Tensor:
+        tokens = probe_tokens(self.base)[:1]
+        outputs = (
+            outputs_of(self.base, tokens)
+            if is_plain
+            else self._call(self.base, self._output, tokens, None)
+        ).float()
+        return (outputs - noise_like(outputs)).square().mean()
+
+    def require_trainable(self, is_sharded: bool) -> None:
+        if is_sharded and not self._takes_padding:
+            raise ConfigError(
+                f"Padding changes the outputs of {self.source.name}, so rows of each length run "
+                "apart, which FSDP cannot follow; use trainer.strategy=ddp."
+            )
+
+    def complete_settings(self, settings: Any) -> None:
+        """A decoder finds the end of a row by the token of padding."""
+        text = settings.get_text_config()
+        if self.config.head == "native" and getattr(text, "pad_token_id", None) is None:
+            ends = getattr(text, "eos_token_id", None) or 0
+            text.pad_token_id = settings.pad_token_id = ends[0] if isinstance(ends, list) else ends
+
+    def prepare_for_transformers(self) -> None:
+        if self.head is not None:
+            raise UnsupportedError(
+                "transformers has no class for model.head=mean, which this run has; try "
+                "--format onnx, or train with model.head=native."
+            )
+        self.readout.fold_into(self._last_layer)
+
     @property
-    def _unwrapped(self) -> Any:
-        return self.base.get_base_model() if hasattr(self.base, "peft_config") else self.base
+    def _output(self) -> str:
+        return "logits" if self.config.head == "native" else "last_hidden_state"
 
     @undoing
     def _call(self, model: Any, output: str, tokens: Tensor, mask: Tensor | None) -> Tensor:
-        """With the padding at the end, where it shifts no position."""
         if self.config.memory == "store":
             store_all()
+        if mask is None or self._takes_padding:
+            return self._padded(model, output, tokens, mask)
+        packing, results = Packing(mask), dict[int, Tensor]()
+        lengths, tokens = mask.sum(1).clamp(min=1), packing.pack(tokens)
+        for length in lengths.unique().tolist():
+            rows = (lengths == length).nonzero()[:, 0]
+            found = self._padded(model, output, tokens[rows, :length], None)
+            if found.dim() == 3:
+                found = F.pad(found, (0, 0, 0, tokens.shape[1] - length))
+            results |= zip(rows.tolist(), found, strict=True)
+        found = torch.stack([results[row] for row in range(len(tokens))])
+        return packing.unpack(found) if found.dim() == 3 else found
+
+    def _padded(self, model: Any, output: str, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        """With the padding at the end, where it shifts no position."""
         inputs: dict[str, Any] = {"use_cache": False}
         if packing := None if mask is None else Packing(mask):
             padding = getattr(self.base.config.get_text_config(), "pad_token_id", None) or 0
@@ -118,8 +168,3 @@ class PretrainedWithHead(Pretrained):
             inputs["token_type_ids"] = (is_end.cumsum(1) - is_end).clamp(max=1)
         found = getattr(model(input_ids=tokens, **inputs), output).float()
         return packing.unpack(found) if packing and found.dim() == 3 else found
-
-
-def _some_end(settings: Any) -> int:
-    ends = getattr(settings, "eos_token_id", None) or 0
-    return ends[0] if isinstance(ends, list) else ends

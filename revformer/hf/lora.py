@@ -1,7 +1,8 @@
-"""Add peft's LoRA adapters to a pretrained model."""
+"""Choose the weights of a pretrained model that get LoRA adapters, and have peft add them."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -12,11 +13,13 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from revformer.errors import ConfigError
+from revformer.hf.probes import find_reach
 from revformer.models.config import ModelConfig
 from revformer.quantizing import import_bitsandbytes
 
-_ALL = "all-linear"
+ALL_LINEAR = "all-linear"
 _UNLIKELY = 1e-3  # a chance of ending a finished answer below which the model has not learned to
+_INDEX = re.compile(r"\.\d+\.")
 
 
 def import_peft() -> Any:
@@ -27,31 +30,113 @@ def import_peft() -> Any:
     return import_module("peft")
 
 
+def default_targets(model: Any) -> dict[str, Any]:
+    """The linear layers and stacks of experts that a text reaches in the repeated layers, but not
+    their routers."""
+    layers = {name: m for name, m in linear_layers(model).items() if _INDEX.search(name)}
+    reach = find_reach(model, layers)
+    refused = _refused_by_peft(model)
+    modules = {n for n in reach.layers - reach.routers if n.rpartition(".")[2] not in refused}
+    stacks = {name for name in reach.parameters if _is_stack(model, name)}
+    if not (modules or stacks):
+        raise ConfigError(
+            "A text reaches no linear layer of this model that LoRA could adapt; unset "
+            "model.lora_rank to train all its weights."
+        )
+    return selection(model, modules, stacks)
+
+
+def selection(model: Any, modules: Collection[str], parameters: Collection[str]) -> dict[str, Any]:
+    """The settings with which peft picks just these of `model`, by their names within a layer."""
+    endings = sorted({_within_layer(name) for name in modules})
+    matched = [name for name, _ in model.named_modules() if _ends_in(name, endings)]
+    # Those that are not wanted in any layer are excluded together.
+    wanted = Counter(_in_any_layer(name) for name in modules)
+    excluded = {
+        re.escape(name) if wanted[_in_any_layer(name)] else _in_any_layer(name)
+        for name in matched
+        if name not in modules
+    }
+    stacks = sorted({_within_layer(name) for name in parameters})
+    if any(_ends_in(n, stacks) and n not in parameters for n, _ in model.named_parameters()):
+        stacks = sorted(parameters)
+    return {
+        "target_modules": endings,
+        "exclude_modules": "|".join(sorted(excluded)) or None,
+        "target_parameters": stacks or None,
+    }
+
+
+def _within_layer(name: str) -> str:
+    return _INDEX.split(name)[-1]
+
+
+def _in_any_layer(name: str) -> str:
+    return r"\.\d+\.".join(map(re.escape, _INDEX.split(name)))
+
+
+def _ends_in(name: str, endings: Collection[str]) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+
+
+def _is_stack(model: Any, name: str) -> bool:
+    """Whether this parameter holds a matrix for each expert."""
+    shape, owner = model.get_parameter(name).shape, model.get_submodule(name.rpartition(".")[0])
+    is_alone = len([*owner.parameters()]) == len([*owner.parameters(recurse=False)])
+    is_convolution = hasattr(owner, "kernel_size")
+    return (
+        is_alone
+        and not is_convolution
+        and len(shape) == 3
+        and min(shape) > 1
+        and bool(_INDEX.search(name))
+    )
+
+
+def _refused_by_peft(model: Any) -> list[str]:
+    """The names of layers that it will not adapt in this architecture. GPU kernels, such as
+    Mamba's, read their weights and would skip an adapter, which no probe on a CPU could see."""
+    peft, refused = import_peft(), []
+    for name in sorted({name.rpartition(".")[2] for name in linear_layers(model)}):
+        with torch.device("meta"):
+            holder: Any = nn.Module()
+            holder.add_module(name, nn.Linear(1, 1))
+            holder.config = model.config
+            try:
+                peft.inject_adapter_in_model(peft.LoraConfig(target_modules=[name]), holder)
+            except ValueError as error:
+                refused += [name] * ("incompatible" in str(error))
+    return refused
+
+
 def with_lora(model: Any, config: ModelConfig, new: Sequence[str] = ()) -> Any:
     """The modules that are `new` get no adapter, and are trained whole."""
-    peft = import_peft()
+    peft, targets, options = import_peft(), config.lora_targets, dict(config.lora_options)
     assert config.lora_rank is not None
-    layers = map(model.get_submodule, adapted_names(model, targets := config.lora_targets))
+    layers = map(model.get_submodule, adapted_names(model, targets))
     is_transposed = any(isinstance(layer, Conv1D) for layer in layers)  # GPT-2
+    if not isinstance(targets, dict):
+        names = [*map(str, targets)] if isinstance(targets, list) else targets
+        targets = {"target_modules": names, "exclude_modules": _refused_by_peft(model) or None}
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
-    settings = peft.LoraConfig(
-        task_type=None if model.get_output_embeddings() is None else "CAUSAL_LM",
-        modules_to_save=[*new] or None,
-        r=config.lora_rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as servers of adapters want it
-        target_modules=[*map(str, targets)] if isinstance(targets, list) else targets or _ALL,
-        fan_in_fan_out=is_transposed,
-        # Mamba's kernels read this layer's weight, and would pass an adapter by.
-        exclude_modules=["out_proj"] if "mamba" in model.config.model_type else None,
-        trainable_token_indices=_token_tables(model, config.trained_tokens or []),
-    )
     try:
+        settings = peft.LoraConfig(
+            task_type=None if model.get_output_embeddings() is None else "CAUSAL_LM",
+            modules_to_save=[*new, *options.pop("modules_to_save", ())] or None,
+            r=config.lora_rank,
+            lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as servers want it
+            fan_in_fan_out=is_transposed,
+            trainable_token_indices=_token_tables(model, config.trained_tokens or []),
+            **targets | options,
+        )
         return peft.get_peft_model(model, settings)
-    except ValueError as error:
-        raise ConfigError(
-            f"peft refuses this model ({error}); change model.lora_targets, or unset "
-            "model.lora_rank."
-        ) from None
+    except (ValueError, TypeError) as error:
+        advice = (
+            "to leave the experts without adapters, add +model.lora_options.target_parameters=[]"
+            if "ParamWrapper" in str(error)
+            else "change model.lora_targets or model.lora_options"
+        )
+        raise ConfigError(f"peft refuses this adapter ({error}); {advice}.") from None
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
@@ -62,7 +147,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 def adapted_names(model: Any, targets: Any) -> set[str]:
     """Also refuses a name that matches nothing, which peft would pass over."""
-    if targets in (None, _ALL):
+    if targets == ALL_LINEAR or isinstance(targets, dict):
         return {*linear_layers(model)}
     found, is_list = set(), isinstance(targets, list)
     for target in targets if is_list and targets else [targets]:
@@ -77,38 +162,6 @@ def adapted_names(model: Any, targets: Any) -> set[str]:
             )
         found |= matches
     return found
-
-
-@torch.no_grad()
-def merged_model(model: Any, is_quantized: bool) -> Any:
-    """The transformers model with the adapters added to its weights, which end up unquantized.
-
-    peft would quantize each sum again, and so round most of what was learned away.
-    """
-    from peft.tuners.lora import LoraLayer
-    from peft.utils.integrations import dequantize_module_weight
-
-    layers: Any = dict(model.named_modules()) if is_quantized else {}
-    for name, layer in layers.items():
-        base = layer.base_layer if (is_adapted := isinstance(layer, LoraLayer)) else layer
-        if name.endswith(".base_layer") or not _is_quantized(base):
-            continue
-        weight = dequantize_module_weight(base).float()
-        weight = weight + layer.get_delta_weight("default") if is_adapted else weight
-        is_transposed = getattr(base, "source_cls", None) is Conv1D
-        with torch.device("meta"):
-            plain = Conv1D(*weight.shape) if is_transposed else nn.Linear(*weight.T.shape)
-        plain.weight = nn.Parameter(weight.T.contiguous() if is_transposed else weight)
-        plain.bias = base.bias
-        model.set_submodule(name, plain)
-    if is_quantized:
-        model.get_base_model().hf_quantizer.remove_quantization_config(model.get_base_model())
-    return model.merge_and_unload().float()
-
-
-def _is_quantized(layer: nn.Module) -> bool:
-    is_linear = isinstance(layer, nn.Linear)
-    return is_linear and (type(layer.weight) is not nn.Parameter or layer.weight.itemsize == 1)
 
 
 @torch.no_grad()

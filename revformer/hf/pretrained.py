@@ -1,6 +1,5 @@
 """A pretrained causal language model with the interface of ours, for the trainer."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from revformer.hf.attention import declare_unpacked
 from revformer.hf.body import Pretrained
 from revformer.hf.logits import defer_logits
 from revformer.hf.lora import untrained_tokens
+from revformer.hf.probes import isolates_documents, looks_ahead, outputs_of, probe_tokens
 from revformer.hf.weights import Kind, Placement
 from revformer.kernels.linear import is_bare
 from revformer.models.config import ModelConfig
@@ -40,8 +40,8 @@ class PretrainedLM(Pretrained):
         base: Any = None,
     ) -> None:
         super().__init__(config, placement, Kind("language model"), base)
-        self._packs = _isolates_by_positions(self.base)
-        self._dim = self.base.get_input_embeddings().embedding_dim
+        self._packs = isolates_documents(self.base)
+        self._dim = self.base.get_input_embeddings().weight.shape[1]
         if config.lora_rank and chat_tokenizer:
             self.config = replace(
                 config, trained_tokens=untrained_tokens(self.base, chat_tokenizer)
@@ -115,8 +115,24 @@ class PretrainedLM(Pretrained):
 
     @undoing
     def _with_deferred_logits(self, call: Callable[[], Any]) -> Any:
-        defer_logits(self.base.get_output_embeddings(), self._watch)
+        if self.defers_logits and (head := self.base.get_output_embeddings()):
+            defer_logits(head, self._watch)
         return call()
+
+    def probe_loss(self, is_plain: bool) -> Tensor:
+        tokens, targets = probe_tokens(self.base)[:, None]
+        if not is_plain:
+            return self(tokens, targets=targets)
+        # In fp32, PyTorch's sum over a large vocabulary can be further off than ours.
+        return F.cross_entropy(outputs_of(self.base, tokens)[0].double(), targets[0])
+
+    def require_trainable(self, is_sharded: bool) -> None:
+        if looks_ahead(self.base):
+            raise ConfigError(
+                f"In {self.source.name}, a token sees the later ones, so as a language model it "
+                "would only learn to copy them. Take a causal model, or set task=classification, "
+                "regression or tagging."
+            )
 
     def hidden_states(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, length, dim] after the final norm."""
@@ -179,14 +195,3 @@ def _router_weight(config: Any) -> float:
     owners = config, getattr(config, "ffn_config", None)
     weights = (getattr(owner, name, None) for owner in owners for name in names)
     return next(filter(None, weights), 0) if getattr(config, "output_router_logits", False) else 0
-
-
-@torch.no_grad()
-def _isolates_by_positions(model: Any) -> bool:
-    """Whether positions that start again from 0 hide the earlier tokens, as most models have it."""
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        return False
-    tokens = torch.tensor([[5, 6, 7, 8], [9, 10, 7, 8]], device=model.device)
-    positions = torch.tensor([[0, 1, 0, 1]] * 2, device=model.device)
-    one, other = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 2:]
-    return torch.allclose(one, other, rtol=1e-5, atol=1e-7)

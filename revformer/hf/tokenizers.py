@@ -38,7 +38,7 @@ class SourceTokenizer(FileTokenizer):
                 "folder with the model."
             )
         super().__init__(original.backend_tokenizer.to_str())
-        if len(original) > (rows := source.config().get_text_config().vocab_size):
+        if len(original) > (rows := _vocabulary_size(source)):
             raise ConfigError(
                 f"The tokenizer of {source.name} has {len(original):,} tokens, and the model only "
                 f"{rows:,}; call model.resize_token_embeddings({len(original)}) and save it again."
@@ -57,6 +57,12 @@ class SourceTokenizer(FileTokenizer):
         for name in "original", "template", "_backend":
             vars(self).pop(name, None)
         gc.collect()
+
+
+def _vocabulary_size(source: Source) -> int:
+    if not (size := getattr(source.config().get_text_config(), "vocab_size", None)):
+        raise ConfigError(f"{source.name} has no vocabulary in its config; take a model of text.")
+    return size
 
 
 class FramingTokenizer(SourceTokenizer):

@@ -5,9 +5,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from safetensors import safe_open
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     MODEL_FOR_TEXT_ENCODING_MAPPING,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoModelForSequenceClassification,
     AutoModelForTextEncoding,
     AutoModelForTokenClassification,
@@ -25,13 +28,14 @@ from revformer.reversible.replay.undo import defer, undoing
 
 _AUTO_CLASSES: dict[str, Any] = {
     "language model": AutoModelForCausalLM,
+    "multimodal model": AutoModelForMultimodalLM,
     "classifier": AutoModelForSequenceClassification,
     "tagger": AutoModelForTokenClassification,
 }
 
 
 class Placement(NamedTuple):
-    """Where a model is quantized, and whether all that stays unquantized stays in bf16."""
+    """A model's device, and whether all that stays unquantized stays in bf16."""
 
     device: torch.device = torch.device("cpu")
     keeps_bf16: bool = False
@@ -62,15 +66,25 @@ def is_saved_quantized(source: Source, config: ModelConfig) -> bool:
 class Kind(NamedTuple):
     """What a model is loaded as, and the settings of its config that go with that."""
 
-    name: Literal["language model", "body", "classifier", "tagger"]
+    name: Literal["language model", "multimodal model", "body", "classifier", "tagger"]
     settings: dict[str, Any] = {}
 
     def auto_class(self, config: Any) -> Any:
-        """A body has no head and, if it can be, no decoder."""
+        """A body has no head and, if it can be, no decoder. A language model has no towers for
+        images or sound, if transformers has a class without them."""
+        if self.name == "language model" and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            is_multimodal = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+            return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
         if self.name != "body":
             return _AUTO_CLASSES[self.name]
         is_known = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
         return AutoModelForTextEncoding if is_known else AutoModel
+
+    def published(self, config: Any) -> "Kind":
+        """What servers load it as."""
+        whole: Any = MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
+        is_whole = whole and whole.__name__ in (config.architectures or [whole.__name__])
+        return Kind("multimodal model") if is_whole and self.name == "language model" else self
 
     def new_modules(self, config: Any) -> list[str] | None:
         """Of a classifier or a tagger, those that a saved model may have no weights for."""
@@ -111,9 +125,10 @@ def load_weights(
         "ignore_mismatched_sizes": bool(kind.settings),  # of an earlier head
         **kind.settings,
     }
+    if is_saved_quantized(source, config) or config.base_dtype in QUANTIZED:
+        options["device_map"] = {"": placement.device}  # which decides the kernels
     if config.base_dtype in QUANTIZED:
         import_bitsandbytes(f"model.base_dtype={config.base_dtype}")
-        options["device_map"] = {"": placement.device}
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_8bit=config.base_dtype == "int8",
             load_in_4bit=config.base_dtype == "nf4",
@@ -130,7 +145,12 @@ def load_weights(
     logging.set_verbosity_error()  # it would list the new head's weights, which are checked below
     with cpu_pool():  # or the temporaries would leave holes, several times the size of the weights
         model, report = source.load(kind.auto_class(source.config()), **options)
-    model = kind.trimmed(model)
+    if (quantizer := getattr(model, "hf_quantizer", None)) and not _passes_gradients(quantizer):
+        raise ConfigError(
+            f"model.pretrained={source.name} is quantized in a form through which transformers "
+            "cannot train; take the model before its quantization, with model.base_dtype=nf4."
+        )
+    model = kind.trimmed(model if "device_map" in options else model.to(placement.device))
     model.name_or_path = model.config.name_or_path = source.name  # not the cache's folder
     prefix = f"{model.base_model_prefix}." if kind.settings else ""
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
@@ -142,3 +162,8 @@ def load_weights(
             "that is."
         )
     return model, [f"{prefix}pooler"] if missing and kind.settings else []
+
+
+def _passes_gradients(quantizer: Any) -> bool:
+    """Where a form's kernels cannot run, transformers may have made the weights floats again."""
+    return quantizer.is_trainable or getattr(quantizer.quantization_config, "dequantize", False)

@@ -10,6 +10,7 @@ from revformer.errors import (
     ConfigError,
     InputTypeError,
     require_at_most,
+    require_choice,
 )
 from revformer.kernels.favor.spec import FEATURE_MAPS
 from revformer.kernels.hashing.spec import bucket_factors
@@ -20,6 +21,13 @@ from revformer.settings import Rules, Section, setting
 
 DEFAULT_MAX_LEN = 4096
 QUANTIZED = "int8", "nf4"  # values of `base_dtype`
+# Of peft's `LoraConfig`. Some of its others name modules to import, which no checkpoint may do.
+_LORA_TARGETS = "target_modules", "exclude_modules", "target_parameters"
+_LORA_OPTIONS = (
+    "lora_dropout", "use_dora", "use_rslora", "init_lora_weights", "bias", "lora_bias",
+    "rank_pattern", "alpha_pattern", "modules_to_save", "ensure_weight_tying",
+    "layers_to_transform", "layers_pattern", "exclude_modules", "target_parameters",
+)  # fmt: skip
 
 # Limits that lie far above any real model, and refuse a slip of the finger at once.
 _WIDTH = Rules(least=1, most=2**20)
@@ -108,7 +116,9 @@ class ModelConfig(Section):
     )
     snapshots: int | None = setting(None, replace(_PRETRAINED, least=1, resume="free"))
     lora_alpha: float | None = setting(None, replace(_PRETRAINED, least=1e-6))
-    lora_targets: Any = setting(None, _PRETRAINED)  # a list of names, or a regular expression
+    # A list of names, a regular expression, or peft's own settings for its targets.
+    lora_targets: Any = setting(None, replace(_PRETRAINED, is_derived=True))
+    lora_options: dict[str, Any] = setting({}, _PRETRAINED)
     head: str = setting("mean", replace(_PRETRAINED, choices=("mean", "native"), of_task=True))
 
     def __post_init__(self) -> None:
@@ -156,9 +166,13 @@ class ModelConfig(Section):
                 f"Small updates would be lost on {self.base_dtype} weights; use "
                 f"model.base_dtype={self.base_dtype} only with model.lora_rank."
             )
-        for name in "lora_alpha", "lora_targets":
-            if getattr(self, name) is not None and not self.lora_rank:
+        for name in "lora_alpha", "lora_targets", "lora_options":
+            if getattr(self, name) not in (None, {}) and not self.lora_rank:
                 raise ConfigError(f"model.{name} has no effect without model.lora_rank; set that.")
+        for name in self.lora_options:
+            require_choice(_LORA_OPTIONS, **{"A key of model.lora_options": name})
+        for name in self.lora_targets if isinstance(self.lora_targets, dict) else ():
+            require_choice(_LORA_TARGETS, **{"A key of model.lora_targets": name})
 
     def count_ngram_rows(self, n_tokens: int | None = None) -> int:
         """Of each table: as many as fit `ngram_mib`, but no more than a corpus has tokens."""

@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.attention.padding import as_mask
-from revformer.errors import InputError, require_at_least, require_choice
+from revformer.errors import InputError, UnsupportedError, require_at_least, require_choice
 from revformer.models.head import IGNORED, cross_entropy
 from revformer.models.token_model import REDUCTIONS, checked_targets, reduce
+
+_LEARNABLE_CENTRE = 5  # in standard deviations
 
 
 class Readout(nn.Module, ABC):
@@ -56,6 +58,9 @@ class Readout(nn.Module, ABC):
 
     def in_units(self, outputs: Tensor) -> Tensor:
         return outputs
+
+    def fold_into(self, head: nn.Linear) -> None:
+        """Make `head` give by itself what `in_units` makes of its outputs."""
 
     @abstractmethod
     def loss(
@@ -108,8 +113,24 @@ class Numbers(Readout):
         with torch.autocast(hidden.device.type, enabled=False):  # bf16 has three digits
             return head(hidden.to(weight.dtype))
 
+    def start(self, head: nn.Linear) -> None:
+        """A head without a bias learns a small centre itself, so that `fold_into` is possible."""
+        if head.bias is None and (self.centre.abs() <= _LEARNABLE_CENTRE * self.spread).all():
+            self.centre.zero_()
+
     def in_units(self, outputs: Tensor) -> Tensor:
         return outputs.double() * self.spread + self.centre
+
+    @torch.no_grad()
+    def fold_into(self, head: nn.Linear) -> None:
+        if head.bias is not None:
+            head.bias.copy_(self.in_units(head.bias))
+        elif self.centre.any():
+            raise UnsupportedError(
+                "This head has no bias to hold the mean of the targets, which is far from 0. Use "
+                "--format onnx, or subtract the mean from the labels and train again."
+            )
+        head.weight.mul_(self.spread.reshape(-1, 1))
 
     def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
         _require_alike(outputs, targets)

@@ -1,11 +1,27 @@
 """Into how many chunks to cut the positions of a layer that treats each alone."""
 
 import math
+import threading
 
 from torch import Tensor
 
+from revformer.reversible.replay.undo import defer
+
 # In elements. Much below these, a chunk costs more time than its memory is worth.
 USUAL_CHUNK = {"cpu": 1 << 20, "other": 1 << 25}
+
+
+class _ThreadState(threading.local):
+    fewest = 1
+
+
+_thread = _ThreadState()
+
+
+def always_split() -> None:
+    """Until `undoing` ends, even a small input goes in two chunks. That tries the chunks out."""
+    defer(setattr, _thread, "fewest", _thread.fewest)
+    _thread.fewest = 2
 
 
 def count_chunks(
@@ -23,4 +39,4 @@ def count_chunks(
     """
     usual = USUAL_CHUNK["cpu" if x.is_cpu else "other"]
     chunk = min(max(size * x.numel(), (least or size) * usual), most * usual, cap)
-    return math.ceil(x.numel() // x.shape[-1] * width / chunk)
+    return max(_thread.fewest, math.ceil(x.numel() // x.shape[-1] * width / chunk))

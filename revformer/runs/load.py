@@ -46,7 +46,8 @@ def restore_model(checkpoint: Checkpoint, config: RunConfig, device: torch.devic
     bits = config.model.fraction_bits  # lowered, so that the model's own config tells the truth
     bits = bits if checkpoint.fraction_bits is None else min(bits, checkpoint.fraction_bits)
     kind = "cuda" if device.type == "cuda" else "cpu"
-    config = config.with_flags({"model.fraction_bits": bits, "trainer.device": kind})
+    whole = {"trainer.device": kind, "trainer.strategy": "ddp"}
+    config = config.with_flags({"model.fraction_bits": bits} | whole)
     # Seeded as in training, for tensors that are not saved.
     with torch.random.fork_rng([]), torch.cuda.device(device if device.type == "cuda" else -1):
         torch.default_generator.manual_seed(mix(config.seed))

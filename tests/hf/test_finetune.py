@@ -445,6 +445,18 @@ def test_a_cached_model_starts_without_asking_a_hub_that_would_never_answer(tmp_
 
 
 @pytest.mark.slow
+def test_a_cache_that_holds_only_the_vocabulary_gives_the_whole_tokenizer(tmp_path):
+    code = """
+import sys, tokenizers
+from revformer.hf.hub import Source
+tokenizers.Tokenizer.from_pretrained(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+sys.exit(not Source.find(name, None).tokenizer().chat_template)
+"""
+    fresh = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | fresh, check=True)
+
+
+@pytest.mark.slow
 def test_a_model_from_the_hub_is_pinned_and_learns_its_answers(tmp_path):
     download(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     data = write_chats(tmp_path, [turns(f"What is {n} + 1?", f"Aye, {n + 1}.") for n in range(40)])

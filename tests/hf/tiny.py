@@ -94,6 +94,12 @@ TEMPLATE = (
 
 def save_base(folder, name="llama", template=TEMPLATE, with_start=False, **changes):
     """A pretrained model as `save_pretrained` leaves it, with a tokenizer."""
+    save_tokenizer(folder, template, with_start)
+    build(name, **{"vocab_size": 300} | changes).save_pretrained(folder)
+    return folder
+
+
+def save_tokenizer(folder, template=TEMPLATE, with_start=False):
     backend = tokenizers.ByteLevelBPETokenizer()
     special = ["<turn>", "<s>", "<end>"]
     backend.train_from_iterator(
@@ -104,8 +110,6 @@ def save_base(folder, name="llama", template=TEMPLATE, with_start=False, **chang
         bos_token="<s>", eos_token="<end>", chat_template=template, add_bos_token=with_start,
     )  # fmt: skip
     tokenizer.save_pretrained(folder)
-    build(name, **{"vocab_size": 300} | changes).save_pretrained(folder)
-    return folder
 
 
 def quantized(folder, method):

@@ -4,7 +4,9 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from revformer.runs.config import RULES
 from revformer.runs.layers import Layer, Rank
 from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.distributed.world import has_bf16, pick_device
+from revformer.training.probing import ZeroWeights
 
 _DEFAULTS = {
     "data.isolate_documents": True,
@@ -60,7 +63,7 @@ class PretrainedBackbone(Backbone):
         yield Layer(Rank.FACT, reason, {"model.revision": source.revision})
         has_lora = bool(values["model.lora_rank"])
         own = {
-            "data.seq_len": min(1024, longest_input(source.config()) or 1024),
+            "data.seq_len": min(1024, longest_input(source) or 1024),
             "optim.lr": 3e-4 if has_lora else 2e-5,
             "model.base_dtype": "bf16" if has_lora and _keeps_bf16(values, source) else "fp32",
         }
@@ -114,7 +117,7 @@ class PretrainedBackbone(Backbone):
     ) -> list[Layer]:
         from revformer.hf.body import longest_input
 
-        length, most = self.config.data.seq_len, longest_input(self._source.config())
+        length, most = self.config.data.seq_len, longest_input(self._source)
         if length > (most or math.inf):
             raise ConfigError(
                 f"{self.config.model.pretrained} has positions for {most} tokens, fewer than "
@@ -154,21 +157,29 @@ class PretrainedBackbone(Backbone):
         return PretrainedWithHead(self.config.model, readout, self._placement)
 
     def prepare_for_training(self, model: Any, device: torch.device) -> list[Layer]:
-        """It is rewound under `model.memory=store` too, whose bits are the same only with the same
-        chunks. A user's task sees to its own model."""
+        """A user's task sees to its own model."""
         from revformer.hf.body import Pretrained
-        from revformer.hf.stand_ins import layers_of
+        from revformer.runs.backbones.proving import freeze_unreached, take_leanest_way
 
         if not isinstance(model, Pretrained):
             return []
+        model.require_trainable(is_sharded=self.config.trainer.strategy == "fsdp")
+        found = {
+            "model.trained_tokens": model.config.trained_tokens,
+            "model.lora_targets": model.config.lora_targets,
+            "trainer.find_unused_parameters": freeze_unreached(model),
+        }
+        take_leanest_way(model, partial(self._rewind, device=device))
+        return [Layer(Rank.DATA, "probes of the model", found)]
+
+    def _rewind(self, base: Any, device: torch.device) -> Any:
+        """Under `model.memory=store` too, whose bits are the same only with the same chunks."""
+        from revformer.hf.stand_ins import layers_of
+
         if (config := self.config.model).memory == "auto":
-            rewind(model.base, memory_budget=config.memory_budget or default_budget(device))
-        elif config.memory == "reversible":
-            rewind(model.base, snapshots=config.snapshots)
-        else:
-            rewind(model.base, snapshots=len(layers_of(model.base)) or 1)
-        found = {"model.trained_tokens": model.config.trained_tokens}
-        return [Layer(Rank.DATA, "the chat template's untrained tokens", found)]
+            return rewind(base, memory_budget=config.memory_budget or default_budget(device))
+        is_lean = config.memory == "reversible"
+        return rewind(base, snapshots=config.snapshots if is_lean else len(layers_of(base)) or 1)
 
     def smaller_model(self) -> str:
         return "Take a smaller model, or set model.lora_rank and model.base_dtype=nf4."
@@ -225,7 +236,7 @@ class PretrainedBackbone(Backbone):
             else PretrainedLM(config, base=base)
         )
         every_layer = self.config.with_flags({"model.snapshots": depth} if depth else {})
-        PretrainedBackbone(every_layer, self.role).prepare_for_training(model, device)
+        PretrainedBackbone(every_layer, self.role)._rewind(model.base, device)
         return model.to(device)
 
     def spent(self, share: float, layers: int) -> float:
@@ -255,12 +266,28 @@ class PretrainedBackbone(Backbone):
         from revformer.hf.lora import adapted_names
 
         model, targets = self.config.model, self.config.model.lora_targets
-        if not (depth and targets):
+        if model.lora_rank and targets is None:
+            return replace(model, lora_targets=self._default_targets)
+        if not (depth and targets) or isinstance(targets, dict):
             return model
         names = adapted_names(self._random_model("meta", None), targets)
         return replace(
             model, lora_targets=sorted({re.sub(r".*\.\d+\.", "", name) for name in names})
         )
+
+    @cached_property
+    def _default_targets(self) -> Any:
+        """As a shallow stand-in shows them, since the weights may not have been fetched."""
+        from revformer.hf.lora import ALL_LINEAR, default_targets
+        from revformer.hf.stand_ins import shallowest
+
+        on_meta = partial(self._random_model, "meta")
+        depth = max(2, shallowest(on_meta(None), on_meta))
+        with suppress(Exception):  # the real model will say what is wrong
+            with ZeroWeights():
+                model = self._random_model("cpu", depth)
+            return default_targets(model)
+        return ALL_LINEAR
 
     def _random_model(self, device: Any, depth: int | None) -> Any:
         from revformer.hf.stand_ins import random_model
@@ -274,7 +301,10 @@ class PretrainedBackbone(Backbone):
 def _placement(values: Mapping[str, Any], source: Any) -> Any:
     from revformer.hf.weights import Placement
 
-    return Placement(_device(values), _keeps_bf16(values, source))
+    is_sharded = values["trainer.strategy"] == "fsdp"  # which moves a block at a time
+    return Placement(
+        torch.device("cpu") if is_sharded else _device(values), _keeps_bf16(values, source)
+    )
 
 
 def _keeps_bf16(values: Mapping[str, Any], source: Any) -> bool:

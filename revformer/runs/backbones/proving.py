@@ -1,0 +1,95 @@
+"""Before a pretrained model's first step: show that it can be trained, and find the leanest way
+that gives its own gradients."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from revformer.errors import ConfigError
+from revformer.hf.adapter import keep_whole
+from revformer.hf.attention import keep_attention_fused
+from revformer.hf.body import Pretrained
+from revformer.hf.hub import gist
+from revformer.hf.probes import find_reach, first_difference, sampled_gradients
+from revformer.reversible.replay.undo import defer, undoing
+from revformer.rewinding import rewind, undo_rewind
+
+logger = logging.getLogger(__name__)
+
+Rewind = Callable[[Any], Any]
+
+
+def freeze_unreached(model: Pretrained) -> bool:
+    """DDP would wait for their gradients. Returns whether the text decides what else is reached."""
+    reach = find_reach(model.base, {})
+    trained = {name: p for name, p in model.base.named_parameters() if p.requires_grad}
+    if not reach.parameters:
+        raise ConfigError("A text reaches none of the adapters; change model.lora_targets.")
+    if idle := [name for name in trained if name not in reach.parameters]:
+        logger.info(
+            "A text does not reach %d tensors, such as %s; they stay frozen.", len(idle), idle[0]
+        )
+    for name in idle:
+        trained[name].requires_grad_(False)
+    return reach.varies
+
+
+def take_leanest_way(model: Pretrained, rewind_as_asked: Rewind) -> None:
+    """Each way is tried on a few tokens, beside the model as transformers runs it."""
+    try:
+        expected = sampled_gradients(model, partial(model.probe_loss, is_plain=True))
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"transformers cannot train {model.source.name} ({gist(error)}); take another model."
+        ) from error
+    faults: list[str] = []
+    for way, consequence in _WAYS:
+        if not (fault := _fault_of(way, model, expected)):
+            way(model, rewind_as_asked)
+            if faults:
+                logger.warning("%s, because otherwise %s.", consequence, faults[-1])
+            return
+        faults.append(fault)
+    raise ConfigError(
+        f"{model.source.name} does not repeat its own gradients ({faults[-1]}); take another model."
+    )
+
+
+@undoing
+def _fault_of(way: Callable[..., None], model: Pretrained, expected: dict[str, Any]) -> str:
+    defer(logging.disable, logging.root.manager.disable)
+    logging.disable()  # `rewind` would describe each attempt
+    try:
+        way(model, rewind)  # as a budget would let every layer of so small an input run once
+        got = sampled_gradients(model, partial(model.probe_loss, is_plain=False))
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        return f"a pass fails ({gist(error)})"
+    return first_difference(model, got, expected)
+
+
+def _in_chunks(model: Pretrained, rewinding: Rewind) -> None:
+    rewinding(model.base)
+
+
+def _whole_layers(model: Pretrained, rewinding: Rewind) -> None:
+    keep_whole(rewinding(model.base))
+    model.defers_logits = False
+
+
+def _stored(model: Pretrained, rewinding: Rewind) -> None:
+    keep_attention_fused(undo_rewind(model.base))
+    model.defers_logits = False
+
+
+_WAYS = (
+    (_in_chunks, ""),
+    (_whole_layers, "This model's MLPs and logits stay whole, which takes more memory"),
+    (_stored, "This model stores all its activations, so its memory grows with depth"),
+)
