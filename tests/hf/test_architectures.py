@@ -1,0 +1,37 @@
+"""Every architecture that transformers maps to a causal, masked or multimodal language model."""
+
+import re
+
+import pytest
+
+from tests.hf import architectures
+from tests.hf.architectures import NOT_BUILDABLE, REFUSED, RIGHT, TYPES, outcome
+from tests.tiny_runs import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+LISTED = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/pretrained.md").read_text()))
+ends = {}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    architectures.prepare(folder := tmp_path_factory.mktemp("shared"))
+    return folder
+
+
+@pytest.mark.parametrize(("family", "name"), [(f, name) for f in TYPES for name in TYPES[f]])
+def test_it_trains_and_exports_right_or_is_refused_as_the_manual_says(family, name, shared, caplog):
+    ends[family, name], reason = outcome(family, name, shared)
+    if ends[family, name] == NOT_BUILDABLE:
+        pytest.skip(f"no tiny model of it runs in plain transformers ({reason})")
+    assert ends[family, name] != REFUSED or name in LISTED, reason
+    assert "because otherwise" not in caplog.text
+
+
+def test_most_causal_ones_can_be_built_and_nine_in_ten_of_those_are_right():
+    causal = [ends.get(("causal", name)) for name in TYPES["causal"]]
+    if None in causal:
+        pytest.skip("the test above has not run on all of them")
+    built = len(causal) - causal.count(NOT_BUILDABLE)
+    assert built >= 0.85 * len(causal)
+    assert causal.count(RIGHT) >= 0.9 * built
