@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.1
+CONDA_CREATE := micromamba create --yes --quiet --channel conda-forge --prefix
 BIN := $(VENV)/bin
 WORKERS := --numprocesses auto --maxprocesses 4
 PARALLEL := $(WORKERS) --dist loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow test-torch test-gpu-offline gpu-check lint bench peers
+.PHONY: train test test-slow test-serving test-torch test-gpu-offline gpu-check lint bench peers
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -21,6 +22,10 @@ test: $(VENV)/.with-test
 # Third-party wrappers, torch.compile, launchers, fresh installs, and the longer runs.
 test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
 	$(PYTEST) -m slow $(ARGS)
+
+# A tuned model in llama.cpp and Ollama. Later builds of llama.cpp come without its converter.
+test-serving: $(VENV)/.with-test $(VENV)/.with-serving $(VENV)/servers
+	SERVERS=$(VENV)/servers $(BIN)/pytest tests/hf/test_serving.py $(ARGS)
 
 # The tests on another torch, in a venv of its own, as in `make test-torch TORCH=torch==2.10.0`.
 test-torch: $(VENV)/.with-uv
@@ -60,6 +65,11 @@ $(VENV)/.base: pyproject.toml
 # Outside the venv, where other libraries would find it.
 $(VENV)/triton: | $(VENV)/.base
 	$(BIN)/pip install --quiet --no-deps --target $@ $(TRITON)
+
+# Apart, since each would load the other's libraries.
+$(VENV)/servers: | $(VENV)/.base
+	$(CONDA_CREATE) $(abspath $@)/llama.cpp 'llama.cpp=7700=cpu*'
+	$(CONDA_CREATE) $(abspath $@)/ollama 'ollama=0.24.0=cpu*'
 
 $(VENV)/.with-uv:
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
