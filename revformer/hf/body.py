@@ -15,9 +15,8 @@ from revformer.errors import ConfigError, RevformerError
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.hub import Source, gist
 from revformer.hf.lora import default_targets, with_lora
-from revformer.hf.merging import merge_in_place
 from revformer.hf.probes import outputs_of, probe_tokens
-from revformer.hf.quantized import keep_trainable
+from revformer.hf.quantized import drop_unused_inputs, keep_trainable, restore_layers_read_directly
 from revformer.hf.weights import Kind, Placement, load_weights
 from revformer.models.config import ModelConfig
 from revformer.reversible.guards import Guarded
@@ -45,6 +44,7 @@ class Pretrained(Guarded, ABC):
         self.complete_settings(self.base.config)
         keep_trainable(self.base)
         keep_attention_fused(self.base)
+        drop_unused_inputs(self.base)
         self._require_text_alone()
         self._unsaved: set[str] = set()
         self.register_state_dict_post_hook(_drop_unsaved)
@@ -65,6 +65,12 @@ class Pretrained(Guarded, ABC):
         """Make `base` alone compute what this model does."""
 
     @property
+    def export_dtype(self) -> torch.dtype:
+        """Of the weights that the base's files do not decide."""
+        is_number = self.kind.settings.get("problem_type") == "regression"  # needs its digits
+        return (not is_number and self.source.config().dtype) or torch.float32
+
+    @property
     def unwrapped(self) -> Any:
         """The transformers model, with any adapters inside it."""
         return self.base.get_base_model() if hasattr(self.base, "peft_config") else self.base
@@ -72,11 +78,6 @@ class Pretrained(Guarded, ABC):
     @property
     def longest_input(self) -> float:
         return longest_input(self.source) or math.inf
-
-    def merge(self) -> Any:
-        """Make `base` a plain transformers model in fp32, with its adapter added in."""
-        self.base = merge_in_place(self.base) if self.config.lora_rank else self.base.float()
-        return self.base
 
     def _adapt(self, new: Sequence[str] = ()) -> None:
         """The modules that are `new` are trained whole."""
@@ -91,8 +92,8 @@ class Pretrained(Guarded, ABC):
 
     def _require_text_alone(self) -> None:
         try:
-            with torch.no_grad():
-                outputs_of(self.base, probe_tokens(self.base)[:1])
+            restore_layers_read_directly(self.base)
+            outputs_of(self.base, probe_tokens(self.base)[:1])
         except (RevformerError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

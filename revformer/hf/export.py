@@ -1,6 +1,7 @@
 """Write a model as a folder that transformers or peft loads, and check it by loading it there."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from revformer.hf.conversion import converted
 from revformer.hf.lora import import_peft
 from revformer.hf.merged_folder import SAMPLED, write_side_files, write_weights
 from revformer.hf.probes import is_coarse, outputs_of, probe_tokens
+from revformer.hf.tensor_files import read_shards
 from revformer.hf.weights import load_weights
 from revformer.models.language_model import LanguageModel
 from revformer.reversible.diagnostics import relative_error
@@ -36,7 +38,7 @@ def export_transformers(model: Any, folder: Path) -> float:
     if not isinstance(model, Pretrained):
         return _export_own(model, folder)
     tokens, expected = _prepared(model)
-    was_coarse = is_coarse(model) or model.source.config().dtype != torch.float32
+    was_coarse = is_coarse(model)
     with replacing(folder) as draft:
         draft.mkdir()
         samples = write_weights(model, draft)
@@ -45,6 +47,8 @@ def export_transformers(model: Any, folder: Path) -> float:
         auto = model.kind.auto_class(model.source.config())
         loaded = auto.from_pretrained(draft, attn_implementation=None, trust_remote_code=False)
         _require_same_weights(loaded, samples)
+        stored = (x for shard in read_shards(draft).values() for x in shard.values())
+        was_coarse |= is_coarse(loaded) or any(x.itemsize == 2 for x in stored)
         outputs = outputs_of(loaded, tokens)
         return _checked_error(outputs, expected, _COARSE_ERROR if was_coarse else _LARGEST_ERROR)
 
@@ -59,20 +63,24 @@ def export_peft(model: Any, folder: Path) -> float:
     _require_free(folder)
     tokens, expected = _prepared(model)
     with replacing(folder) as draft:
+        was_coarse = is_coarse(model)
         write_adapter(model, draft)
         model.tokenizer.original.save_pretrained(draft)
         del model.base
         kind = model.kind.published(model.source.config())
-        base, _ = load_weights(model.source, model.config, model.placement, kind)
+        config, placement = model.config, model.placement
+        if kind.settings and model.export_dtype == torch.float32:
+            config = replace(config, base_dtype=config.base_dtype.replace("bf16", "fp32"))
+            placement = placement._replace(keeps_bf16=False)
+        base, _ = load_weights(model.source, config, placement, kind)
         model.complete_settings(base.config)
         served = import_peft().PeftModel.from_pretrained(base, draft)
         _require_same_adapter(served, draft)
         if kind.settings:  # the labels, for which an adapter's own config has no place
+            base.config.dtype = model.export_dtype
             base.config.save_pretrained(draft / "base")
         outputs = outputs_of(served, tokens)
-        error = _checked_error(
-            outputs, expected, _COARSE_ERROR if is_coarse(base) else _LARGEST_ERROR
-        )
+        error = _checked_error(outputs, expected, _COARSE_ERROR if was_coarse else _LARGEST_ERROR)
     if model.config.trained_tokens:
         logger.warning(
             "This adapter also holds the embeddings of %d tokens. peft loads them, but llama.cpp, "

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import ConfigError, UnsupportedError
 from revformer.hf.body import Pretrained
+from revformer.hf.merging import merge_in_place
 from revformer.hf.probes import ignores_padding, outputs_of, probe_tokens
 from revformer.hf.weights import Kind, Placement
 from revformer.models.config import ModelConfig
@@ -97,8 +98,8 @@ class PretrainedWithHead(Pretrained):
         ][-1]
 
     def prepare_for_tracing(self) -> None:
-        """Merges the adapter in, for good."""
-        self.merge()
+        """Makes `base` a plain transformers model in fp32, with its adapter merged in."""
+        self.base = merge_in_place(self.base) if self.config.lora_rank else self.base.float()
 
     def random_input(self, batch: int, length: int) -> Tensor:
         return torch.randint(self.tokenizer.base_size, (batch, length))

@@ -25,7 +25,7 @@ _TOKENIZER = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
 _WEIGHTS = """.safetensors .index.json .bin .pt .pth .ckpt .pkl .h5 .msgpack .ot .npz .onnx
     .onnx_data .gguf .tflite .mlmodel .nemo""".split()  # noqa: SIM905
-_NO_SIDE_FILES = *_WEIGHTS, ".py", ".pyc", ".ipynb", ".sh", ".so"
+_NO_SIDE_FILES = *_WEIGHTS, "adapter_config.json", ".py", ".pyc", ".ipynb", ".sh", ".so"
 
 
 class Source(NamedTuple):

@@ -118,11 +118,17 @@ def with_lora(model: Any, config: ModelConfig, new: Sequence[str] = ()) -> Any:
     if not isinstance(targets, dict):
         names = [*map(str, targets)] if isinstance(targets, list) else targets
         targets = {"target_modules": names, "exclude_modules": _refused_by_peft(model) or None}
+    whole = options.pop("modules_to_save", None) or []
+    if whole := [whole] if isinstance(whole, str) else whole:
+        adapted_names(model, whole, "model.lora_options.modules_to_save")
+    head = model.get_output_embeddings()
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
     try:
         settings = peft.LoraConfig(
-            task_type=None if model.get_output_embeddings() is None else "CAUSAL_LM",
-            modules_to_save=[*new, *options.pop("modules_to_save", ())] or None,
+            task_type=None if head is None else "CAUSAL_LM",
+            modules_to_save=[*new, *whole] or None,
+            ensure_weight_tying=bool(whole) and is_tied,
             r=config.lora_rank,
             lora_alpha=int(alpha) if alpha == int(alpha) else alpha,  # as servers want it
             fan_in_fan_out=is_transposed,
@@ -145,7 +151,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
     return {name: m for name, m in model.named_modules() if isinstance(m, kinds) and m is not head}
 
 
-def adapted_names(model: Any, targets: Any) -> set[str]:
+def adapted_names(model: Any, targets: Any, key: str = "model.lora_targets") -> set[str]:
     """Also refuses a name that matches nothing, which peft would pass over."""
     if targets == ALL_LINEAR or isinstance(targets, dict):
         return {*linear_layers(model)}
@@ -157,7 +163,7 @@ def adapted_names(model: Any, targets: Any) -> set[str]:
         if not matches:
             choices = dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model))
             raise ConfigError(
-                f"In model.lora_targets, {target} matches no layer. Give a list from "
+                f"In {key}, {target} matches no layer. Give a list from "
                 f"[{','.join(choices)}], or one regular expression for whole names."
             )
         found |= matches

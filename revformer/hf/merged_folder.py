@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from revformer.errors import UnsupportedError
 from revformer.hf.body import Pretrained
 from revformer.hf.hub import Source
 from revformer.hf.merging import merged_tensors
@@ -32,7 +33,7 @@ SAMPLED = 64  # numbers of each tensor, by which an export is checked
 def write_weights(model: Pretrained, folder: Path) -> dict[str, Tensor]:
     """Returns a sample of each tensor that is not the base's."""
     source, is_same_class = model.source, not model.kind.settings
-    skeleton = random_model(source, model.kind, source.config().dtype or torch.float32, "meta")
+    skeleton = random_model(source, model.kind, model.export_dtype, "meta")
     shards = read_shards(source.folder()) if is_same_class else {SINGLE_FILE: {}}
     names = StoredNames(skeleton, {key for shard in shards.values() for key in shard})
     wanted = _without_ties(skeleton.state_dict(keep_vars=True), names)
@@ -72,6 +73,11 @@ def _drop_quantized(shards: Shards, names: StoredNames, wanted: dict[str, Tensor
     for shard in shards.values():
         for key in [key for key in shard if names.loaded_as[key].startswith(owners)]:
             del shard[key]
+        for key in (key for key, x in shard.items() if x.itemsize == 1 and x.dtype != torch.bool):
+            raise UnsupportedError(
+                f"The base's {key} is quantized and no part of this run, so it cannot be merged; "
+                "use --format peft, or train on the base before its quantization."
+            )
 
 
 def _add_absent(shards: Shards, tensors: dict[str, Tensor]) -> None:
@@ -93,7 +99,7 @@ def write_side_files(model: Any, folder: Path) -> None:
     if model.kind.settings:
         config = deepcopy(model.unwrapped.config)
         config.update({"architectures": [type(model.unwrapped).__name__]})
-        config.dtype = source.config().dtype or torch.float32
+        config.dtype = model.export_dtype
         config.save_pretrained(folder)
         (folder / "generation_config.json").unlink(missing_ok=True)
     elif (stops := model.tokenizer.stop_tokens) != source.stop_tokens():

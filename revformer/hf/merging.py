@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from revformer.hf.lora import import_peft
+from revformer.hf.probes import find_reach
 
 
 def merge_in_place(model: Any) -> Any:
@@ -29,10 +30,14 @@ def merged_tensors(model: Any) -> Iterator[tuple[str, Tensor, bool]]:
     if not hasattr(model, "peft_config"):
         yield from ((name, x, True) for name, x in model.state_dict().items())
         return
-    for prefix, module in _outermost(model.get_base_model()):
+    plain = model.get_base_model()
+    # Quantizing has changed these too, but where no text reaches them the base's own are better.
+    quantized = {name: module for name, module in _outermost(plain) if is_quantized(module)}
+    idle = quantized.keys() - find_reach(plain, quantized).layers if quantized else set()
+    for prefix, module in _outermost(plain):
         if _needs_merging(module):
             state = _merged(module).state_dict(prefix=f"{prefix}.")
-            yield from ((name, x, True) for name, x in state.items())
+            yield from ((name, x, prefix not in idle) for name, x in state.items())
         else:
             own = *module.named_parameters(prefix, False), *module.named_buffers(prefix, False)
             yield from ((name, x.detach(), x.requires_grad) for name, x in own)
@@ -48,10 +53,10 @@ def _outermost(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Modu
 def _needs_merging(module: nn.Module) -> bool:
     peft = import_peft()
     kinds = peft.tuners.tuners_utils.BaseTunerLayer, peft.utils.AuxiliaryTrainingWrapper
-    return isinstance(module, kinds) or _is_quantized(module)
+    return isinstance(module, kinds) or is_quantized(module)
 
 
-def _is_quantized(layer: nn.Module) -> bool:
+def is_quantized(layer: nn.Module) -> bool:
     is_linear = isinstance(layer, nn.Linear)
     return is_linear and (type(layer.weight) is not nn.Parameter or layer.weight.itemsize == 1)
 
@@ -59,8 +64,8 @@ def _is_quantized(layer: nn.Module) -> bool:
 @torch.no_grad()
 def _merged(module: Any) -> nn.Module:
     """A plain copy in fp32."""
-    if _is_quantized(getattr(module, "base_layer", module)):
-        return _dequantized(deepcopy(module))
+    if is_quantized(getattr(module, "base_layer", module)):
+        return dequantized(deepcopy(module))
     module = deepcopy(module).float()
     if hasattr(module, "unload_and_optionally_merge_module"):
         return module.unload_and_optionally_merge_module(True, False, None)
@@ -68,7 +73,7 @@ def _merged(module: Any) -> nn.Module:
     return module.get_base_layer()
 
 
-def _dequantized(module: Any) -> nn.Module:
+def dequantized(module: Any) -> nn.Module:
     """peft would quantize the sum again, and so round most of what was learned away."""
     peft, base = import_peft(), getattr(module, "base_layer", module)
     weight = peft.utils.integrations.dequantize_module_weight(base).float()

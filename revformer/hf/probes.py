@@ -157,7 +157,7 @@ def sampled_gradients(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str,
     def take(name: str, parameter: Any) -> None:
         found[name], parameter.grad = sample(parameter.grad, _SAMPLED).double().cpu(), None
 
-    _set_mode(model, is_training=True)
+    set_mode(model, is_training=True)
     begin_trial(model, next(model.parameters()).device)
     set_gradients(True)
     always_split()
@@ -190,11 +190,11 @@ def is_coarse(model: nn.Module) -> bool:
 
 
 def _evaluate(model: nn.Module, with_gradients: bool = False) -> None:
-    _set_mode(model, is_training=False)
+    set_mode(model, is_training=False)
     set_gradients(with_gradients)
 
 
-def _set_mode(model: nn.Module, is_training: bool) -> None:
+def set_mode(model: nn.Module, is_training: bool) -> None:
     """Until `undoing` ends."""
     for module in model.modules():
         defer(setattr, module, "training", module.training)

@@ -21,12 +21,13 @@ from revformer.settings import Rules, Section, setting
 
 DEFAULT_MAX_LEN = 4096
 QUANTIZED = "int8", "nf4"  # values of `base_dtype`
-# Of peft's `LoraConfig`. Some of its others name modules to import, which no checkpoint may do.
+# Of peft's `LoraConfig`. Of its others, some change the base's weights, which an exported adapter
+# would not, and some name modules to import, which no checkpoint may do.
 _LORA_TARGETS = "target_modules", "exclude_modules", "target_parameters"
 _LORA_OPTIONS = (
-    "lora_dropout", "use_dora", "use_rslora", "init_lora_weights", "bias", "lora_bias",
-    "rank_pattern", "alpha_pattern", "modules_to_save", "ensure_weight_tying",
-    "layers_to_transform", "layers_pattern", "exclude_modules", "target_parameters",
+    "lora_dropout", "use_dora", "use_rslora", "bias", "rank_pattern", "alpha_pattern",
+    "modules_to_save", "layers_to_transform", "layers_pattern", "exclude_modules",
+    "target_parameters",
 )  # fmt: skip
 
 # Limits that lie far above any real model, and refuse a slip of the finger at once.

@@ -123,6 +123,7 @@ class Numbers(Readout):
 
     @torch.no_grad()
     def fold_into(self, head: nn.Linear) -> None:
+        head.float()
         if head.bias is not None:
             head.bias.copy_(self.in_units(head.bias))
         elif self.centre.any():

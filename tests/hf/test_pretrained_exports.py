@@ -68,6 +68,8 @@ def test_an_export_is_the_folder_of_its_base_with_the_trained_tensors_replaced(t
         *slow("llama +model.lora_options.use_rslora=true model.trained_tokens=[21,22]"),
         *slow("llama +model.lora_options.use_dora=true model.base_dtype=nf4"),
         *slow("mixtral model.lora_rank=null"),
+        *slow("llama +model.lora_options.modules_to_save=[embed_tokens,lm_head]"),
+        *slow("mamba model.base_dtype=nf4"),
     ],
 )
 def test_a_base_in_pytorchs_own_format_is_merged_whatever_was_trained(case, tmp_path):
@@ -81,7 +83,8 @@ def test_a_base_in_pytorchs_own_format_is_merged_whatever_was_trained(case, tmp_
         *torch.load(base / "pytorch_model.bin")
     }
     logits = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(TOKENS).logits
-    torch.testing.assert_close(logits, revformer.load(tmp_path / "run")(TOKENS))
+    rounding = {"rtol": 0, "atol": 0.01} if name == "mamba" else {}  # some layers are the base's
+    torch.testing.assert_close(logits, revformer.load(tmp_path / "run")(TOKENS), **rounding)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +119,41 @@ def test_a_pipeline_says_what_predict_does(case, tmp_path):
         else:
             scores = {row["label"]: row["score"] for row in model(text, top_k=None)}
             assert scores == pytest.approx(ours["probabilities"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_regressor_on_a_base_of_16_bits_keeps_its_digits(dtype, tmp_path):
+    keys = "trainer.steps=1 task.scaling=[[2001.0],[0.5]] model.lora_rank=2".split()
+    keys = test_heads.settings(tmp_path, "bert", "regression", *keys, f"model.base_dtype={dtype}")
+    base = tf.AutoModel.from_pretrained(tmp_path / "base", dtype=torch.bfloat16)
+    base.save_pretrained(tmp_path / "base")
+    run(configure(*keys), tmp_path / "run")
+    auto, expected = tf.AutoModelForSequenceClassification, revformer.load(tmp_path / "run")(TOKENS)
+    export_transformers(revformer.load(tmp_path / "run"), tmp_path / "merged")
+    export_peft(revformer.load(tmp_path / "run"), out := tmp_path / "adapter")
+    adapted = auto.from_pretrained(out, config=tf.AutoConfig.from_pretrained(out / "base"))
+    for model in auto.from_pretrained(tmp_path / "merged"), adapted:
+        assert model(TOKENS).logits.item() == pytest.approx(expected.item(), abs=0.02)
+
+
+@pytest.mark.slow
+def test_quantizing_leaves_no_trace_in_a_tower_and_one_that_came_so_is_refused(tmp_path):
+    base, data = tiny_base(tmp_path / "base", "gemma3"), write_text(tmp_path)
+    finetune(tmp_path / "run", base, data, *LORA, "model.base_dtype=nf4")
+    export_transformers(revformer.load(tmp_path / "run"), tmp_path / "out")
+    assert_equal(
+        *(
+            {k: x for k, x in tensors_in(f).items() if "vision" in k[1]}
+            for f in (base, tmp_path / "out")
+        )
+    )
+    base = tiny_base(tmp_path / "packed", "qwen3_5", WHOLE)
+    nf4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    WHOLE.from_pretrained(base, quantization_config=nf4).save_pretrained(base)
+    finetune(tmp_path / "other", base, data, *LORA)
+    with pytest.raises(UnsupportedError, match="no part of this run"):
+        export_transformers(revformer.load(tmp_path / "other"), tmp_path / "refused")
 
 
 @pytest.mark.slow

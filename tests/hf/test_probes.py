@@ -88,6 +88,14 @@ def test_a_model_that_also_sees_trains_on_text_on_two_ranks_and_its_tower_stays(
     assert all(x.any() for name, x in weights(tmp_path / "run").items() if "lora_B" in name)
 
 
+@pytest.mark.parametrize("dtype", ["nf4", "int8"])
+@pytest.mark.slow
+def test_a_quantized_model_trains_though_its_code_reads_some_weights_directly(dtype, tmp_path):
+    base = tiny_base(tmp_path / "base", "gemma3n_text")
+    finetune(tmp_path / "run", base, write_text(tmp_path), *LORA, f"model.base_dtype={dtype}")
+    assert all(x.any() for name, x in weights(tmp_path / "run").items() if "q_proj.lora_B" in name)
+
+
 def test_a_run_keeps_the_targets_that_it_found_and_resumes_exactly(tmp_path):
     base, data = tiny_base(tmp_path / "base", "mixtral"), write_text(tmp_path)
     finetune(tmp_path / "whole", base, data, *LORA)
@@ -106,6 +114,8 @@ def test_further_settings_reach_peft_and_unsafe_or_impossible_ones_are_refused(t
     assert revformer.load(tmp_path / "run").base.active_peft_config.lora_dropout == 0.1
     with pytest.raises(ConfigError, match="megatron_core"):
         configure(*settings(base, data, *LORA, "+model.lora_options.megatron_core=os"))
+    with pytest.raises(ConfigError, match="modules_to_save, nope matches no layer"):
+        adapted(base, lora_options={"modules_to_save": "nope"})
     experts = tiny_base(tmp_path / "experts", "mixtral")
     with pytest.raises(ConfigError, match=r"target_parameters=\[\]"):
         adapted(experts, lora_options={"lora_dropout": 0.1})
