@@ -112,13 +112,19 @@ inline float dot(const float* a, const float* b, int64_t width) {
 }
 
 // C[m][n] (+)= sum over i of A[m * a_m + i * a_i] * B[i][n], for m in whole blocks of ROWS and n in
-// whole blocks of TILE. The rows of B and of C are `stride` apart.
-template <bool ADD>
+// whole blocks of TILE. The rows of B and of C are `stride` apart. With RESUME, the sums go on
+// from C term by term.
+template <bool ADD, bool RESUME = false>
 void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c, int64_t rows,
               int64_t width, int64_t depth, int64_t stride) {
   for (int64_t m = 0; m < rows; m += ROWS)
     for (int64_t n = 0; n < width; n += TILE) {
       Floats left[ROWS] = {}, right[ROWS] = {};
+#pragma GCC unroll 8
+      for (int r = 0; r < ROWS * RESUME; r++) {
+        left[r] = at(c + (m + r) * stride + n);
+        right[r] = at(c + (m + r) * stride + n + LANES);
+      }
 #pragma GCC unroll 2
       for (int64_t i = 0; i < depth; i++) {
         const Floats b0 = at(b + i * stride + n), b1 = at(b + i * stride + n + LANES);
@@ -142,6 +148,17 @@ template <bool ADD>
 void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c, int64_t rows,
               int64_t width, int64_t depth) {
   multiply<ADD>(a, a_m, a_i, b, c, rows, width, depth, width);
+}
+
+// As `multiply<false>` and with its rounding, for a B of so many rows that it outgrows the first
+// cache. All of C's blocks take their turn on one stretch of B.
+inline void multiply_deep(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c,
+                          int64_t rows, int64_t width, int64_t depth) {
+  const int64_t stretch = std::max<int64_t>(16, 4096 / width);
+  multiply<false>(a, a_m, a_i, b, c, rows, width, std::min(depth, stretch));
+  for (int64_t i = stretch; i < depth; i += stretch)
+    multiply<false, true>(a + i * a_i, a_m, a_i, b + i * width, c, rows, width,
+                          std::min(depth - i, stretch), width);
 }
 
 // to[n][m] = from[m][n], for sizes that are multiples of 4.

@@ -270,7 +270,8 @@ def test_buckets_out_of_range_do_not_reach_foreign_memory(size):
 
 def test_every_operator_is_as_it_declares(size):
     unused = defined_operators() - assert_operators_pass_opcheck(torch.float32)
-    assert unused <= {"revformer::delta_rule", "revformer::delta_rule_backward"}  # on the CPU only
+    only_on_cpus = "delta_rule", "rms_norm", "swiglu_apart"
+    assert unused <= {f"revformer::{op}{end}" for op in only_on_cpus for end in ("", "_backward")}
 
 
 @INTERPRETED

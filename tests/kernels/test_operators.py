@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from revformer import ReformerLM
-from revformer.kernels.swiglu import swiglu
+from revformer.kernels.rms_norm import rms_norm
+from revformer.kernels.swiglu import swiglu, swiglu_apart
 from revformer.models.convolution import ShortConvolution
 from revformer.models.positions import rotate
 from tests.support import assert_equal, relative_error
@@ -30,6 +31,8 @@ def assert_operators_pass_opcheck(dtype):
     )
     with Noting(), torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
         model(x, targets=x).backward()
+        y = torch.randn(3, 5, dtype=dtype, requires_grad=True)
+        swiglu_apart(rms_norm(y, torch.ones(5), 1e-6), y).sum().backward()
     for (operator, _), arguments in calls.items():
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
     return {operator.name() for operator, _ in calls}
@@ -67,6 +70,8 @@ def convolution(causal):
 CASES = {
     "swiglu": (lambda x: swiglu(x * 2), [(3, 70, 2 * 91)]),
     "swiglu of a view": (lambda x: swiglu(x.mT), [(2, 6, 5)]),
+    "swiglu of two": (lambda x, y: swiglu_apart(x * 2, y.mT), [(3, 70, 91), (3, 91, 70)]),
+    "rms norm": (lambda x, scale: rms_norm(x.mT, scale, 0.01), [(2, 91, 3), (91,)]),
     "rotary": (lambda x: rotate(x, 1000), [(2, 3, 300, 22)]),
     "rotary by row": (lambda x: rotate(x.mT, torch.tensor([[5, 0], [2, 9]])), [(2, 3, 7, 2)]),
     "causal convolution": (convolution(True), [(3, 301, 37), (3, 37)]),

@@ -45,7 +45,7 @@ class Head {
         begin_tile(first);
         alignas(64) float peaks[TILE], totals[TILE];
         for (int lane = 0; lane < TILE; lane += LANES) exponentiate(lane, peaks, totals);
-        multiply<false>(weights, 1, TILE, band(values), result, TILE, width, n_keys);
+        multiply_deep(weights, 1, TILE, band(values), result, TILE, width, n_keys);
         merge(first, peaks, totals);
       }
     }
@@ -76,7 +76,7 @@ class Head {
         for (int lane = 0; lane < TILE; lane += LANES) differentiate(lane, shifts, deltas);
         multiply<true>(weights, TILE, 1, grads, band(grad_values), n_keys, width, TILE);
         multiply<true>(grad_weights, TILE, 1, queries, band(grad_keys), n_keys, width, TILE);
-        multiply<false>(grad_weights, 1, TILE, band(keys), result, TILE, width, n_keys);
+        multiply_deep(grad_weights, 1, TILE, band(keys), result, TILE, width, n_keys);
         for (int64_t i = 0; i < n_queries; i++)
           grad_q.add(head, order[first + i], result + i * width, p.scale);
       }

@@ -40,3 +40,34 @@ def _backward(ctx: Any, grad: Tensor) -> Tensor:
 
 
 _swiglu.register_autograd(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _backward)
+
+
+def swiglu_apart(gate: Tensor, value: Tensor) -> Tensor:
+    """The same for two tensors, as pretrained models have them. Only the CPU has a kernel."""
+    is_alike = (gate.shape, gate.dtype) == (value.shape, value.dtype)
+    has_kernel = _backends.take(gate, value) and hasattr(_backends.on(gate.device), "apart")
+    if is_alike and has_kernel and not torch.compiler.is_compiling():
+        return _swiglu_apart(gate, value)
+    return F.silu(gate) * value
+
+
+@operator(lambda gate, value: gate.new_empty(gate.shape))
+def _swiglu_apart(gate: Tensor, value: Tensor) -> Tensor:
+    return as_dtype(_backends.on(gate.device).apart(gate, value, None)[0], gate.dtype)
+
+
+@operator(lambda gate, *_: [gate.new_empty(gate.shape) for _ in range(2)])
+def _swiglu_apart_backward(gate: Tensor, value: Tensor, grad: Tensor) -> list[Tensor]:
+    return [as_dtype(x, gate.dtype) for x in _backends.on(gate.device).apart(gate, value, grad)]
+
+
+def _backward_apart(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    gate, value = ctx.saved_tensors
+    if needs_plain(grad):
+        return (*plain_gradients(lambda gate, value: F.silu(gate) * value, (gate, value), grad),)
+    return (*_swiglu_apart_backward(gate, value, grad),)
+
+
+_swiglu_apart.register_autograd(
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _backward_apart
+)
