@@ -20,6 +20,7 @@ from revformer.reversible.guards import Watch
 from revformer.reversible.replay.saved import Slot, is_nested, save
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.snapshots import Snapshots, fewest_for_one_repeat
+from revformer.reversible.sources.chunks import ChunkTally, count_chunks_in
 from revformer.torch_private import is_plain, is_under_fsdp, is_under_fsdp1, tensors_in, version
 
 State = list[Slot]  # the inputs that a call took from the one before
@@ -33,7 +34,7 @@ _origins: "weakref.WeakKeyDictionary[Any, weakref.ref[Chain]]" = weakref.WeakKey
 class Allowance:
     """What a chain may hold. By default, the fewest snapshots for one more run of each call."""
 
-    snapshots: int | None = None
+    snapshots: int | None = None  # beside a budget, the fewest
     budget: int | None = None  # in bytes
     stacks: int = 1  # of the model, which share the budget for layers that keep their activations
 
@@ -42,6 +43,7 @@ class Chain(Tape):
     """`expected` is the number of calls that the snapshots are planned for. More may come."""
 
     _snapshots: Snapshots[State]
+    _chunks: ChunkTally  # of the latest call
 
     def __init__(self, allowance: Allowance, expected: int, watch: Watch | None) -> None:
         super().__init__(watch)
@@ -49,6 +51,7 @@ class Chain(Tape):
         self._links: list[list[int]] = []  # which outputs of each call the next one takes
         self._ends: dict[tuple, tuple[int, Any]] = {}  # the latest outputs: numbers and storages
         self._largest_state = self._largest_call = self._kept = 0  # in bytes
+        self._largest_whole = 0  # of a call together with its chunks
         self._is_closed = False
 
     @staticmethod
@@ -64,6 +67,7 @@ class Chain(Tape):
                 return chain
         return None
 
+    @undoing
     def extend(self, call: Call, args: tuple, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((args, kwargs))
         if self.calls:
@@ -83,8 +87,11 @@ class Chain(Tape):
             inputs = [x for x in tensors[:1] if _fills_its_storage(x)]
             self._snapshots = Snapshots(_held(call, [x.detach().clone() for x in inputs]), 0)
         self._ends = {}
-        may_keep = bool(self._allowance.budget) and len(self.calls) < self._expected
-        result = self._record_and_hook(call, args, kwargs, inputs, may_keep and not is_nested())
+        may_keep = bool(self._allowance.budget) and not is_nested()
+        # Chunks are dropped one by one, so their fate is decided before the layer's size is known.
+        self._chunks = ChunkTally(may_keep and bool(self.calls) and self._fits(self._largest_whole))
+        count_chunks_in(self._chunks if may_keep else None)
+        result = self._record_and_hook(call, args, kwargs, inputs, may_keep)
         for number, y in enumerate(tensors_in(result)):
             if is_plain(y):
                 self._ends[_identity(y)] = number, weakref.ref(y.untyped_storage())
@@ -99,19 +106,25 @@ class Chain(Tape):
         return found[0] if found[1]() is x.untyped_storage() else None
 
     def _weigh(self, call: Call) -> None:
+        if not self._allowance.budget:
+            return
+        size = call.saved.count_bytes(call.module)
+        whole = size + self._chunks.size
+        self._largest_call = max(self._largest_call, size)
+        self._largest_whole = max(self._largest_whole, whole)
+        if not self._fits(whole):
+            call.saved.clear()
+            size = 0
+        self._kept += size + self._chunks.size * self._chunks.are_kept
+
+    def _fits(self, size: int) -> bool:
         """A call keeps its activations if those of all later ones fit too, beside a snapshot for
         each. The backward pass frees the last layers first, so they are the best ones to keep."""
-        if not (budget := self._allowance.budget):
-            return
-        size, later = call.saved.count_bytes(call.module), self._expected - len(self.calls) - 1
-        self._largest_call = max(self._largest_call, size)
+        later, budget = self._expected - len(self.calls) - 1, self._allowance.budget or 0
         # Before a second call has shown a state's size, a layer's activations are its bound.
         snapshots = (self._expected + 2) * (self._largest_state or size)
-        need = self._kept + size + (later + 1) * self._largest_call + snapshots
-        if later >= 0 and self._expected > 1 and need <= budget / self._allowance.stacks:
-            self._kept += size
-        else:
-            call.saved.clear()
+        need = self._kept + size + (later + 1) * self._largest_whole + snapshots
+        return later >= 0 and self._expected > 1 and need <= budget / self._allowance.stacks
 
     def _count_snapshots(self) -> int:
         budget, length = self._allowance.budget, max(self._expected, len(self.calls) + 1)
@@ -119,13 +132,13 @@ class Chain(Tape):
             return self._allowance.snapshots or fewest_for_one_repeat(length)
         # Room for a layer with gradients as large as its activations, and for its two ends.
         room = budget - 2 * self._largest_call - 2 * self._largest_state
-        if room < self._largest_state:
+        if room < self._largest_state and not self._allowance.snapshots:
             warnings.warn(
                 f"memory_budget={budget / 2**20:.4g}MiB is too small for this input, even "
                 "with one snapshot; use fewer or shorter sequences in a pass.",
                 stacklevel=1,
             )
-        return max(1, min(length, room // max(1, self._largest_state)))
+        return max(self._allowance.snapshots or 1, min(length, room // max(1, self._largest_state)))
 
     def _restore(self, index: int) -> None:
         self._close()

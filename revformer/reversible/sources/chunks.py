@@ -1,6 +1,8 @@
 """The source for a function of rows that runs on a few at a time: the whole input, held once."""
 
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +11,31 @@ from revformer.reversible.auxiliary import on_share
 from revformer.reversible.engine.call import Call
 from revformer.reversible.engine.tape import Tape
 from revformer.reversible.guards import Watch
-from revformer.reversible.replay.recording import (
-    run_plainly,
-)
+from revformer.reversible.replay.recording import run_plainly
 from revformer.reversible.replay.saved import is_storing, save
+from revformer.reversible.replay.undo import defer
 from revformer.torch_private import never_compiled
+
+
+@dataclass
+class ChunkTally:
+    """The activations of the chunks in one layer's first run."""
+
+    are_kept: bool
+    size: int = 0  # in bytes
+
+
+class _ThreadState(threading.local):
+    tally: ChunkTally | None = None
+
+
+_thread = _ThreadState()
+
+
+def count_chunks_in(tally: ChunkTally | None) -> None:
+    """Until `undoing` ends."""
+    defer(setattr, _thread, "tally", _thread.tally)
+    _thread.tally = tally
 
 
 @never_compiled
@@ -49,7 +71,12 @@ class Chunks(Tape):
         self._whole, self._count = [save(self._call[0], x) for x in tensors], count
 
     def add(self, *args: Tensor) -> Tensor:
-        return self._record_and_hook(Call(*self._call), args, {}, args)
+        is_kept = bool(_thread.tally and _thread.tally.are_kept)
+        return self._record_and_hook(Call(*self._call), args, {}, args, is_kept)
+
+    def _weigh(self, call: Call) -> None:
+        if _thread.tally:
+            _thread.tally.size += call.saved.count_bytes(call.module)
 
     def _restore(self, index: int) -> None:
         self._fill(index, [slot.unpack().chunk(self._count)[index] for slot in self._whole])
