@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from revformer import _threads  # noqa: F401
 from revformer.allocator import cpu_pool
 from revformer.errors import (
     CheckpointError,
@@ -33,7 +34,7 @@ from revformer.reversible.gathering import gather_ranks
 from revformer.reversible.grad_cache import GradCache, cached_backward, cached_forward
 from revformer.reversible.invertible import Invertible, check_inverse
 from revformer.reversible.replay.recording import is_replaying
-from revformer.rewinding import rewind, undo_rewind
+from revformer.rewinding import rewind, speed_up, undo_rewind
 
 if TYPE_CHECKING:
     from revformer.data.examples import read_examples
@@ -95,6 +96,7 @@ __all__ = [
     "redraw_features",
     "register",
     "rewind",
+    "speed_up",
     "undo_rewind",
     "unused_parameters",
     "verify",

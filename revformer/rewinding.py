@@ -2,12 +2,17 @@
 
 import logging
 import sys
+import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError, InputError, InputTypeError, require_at_least
+from revformer.free_memory import default_budget
 from revformer.reversible.budget import parse_budget
 from revformer.reversible.forwards import forwards_of
 from revformer.reversible.layers import RewoundLayer, find_stacks, given_stack
@@ -36,12 +41,16 @@ def rewind(
             runs more than three times. The number changes time and memory, never a bit.
         memory_budget: Instead, as many as fit this size beside one layer's activations, in bytes
             or as in "2GiB". With what is left, the last layers keep their activations and run once.
+            "auto" takes half of the memory that is free beside gradients and AdamW's state, but
+            never fewer snapshots than the default.
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"rewind takes an nn.Module, not a {type(model).__name__}.")
     if snapshots is not None and type(snapshots) is not int:
         raise InputTypeError(f"snapshots={snapshots!r} is no whole number; use 4, say.")
     require_at_least(1, snapshots=snapshots)
+    if is_auto := memory_budget == "auto":
+        memory_budget = _spare_memory(model)
     if (budget := parse_budget(memory_budget)) and snapshots:
         raise ConfigError("memory_budget decides the number of snapshots; give only one of them.")
     hf = _adapter_for(model)
@@ -54,10 +63,11 @@ def rewind(
             )
         stacks = [given_stack(model, model)]
 
-    undo_rewind(model)
+    remove_rewinding(model)
     done: set[nn.Module] = set()
     for stack in stacks:
-        allowance = Allowance(snapshots, budget, len(stacks))
+        fewest = fewest_for_one_repeat(len(stack)) if is_auto else snapshots
+        allowance = Allowance(fewest, budget, len(stacks))
         for index, layer in enumerate(stack):
             if layer not in done:
                 done.add(layer)
@@ -69,12 +79,54 @@ def rewind(
     return model
 
 
+def speed_up(
+    model: Model, snapshots: int | None = None, memory_budget: int | str | None = None
+) -> Model:
+    """Train a transformers or peft model as our own trainer does: rewound, with free memory spent
+    on time and, on a CPU, with our kernels and the memory pool.
+
+    Call it once the model has its adapters, as in `speed_up(trainer.model)`. Unlike `rewind`, it
+    changes the rounding. A few tokens first show which kernels give the model's own gradients.
+
+    Args:
+        snapshots: As for `rewind`, for the least memory.
+        memory_budget: As for `rewind`, but by default "auto".
+    """
+    if not (isinstance(model, nn.Module) and _adapter_for(model) and hasattr(model, "config")):
+        raise InputTypeError(
+            f"speed_up takes a transformers or peft model; give a {type(model).__name__} to rewind."
+        )
+    from revformer.hf.fast import use_fast_paths
+
+    use_fast_paths(undo_rewind(model))
+    if all(parameter.is_cpu for parameter in model.parameters()):
+        (pool := ExitStack()).enter_context(cpu_pool())
+        weakref.finalize(model, pool.close)
+    budget = memory_budget or (None if snapshots else "auto")
+    return rewind(model, snapshots=snapshots, memory_budget=budget)
+
+
 def undo_rewind(model: Model) -> Model:
-    """Leave `model` as it was before `rewind`. Backward passes that are pending still work."""
+    """Leave `model` as it was before `rewind` or `speed_up`. Pending backward passes still work."""
     for module in model.modules():
         for forward in reversed(forwards_of(module)):
             forward.remove()
     return model
+
+
+def remove_rewinding(model: nn.Module) -> None:
+    """As `undo_rewind`, but faster kernels stay."""
+    for module in model.modules():
+        for forward in reversed(forwards_of(module)):
+            if not forward.is_fast_path:
+                forward.remove()
+
+
+def _spare_memory(model: nn.Module) -> int:
+    parameters = [*model.parameters()]
+    to_come = 3 * sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    device = parameters[0].device if parameters else torch.device("cpu")
+    return max(2**20, default_budget(device) - to_come // 2)
 
 
 def _adapter_for(model: nn.Module) -> Any:

@@ -31,6 +31,9 @@ LAYER_CLASS = GradientCheckpointingLayer
 
 # In multiples of the hidden states. About eight tensors of this size exist at once in an MLP.
 _CHUNK_SIZE = 0.5
+# On a CPU, a chunk has at least the rows that the usual one has at this width, which are 512. Each
+# chunk reads all the weights again, and with fewer rows that would show in the time.
+_WIDE = 2048
 
 # Names only nominate a module. Whether it treats each position alone is tried at its first call.
 _MLP = re.compile("mlp|feedforward|ffn|dense.*dense", re.IGNORECASE)
@@ -132,7 +135,8 @@ class _SplitMlp(Forward):
     @never_compiled
     def _count(self, x: Tensor) -> int:
         widths = (getattr(m, "out_features", getattr(m, "nf", 0)) for m in self.module.modules())
-        count = count_chunks(x, max(widths), _CHUNK_SIZE)
+        width = max(widths)
+        count = count_chunks(x, width, _CHUNK_SIZE, max(_CHUNK_SIZE, width * x.is_cpu / _WIDE))
         return count if count > 1 and may_split(self.module, self.inner, x) else 1
 
 

@@ -147,8 +147,10 @@ def ignores_padding(model: Any, outputs: Callable[[Tensor, Tensor | None], Tenso
 
 
 @undoing
-def sampled_gradients(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
-    """The loss of a pass in training, and a few numbers of each gradient.
+def sampled_gradients(
+    model: nn.Module, loss: Callable[[], Tensor], is_training: bool = True
+) -> dict[str, Tensor]:
+    """The loss of a pass, and a few numbers of each gradient.
 
     Whatever can go in chunks does, however small the input. No whole gradient is kept.
     """
@@ -157,12 +159,14 @@ def sampled_gradients(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str,
     def take(name: str, parameter: Any) -> None:
         found[name], parameter.grad = sample(parameter.grad, _SAMPLED).double().cpu(), None
 
-    set_mode(model, is_training=True)
+    set_mode(model, is_training)
     begin_trial(model, next(model.parameters()).device)
     set_gradients(True)
     always_split()
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
+            defer(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
             defer(parameter.register_post_accumulate_grad_hook(partial(take, name)).remove)
     with auxiliary_losses():
         value = loss()

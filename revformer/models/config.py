@@ -120,6 +120,7 @@ class ModelConfig(Section):
     # A list of names, a regular expression, or peft's own settings for its targets.
     lora_targets: Any = setting(None, replace(_PRETRAINED, is_derived=True))
     lora_options: dict[str, Any] = setting({}, _PRETRAINED)
+    fast_kernels: bool = setting(False, replace(_PRETRAINED, resume="by request"))
     head: str = setting("mean", replace(_PRETRAINED, choices=("mean", "native"), of_task=True))
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ class Forward(ABC):
     """Becomes `module.forward`. The module keeps its class, and can be copied and pickled."""
 
     _watch: Any = None  # as that of a `Guarded` module
+    is_fast_path = False  # then a new call of `rewind` leaves it in place
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self._before = module, vars(module).get("forward")

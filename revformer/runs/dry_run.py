@@ -154,6 +154,8 @@ def _advice(need: Need, free: float) -> str:
         for size in sizes if (1 + ERROR) * lean.state < free else ():
             if (1 + ERROR) * (total := lean.state + lean.activations(size)) <= free:
                 changes: dict[str, Any] = {k: x for k, x in way.items() if keys[k] != x}
+                if keys["model.memory"] == "auto" and not keys["model.memory_budget"]:
+                    del changes["model.memory"]  # which takes no more where memory is short
                 changes |= {"trainer.micro_batch_size": 1} if size[0] < rows else {}
                 changes |= {"data.seq_len": size[1]} if size[1] < length else {}
                 typed = " ".join(f"{key}={value}" for key, value in changes.items())

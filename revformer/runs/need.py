@@ -105,9 +105,12 @@ class Need:
         """Of a pass through the first stand-in, and through the whole model."""
         if (model := self.config.model).memory != "auto":
             return self._costs_under(self.config, size)
-        ends = map(self.config.with_flags, self._backbone.ends_of_budget())
-        (shallow, lean), (_, full) = (self._costs_under(config, size) for config in ends)
-        budget = parse_budget(model.memory_budget) or default_budget(self.device)
+        spare = default_budget(self.device) - self.state / 2 * self._backbone.has_weights
+        budget = parse_budget(model.memory_budget) or spare
+        stages = map(self.config.with_flags, self._backbone.stages_of_budget())
+        costs = [self._costs_under(config, size) for config in stages]
+        reached = sum(whole.bytes <= budget for _, whole in costs[1:-1])
+        (shallow, lean), (_, full) = costs[reached : reached + 2]
         share = min(1, max(0, budget - lean.bytes) / max(1, full.bytes - lean.bytes))
         share = self._backbone.spent(share, self._backbone.depth(self.skeleton).layers)
         flops = lean.flops + share * (full.flops - lean.flops)
@@ -126,7 +129,9 @@ class Need:
 
     def _cost_at(self, config: RunConfig, depth: int | None, size: Size) -> Cost:
         (rows, length), slice_len = self.size, config.model.slice_len or math.inf
-        if (key := (config.model.memory, depth)) not in self._curves:
+        # A pretrained model's stand-in holds each layer's input under both.
+        is_alike = self._backbone.has_weights and config.model.memory == "checkpoint"
+        if (key := ("reversible" if is_alike else config.model.memory, depth)) not in self._curves:
             sizes = [*probing.doubling_sizes(rows, length)]
             sizes = (
                 [(rows, n * int(slice_len)) for n in (3, 6)] if length > 6 * slice_len else sizes

@@ -96,9 +96,10 @@ class Meter(TorchDispatchMode):
         return result
 
     def _product(self, func: Any, formula: Callable[..., int], args: Any, kwargs: Any) -> Any:
-        # The results of our own kernels may decide what runs next, and grouped products take only
-        # bf16 on the meta device.
-        must_run = func.namespace != "aten" or "grouped" in func.name()
+        # The results of our other kernels may decide what runs next, and grouped products take
+        # only bf16 on the meta device.
+        is_known = func.namespace == "aten" or "band_attention" in func.name()
+        must_run = not is_known or "grouped" in func.name()
         if must_run or all(x.numel() < _SMALL for x in tensors_in(args)):
             result = func(*args, **kwargs)
             self.flops += formula(*args, **kwargs, out_val=result)

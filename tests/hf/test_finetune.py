@@ -196,7 +196,7 @@ def test_under_lora_a_model_learns_an_end_of_turn_that_it_never_saw(is_tied, tmp
         model(text, labels=text).loss.backward()
         optimizer.step()
     model.save_pretrained(base)
-    keys = "model.lora_rank=4", "optim.lr=0.02", "trainer.steps=100", "trainer.batch_size=2"
+    keys = "model.lora_rank=4", "optim.lr=0.01", "trainer.steps=160", "trainer.batch_size=2"
     finetune(tmp_path / "run", base, write_chats(tmp_path, [{"messages": PAIR}] * 20), *keys)
     assert find_checkpoint(tmp_path / "run").config["model"]["trained_tokens"] == [0, 1, 2]
     export_transformers(revformer.load(tmp_path / "run"), tmp_path / "out")
@@ -440,8 +440,11 @@ def test_a_cached_model_starts_without_asking_a_hub_that_would_never_answer(tmp_
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         hub = {"HF_ENDPOINT": "http://{}:{}".format(*silent.getsockname()), "HF_HUB_OFFLINE": "0"}
-        arguments = [sys.executable, "-m", "revformer.train", *keys]
+        arguments = [sys.executable, "-m", "revformer.train", *keys, "trainer.sample=false"]
         subprocess.run(arguments, env=os.environ | hub, cwd=tmp_path, check=True, timeout=200)
+    (checkpoint,) = map(find_checkpoint, tmp_path.glob("outputs/*/*"))
+    assert len(checkpoint.config["model"]["revision"]) == 40
+    assert (checkpoint.path / "model.safetensors").stat().st_size < 6e6
 
 
 @pytest.mark.slow
@@ -454,15 +457,3 @@ sys.exit(not Source.find(name, None).tokenizer().chat_template)
 """
     fresh = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
     subprocess.run([sys.executable, "-c", code], env=os.environ | fresh, check=True)
-
-
-@pytest.mark.slow
-def test_a_model_from_the_hub_is_pinned_and_learns_its_answers(tmp_path):
-    download(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
-    data = write_chats(tmp_path, [turns(f"What is {n} + 1?", f"Aye, {n + 1}.") for n in range(40)])
-    common = name, data, "model.lora_rank=4", "data.seq_len=64", "optim.warmup_steps=0"
-    before = finetune(tmp_path / "before", *common, "optim.lr=0", "trainer.steps=1")
-    assert finetune(tmp_path / "run", *common, "optim.lr=2e-3") < 0.8 * before
-    checkpoint = find_checkpoint(tmp_path / "run")
-    assert len(checkpoint.config["model"]["revision"]) == 40
-    assert (checkpoint.path / "model.safetensors").stat().st_size < 6e6

@@ -69,7 +69,7 @@ def test_the_body_is_rewound_and_reads_a_padded_batch_as_transformers_reads_each
     [
         "bert tagging",
         *slow("llama regression model.lora_rank=8 trainer.nproc=2 trainer.batch_size=16"),
-        *slow("bert classification trainer.nproc=2 trainer.batch_size=16"),
+        *slow("bert classification trainer.nproc=2 trainer.batch_size=16 optim.lr=0.02"),
     ],
 )
 def test_a_pretrained_body_learns_each_task_resumes_and_predicts(case, tmp_path):

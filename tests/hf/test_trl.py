@@ -70,15 +70,35 @@ def test_the_gradients_are_the_plain_trainers_and_its_checkpointing_adds_no_run(
     assert runs[0] < runs[2] == runs[4]
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
-def test_with_the_trainers_defaults_a_step_takes_less_than_half_the_memory(kind, base):
-    def peak(is_rewound):
-        trainer = trainer_of(kind, base, is_rewound, max_steps=1)
-        size = peak_tensor_bytes(trainer.train)
-        revformer.undo_rewind(trainer.model)
-        return size
+def peak_of(kind, base, is_rewound):
+    trainer = trainer_of(kind, base, is_rewound, max_steps=1)
+    size = peak_tensor_bytes(trainer.train)
+    revformer.undo_rewind(trainer.model)
+    return size
 
-    assert peak(True) < peak(False) / 2
+
+@pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
+def test_with_a_large_vocabulary_the_narrow_tile_halves_a_steps_memory(kind, base):
+    assert peak_of(kind, base, True) < peak_of(kind, base, False) / 2
+
+
+def test_in_a_deep_model_rewinding_saves_memory_beyond_the_narrow_tile(tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 256)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 48, "attention_dropout": 0.0}
+    deep = str(save_base(tmp_path / "deep", **sizes))
+    assert peak_of("sft", deep, True) < 0.7 * peak_of("sft", deep, False)
+
+
+def test_speed_up_trains_a_trainers_model_with_its_gradients(base):
+    def update(is_fast):
+        trainer = trainer_of("sft", base, False, bf16=False)
+        if is_fast:
+            revformer.speed_up(trainer.model)
+        trainer.train()
+        revformer.undo_rewind(trainer.model)
+        return {name: p for name, p in trainer.model.named_parameters() if "lora_B" in name}
+
+    assert 0 < relative_error(update(True), update(False)) < 1e-4
 
 
 def test_transformers_trainer_evaluates_without_logits_unless_a_metric_needs_them(base, tmp_path):

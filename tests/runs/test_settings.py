@@ -148,7 +148,7 @@ def test_the_same_command_goes_on_though_a_default_has_changed(tmp_path, monkeyp
         ("+experiment=quick", "has no effect on a pretrained model"),
         ("optim.embedding_lr_ratio=2", "has no effect on a pretrained model"),
         ("model.memory=checkpoint model.snapshots=2", "without model.memory=reversible"),
-        ("model.memory_budget=1GB", "without model.memory=auto"),
+        ("model.memory=store model.memory_budget=1GB", "without model.memory=auto"),
         ("model.trained_tokens=[1]", "without model.lora_rank"),
         ("model.pretrained=null task.name=chat", "give a model.pretrained"),
     ],

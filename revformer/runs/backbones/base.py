@@ -128,9 +128,9 @@ class Backbone(ABC):
         """Ready to train, with random weights and only its first `depth` layers, or all."""
 
     def spent(self, share: float, layers: int) -> float:
-        """How far a run goes from one end of the budget to the other, if it may go this share."""
+        """How far a run goes from one stage of the budget to the next, if it may go this share."""
         return share
 
     @abstractmethod
-    def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The settings that `model.memory=auto` equals with no budget, and with any."""
+    def stages_of_budget(self) -> tuple[dict[str, Any], ...]:
+        """The settings that `model.memory=auto` equals as its budget grows, from none to any."""

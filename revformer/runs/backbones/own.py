@@ -157,7 +157,7 @@ class OwnBackbone(Backbone):
     def stand_in(self, build: Build, device: torch.device, depth: int | None) -> nn.Module:
         return build(self._with_depth(depth)).to(device)
 
-    def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def stages_of_budget(self) -> tuple[dict[str, Any], ...]:
         return {"model.memory": "reversible"}, {"model.memory": "store"}
 
     def _with_depth(self, depth: int | None) -> RunConfig:

@@ -16,7 +16,6 @@ from revformer.data.chats import holds_chats
 from revformer.data.corpus import Corpus
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
-from revformer.free_memory import default_budget
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.models.readouts import Readout, Tags
 from revformer.reversible.replay.undo import defer, undoing
@@ -30,6 +29,7 @@ from revformer.training.distributed.world import has_bf16, pick_device
 from revformer.training.probing import ZeroWeights
 
 _DEFAULTS = {
+    "model.fast_kernels": True,
     "data.isolate_documents": True,
     "trainer.steps": 200,
     "trainer.batch_size": 8,
@@ -67,6 +67,8 @@ class PretrainedBackbone(Backbone):
             "optim.lr": 3e-4 if has_lora else 2e-5,
             "model.base_dtype": "bf16" if has_lora and _keeps_bf16(values, source) else "fp32",
         }
+        if not (values["model.snapshots"] or values["trainer.strategy"] == "fsdp"):
+            own["model.memory"] = "auto"
         yield Layer(Rank.BACKBONE, reason, _DEFAULTS | own)
         reading = (values[f"data.{name}"] for name in ("path", "format", "encoding", "text_field"))
         if values["task.name"] == "lm" and holds_chats(*reading):
@@ -140,8 +142,6 @@ class PretrainedBackbone(Backbone):
             "optim.lr": 5e-4 if has_lora else float(f"{min(2e-4, max(1e-5, 30 / width**2)):.1g}"),
             "optim.head_lr_ratio": 10.0,
         }
-        if not (self.config.model.snapshots or self.config.trainer.strategy == "fsdp"):
-            settings["model.memory"] = "auto"
         return Plan(settings, 2e5, epochs=(1.5, 10), fewest_steps=50, warmup=math.inf)
 
     def language_model(self) -> nn.Module:
@@ -163,21 +163,22 @@ class PretrainedBackbone(Backbone):
 
         if not isinstance(model, Pretrained):
             return []
-        model.require_trainable(is_sharded=self.config.trainer.strategy == "fsdp")
+        is_sharded = self.config.trainer.strategy == "fsdp"
+        (model if is_sharded else model.to(device)).require_trainable(is_sharded)
         found = {
             "model.trained_tokens": model.config.trained_tokens,
             "model.lora_targets": model.config.lora_targets,
             "trainer.find_unused_parameters": freeze_unreached(model),
         }
-        take_leanest_way(model, partial(self._rewind, device=device))
+        take_leanest_way(model, self._rewind)
         return [Layer(Rank.DATA, "probes of the model", found)]
 
-    def _rewind(self, base: Any, device: torch.device) -> Any:
+    def _rewind(self, base: Any) -> Any:
         """Under `model.memory=store` too, whose bits are the same only with the same chunks."""
         from revformer.hf.stand_ins import layers_of
 
         if (config := self.config.model).memory == "auto":
-            return rewind(base, memory_budget=config.memory_budget or default_budget(device))
+            return rewind(base, memory_budget=config.memory_budget or "auto")
         is_lean = config.memory == "reversible"
         return rewind(base, snapshots=config.snapshots if is_lean else len(layers_of(base)) or 1)
 
@@ -224,6 +225,7 @@ class PretrainedBackbone(Backbone):
 
     @undoing
     def stand_in(self, build: Build, device: torch.device, depth: int | None) -> nn.Module:
+        from revformer.hf.fast import use_fast_paths
         from revformer.hf.heads import PretrainedWithHead
         from revformer.hf.pretrained import PretrainedLM
 
@@ -236,16 +238,18 @@ class PretrainedBackbone(Backbone):
             else PretrainedLM(config, base=base)
         )
         every_layer = self.config.with_flags({"model.snapshots": depth} if depth else {})
-        PretrainedBackbone(every_layer, self.role)._rewind(model.base, device)
+        if config.fast_kernels:
+            use_fast_paths(model.base, has_real_weights=False)
+        PretrainedBackbone(every_layer, self.role)._rewind(model.base)
         return model.to(device)
 
     def spent(self, share: float, layers: int) -> float:
         return math.floor(share * layers) / layers
 
-    def ends_of_budget(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Chunks of MLPs run twice under any budget, which they do not under "store"."""
-        lean = {"model.memory": "reversible", "model.snapshots": 1}
-        return lean, {"model.memory_budget": "1000TB"}
+    def stages_of_budget(self) -> tuple[dict[str, Any], ...]:
+        is_given = self.config.model.memory_budget
+        lean = {"model.memory": "reversible", "model.snapshots": 1 if is_given else None}
+        return lean, {"model.memory": "checkpoint"}, {"model.memory": "store"}
 
     @property
     def _has_new_head(self) -> bool:

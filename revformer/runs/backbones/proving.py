@@ -12,10 +12,11 @@ from revformer.errors import ConfigError
 from revformer.hf.adapter import keep_whole
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.body import Pretrained
+from revformer.hf.fast import use_fast_paths
 from revformer.hf.hub import gist
 from revformer.hf.probes import find_reach, first_difference, sampled_gradients
 from revformer.reversible.replay.undo import defer, undoing
-from revformer.rewinding import rewind, undo_rewind
+from revformer.rewinding import remove_rewinding, rewind
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ def freeze_unreached(model: Pretrained) -> bool:
 def take_leanest_way(model: Pretrained, rewind_as_asked: Rewind) -> None:
     """Each way is tried on a few tokens, beside the model as transformers runs it."""
     try:
+        if model.config.fast_kernels:
+            use_fast_paths(model.base)
         expected = sampled_gradients(model, partial(model.probe_loss, is_plain=True))
     except (MemoryError, torch.OutOfMemoryError):
         raise
@@ -84,7 +87,8 @@ def _whole_layers(model: Pretrained, rewinding: Rewind) -> None:
 
 
 def _stored(model: Pretrained, rewinding: Rewind) -> None:
-    keep_attention_fused(undo_rewind(model.base))
+    remove_rewinding(model.base)
+    keep_attention_fused(model.base)
     model.defers_logits = False
 
 

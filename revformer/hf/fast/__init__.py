@@ -1,0 +1,71 @@
+"""Our CPU kernels inside a transformers model. They change its results only by rounding, and by
+which numbers attention's dropout draws."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from revformer.hf.fast import attention, elementwise, functions, lora
+from revformer.hf.hub import gist
+from revformer.hf.probes import first_difference, outputs_of, probe_tokens, sampled_gradients
+from revformer.kernels.build import kernels_are_on
+from revformer.reversible.forwards import forwards_of
+from revformer.reversible.trials import noise_like
+
+logger = logging.getLogger(__name__)
+
+# Each installs its wrappers wherever they may apply.
+PATHS: dict[str, Callable[[Any], Any]] = {
+    "attention": attention.install,
+    "LoRA": lora.install,
+    "norms": elementwise.install_norms,
+    "MLPs": elementwise.install_mlps,
+    "rotary positions": functions.install_rotary,
+    "the delta rule": functions.install_delta_rule,
+}
+
+
+def use_fast_paths(model: Any, has_real_weights: bool = True) -> None:
+    """Those with which a few tokens get the model's own gradients. A dry run's stand-in has zeros
+    for weights, so it gets those that run."""
+    if not (kernels_are_on() and all(p.is_cpu for p in model.parameters())):
+        return
+    remove_fast_paths(model)
+    gradients = partial(sampled_gradients, model, partial(_loss, model), is_training=False)
+    expected = gradients() if has_real_weights else {}
+
+    def fault_with(names: list[str]) -> str:
+        remove_fast_paths(model)
+        for name in names:
+            PATHS[name](model)
+        try:
+            got = gradients()
+            return first_difference(model, got, expected) if expected else ""
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            return f"a pass fails ({gist(error)})"
+
+    if not fault_with([*PATHS]):
+        return
+    faults = {name: fault_with([name]) for name in PATHS}
+    for name in filter(faults.get, PATHS):
+        logger.info("This model keeps its own code for %s, since with ours %s.", name, faults[name])
+    if fault_with([name for name in PATHS if not faults[name]]):
+        remove_fast_paths(model)
+
+
+def remove_fast_paths(model: nn.Module) -> None:
+    for module in model.modules():
+        for forward in reversed(forwards_of(module)):
+            if forward.is_fast_path:
+                forward.remove()
+
+
+def _loss(model: Any) -> torch.Tensor:
+    outputs = outputs_of(model, probe_tokens(model)[:1]).double()
+    return (outputs - noise_like(outputs)).square().mean()

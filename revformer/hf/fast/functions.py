@@ -1,0 +1,113 @@
+"""Rotary positions and the gated delta rule, for which transformers has no setting.
+
+A model calls them as functions of its own file. Those are replaced while one of its layers runs.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
+from transformers.models.llama import modeling_llama
+
+from revformer.kernels.delta import delta_rule
+from revformer.kernels.delta.spec import Rule
+from revformer.reversible.forwards import Forward
+from revformer.reversible.replay.undo import defer, undoing
+from revformer.torch_private import is_traced
+
+_DELTA_RULE, _ROTARY = "torch_chunk_gated_delta_rule", "apply_rotary_pos_emb"
+
+
+def install_delta_rule(model: nn.Module) -> None:
+    _install(model, _DELTA_RULE, _delta_rule, lambda file: _DELTA_RULE in file)
+
+
+def install_rotary(model: nn.Module) -> None:
+    def is_llamas(file: dict[str, Any]) -> bool:
+        names = _ROTARY, "rotate_half"
+        return all(has_same_code(file.get(name), getattr(modeling_llama, name)) for name in names)
+
+    _install(model, _ROTARY, _rotary, is_llamas)
+
+
+def has_same_code(function: Any, model: Callable[..., Any]) -> bool:
+    """transformers copies a function from one architecture's file into another's."""
+    own, other = (getattr(inspect.unwrap(f), "__code__", None) for f in (function, model))
+    if not (own and other):
+        return False
+    numbers = ([x for x in code.co_consts if not isinstance(x, str)] for code in (own, other))
+    is_same = (own.co_code, own.co_names) == (other.co_code, other.co_names)
+    return is_same and next(numbers) == next(numbers)
+
+
+def _install(model: nn.Module, name: str, ours: Callable, suits: Callable[[dict], bool]) -> None:
+    for module in model.modules():
+        file = type(module).__module__
+        if isinstance(module, GradientCheckpointingLayer) and suits(vars(sys.modules[file])):
+            _Replacing(module, file, name, ours)
+
+
+class _Replacing(Forward):
+    """`ours` gets the file's own function as its first argument."""
+
+    is_fast_path = True
+
+    def __init__(self, module: nn.Module, file: str, name: str, ours: Callable) -> None:
+        super().__init__(module)
+        self._file, self._name, self._ours = file, name, ours
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = torch.compiler.is_compiling() or is_traced()
+        return (self.inner if is_plain else self._with_ours)(*args, **kwargs)
+
+    @undoing
+    def _with_ours(self, /, *args: Any, **kwargs: Any) -> Any:
+        names = vars(sys.modules[self._file])
+        defer(names.update, {self._name: names[self._name]})
+        names[self._name] = partial(self._ours, names[self._name])
+        return self.inner(*args, **kwargs)
+
+
+def _delta_rule(original: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Any:
+    """The tensors are [batch, length, heads, dim]."""
+    g, beta, state = given["g"], given["beta"], given.get("initial_state")
+    is_usual = given.get("use_qk_l2norm_in_kernel") and given.get("cu_seqlens") is None
+    if not (is_usual and q.is_cpu and q.shape == v.shape and g.shape == q.shape[:3]):
+        return original(q, k, v, **given)
+    inputs = (x.transpose(1, 2) for x in (q, k, v, g.float(), beta.float()))
+    out, state = delta_rule(Rule._make([*inputs, None if state is None else state.float()]))
+    out = out.transpose(1, 2) * q.shape[3] ** -0.5
+    return out, state if given.get("output_final_state") else None
+
+
+def _rotary(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 4 or any(x.requires_grad for x in args[2:]):
+        return original(*args, **kwargs)
+    cos, sin = (x.unsqueeze(1) for x in args[2:])
+    return tuple(_Turned.apply(x, cos, sin) for x in args[:2])
+
+
+class _Turned(torch.autograd.Function):
+    """(a, b) -> (a cos - b sin, b cos + a sin) for the two halves, without copies of either."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(x, cos, sin.chunk(2, -1), 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _turn(grad, cos, sin.chunk(2, -1)[::-1], -1), None, None
+
+
+def _turn(x: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
+    out, half = x * cos, x.shape[-1] // 2
+    out[..., :half].addcmul_(x[..., half:], sines[0], value=-sign)
+    out[..., half:].addcmul_(x[..., :half], sines[1], value=sign)
+    return out
