@@ -30,13 +30,15 @@ from revformer.training.distributed.world import World
 
 ROOT = Path(__file__).parents[1]
 # In seconds: the limits of the tests, of the whole check, and of each model.
-TESTS, DEADLINE = 200, 460
+TESTS, DEADLINE = 200, 590
+LORA = "LoRA on a Llama"
 CONTESTANTS = {
     "LSH": 40,
     "reformer-pytorch, stored": 30,
     "fused attention": 30,
     "FAVOR+": 40,
-    "delta": 90,
+    "delta": 200,  # of which flash-linear-attention takes about 90 to tune its kernels
+    LORA: 50,
     "flash-linear-attention": 90,
     "reformer-pytorch": 30,
     "performer-pytorch, stored": 60,
@@ -63,13 +65,31 @@ def time_model(name: str, world: World) -> Iterator[tuple[int, str, float | str]
     for length in lengths:
         torch.manual_seed(0)
         with redirect_stdout(sys.stderr):
-            model = MODELS[name].build(dim, 2, 8, length).to(world.device)
+            build = _llama_with_lora if name == LORA else MODELS[name].build
+            model = build(dim, 2, 8, length).to(world.device)
         tokens = torch.randint(256, (1, length), device=world.device)
         for mode in MODES:
             try:
                 yield length, mode, _time_pass(model, tokens, world, precision, mode == "graph")
             except torch.OutOfMemoryError:
                 yield length, mode, "out of memory"
+
+
+def _llama_with_lora(dim: int, depth: int, heads: int, length: int) -> Any:
+    """With random weights, made ready as a run does it, probes and all."""
+    import transformers
+
+    from revformer.runs.registry import backbone_for
+    from revformer.runs.resolve import Request, resolve
+
+    sizes = {"hidden_size": dim, "intermediate_size": 3 * dim, "num_hidden_layers": depth}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=heads, num_key_value_heads=2)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        keys = {"model.pretrained": folder, "model.lora_rank": 8, "model.memory": "reversible"}
+        backbone = backbone_for(resolve(Request(keys, {}, {})))
+        backbone.prepare_for_training(model := backbone.language_model(), World.join().device)
+    return model.train()
 
 
 def _time_pass(

@@ -18,6 +18,8 @@ from revformer.torch_private import constant_when_compiled, has_values, is_trace
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_GRID = 65_535  # of batch times heads, which the library puts on one of CUDA's short axes
+
 
 def takes(inputs: Rule) -> bool:
     q, k, v = inputs[:3]
@@ -30,6 +32,11 @@ def takes(inputs: Rule) -> bool:
 def delta_rule(inputs: Rule) -> tuple[Tensor, Tensor]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    if len(inputs.q) > (most := _LARGEST_GRID // inputs.q.shape[1]):
+        cuts = (slice(start, start + most) for start in range(0, len(inputs.q), most))
+        parts = (Rule._make(x if x is None else x[cut] for x in inputs) for cut in cuts)
+        outs, states = zip(*map(delta_rule, parts), strict=True)
+        return torch.cat(outs), torch.cat(states)
     out, state = chunk_gated_delta_rule(
         *(x.transpose(1, 2) for x in inputs[:5]),
         scale=1.0,
@@ -61,10 +68,10 @@ def _is_chosen(device: torch.device) -> bool:
 def _is_right_on(device: torch.device) -> bool:
     import triton
 
-    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    is_recent = torch.cuda.get_device_capability(device)[0] >= 9  # Hopper and Blackwell
     if not importlib.util.find_spec("fla"):
         fix = "pip install fla-core"
-    elif is_hopper and TorchVersion(triton.__version__) < "3.7.1":
+    elif is_recent and TorchVersion(triton.__version__) < "3.7.1":
         fix = "a torch that comes with Triton 3.7.1 or later. Older ones give wrong gradients here"
     else:
         return True

@@ -29,6 +29,7 @@ from revformer.torch_private import graph_is_retained, never_compiled
 TILE = {"cpu": 1 << 22, "other": 1 << 25}
 # With fewer rows, reading the weights takes about as long as multiplying by them. By the item size.
 _LEAST_ROWS = {2: 512, 4: 256, 8: 256}
+_FEWEST_TILES = 4  # of a block. What a tile's products need is held beside the block
 # Under a frozen head, fp16 holds probabilities times this, so that small ones are not lost.
 _HALF_SCALE = 2.0**10
 
@@ -94,6 +95,11 @@ class _Head:
         least = (
             min(math.isqrt(size), _LEAST_ROWS[self.dtype.itemsize]) if trains else math.isqrt(size)
         )
+        if trains and not hidden.is_cpu:
+            # Each block of rows rewrites the weights' whole gradient, and a GPU is bound by such
+            # traffic. So a block's logits get as much memory as that gradient has.
+            least = max(least, self.weight.shape[1] * 4 // self.dtype.itemsize)
+            size = max(size, least * math.ceil(count / _FEWEST_TILES))
         rows = min(self.most_rows, len(hidden), max(size // count, least)) or 1
         tiles = _cut(count, max(1, size // max(rows, least)))
         groups = [tiles] if trains else [[tile] for tile in tiles]

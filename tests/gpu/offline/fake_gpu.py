@@ -52,13 +52,15 @@ class Launch(NamedTuple):
 class FakeGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.launches, self.waits = [], []
+        self.clear()
 
     def clear(self):
         self.launches, self.waits = [], []
+        self.moved = 0  # bytes of the tensors that launches have read or written
 
     def note(self, name, *details):
-        self.launches.append(Launch(name, threading.current_thread().name, *details))
+        self.launches.append(launch := Launch(name, threading.current_thread().name, *details))
+        self.moved += 2 * sum(x.nbytes for x in tensors_in(launch.args))  # Triton's may do both
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, packet = kwargs or {}, func.overloadpacket
@@ -89,6 +91,7 @@ class FakeGpu(TorchDispatchMode):
             if not (kwargs.get("non_blocking") or True in args[2:]):
                 self.waits.append(str(packet))
         elif func.namespace != "prim" and torch.Tag.inplace_view not in func.tags:
+            self.moved += sum(x.nbytes for x in (*given, *tensors_in(result)))
             # Joining tensors of several dtypes copies them one by one.
             is_mixed = packet in (aten.cat, aten.stack) and len({x.dtype for x in given}) > 1
             for _ in given if is_mixed else [None]:

@@ -1,7 +1,6 @@
 """What must hold on a GPU, or on some of them, and needs no values to show."""
 
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,10 +13,11 @@ from revformer.hf.pretrained import PretrainedLM
 from revformer.kernels.delta import library
 from revformer.kernels.delta.spec import Rule
 from revformer.models.config import ModelConfig
+from revformer.models.head import cross_entropy, tiled_losses
 from revformer.training.distributed.world import World
 from tests.gpu.offline.fake_gpu import fake_gpu
 from tests.gpu.offline.test_budgets import Tokens, model_of, second_step, stepper_for
-from tests.hf.tiny import rewind_for_training, save_base
+from tests.hf.tiny import save_base
 from tests.support import Lambda, make_stack
 
 
@@ -37,6 +37,7 @@ def test_the_default_precision_is_the_fast_one_and_muon_follows_it(capability, p
         (90, "3.7.1", True),
         (90, "3.10.0", True),
         (90, "3.7.0", False),
+        (100, "3.7.0", False),
         (80, "3.6.0", True),
         (75, "3.7.1", False),
     ],
@@ -129,11 +130,43 @@ def test_keys_are_repeated_where_no_fused_kernel_shares_them(
 
 def test_a_budget_of_memory_is_taken_from_the_ranks_own_gpu(tmp_path, monkeypatch):
     asked, model = [], llama(tmp_path, 1)
-    monkeypatch.setattr(
-        torch.cuda, "mem_get_info", lambda device: asked.append(device) or (2**30, 0)
-    )
-    rewind_for_training(model, replace(model.config, memory="auto"), torch.device("cuda", 3))
-    assert asked == [torch.device("cuda", 3)]
+    monkeypatch.setattr("revformer.rewinding.default_budget", lambda x: asked.append(x) or 2**30)
+    with fake_gpu():
+        revformer.rewind(model.to("cuda:0").base, memory_budget="auto")
+    assert asked == [torch.device("cuda", 0)]
+
+
+def test_a_trained_head_in_tiles_moves_about_as_much_as_whole_logits():
+    def cost(is_tiled):
+        with fake_gpu() as gpu, torch.device("cuda", 0):
+            head, x = torch.nn.Linear(1024, 151_936, bias=False), torch.randn(8192, 1024)
+            targets = torch.zeros(len(x), dtype=torch.long)
+            gpu.clear()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = (
+                    tiled_losses(head, x.requires_grad_(), targets, True, may_wait=False)
+                    if is_tiled
+                    else cross_entropy(head(x.requires_grad_()), targets, "sum")
+                )
+            loss.backward()
+        return gpu.moved, len(gpu.launches)
+
+    (tiled, launches), (whole, _) = cost(True), cost(False)
+    print(tiled / 1e9, launches, whole / 1e9)
+    assert tiled <= whole
+    assert launches <= 300
+
+
+def test_fla_gets_no_more_sequences_at_once_than_its_grids_take(monkeypatch):
+    def kernel(q, k, v, *gates, initial_state, **options):
+        sizes.append(len(q) * q.shape[2])
+        return v + 1, initial_state + 1
+
+    sizes, x, state = [], torch.randn(9000, 16, 1, 1), torch.randn(9000, 16, 1, 1)
+    monkeypatch.setattr("fla.ops.gated_delta_rule.chunk_gated_delta_rule", kernel)
+    got = library.delta_rule(Rule(x, x, x, x[..., 0], x[..., 0], state))
+    assert max(sizes) <= 65_535
+    torch.testing.assert_close(got, (x + 1, state + 1))
 
 
 def test_weights_in_16_bits_get_no_loss_scaling_by_default():
