@@ -9,7 +9,7 @@ PARALLEL := $(WORKERS) --dist loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow test-serving test-torch test-gpu-offline gpu-check lint bench peers
+.PHONY: train test test-slow test-serving test-torch test-gpu-offline gpu-check lint bench peers unsloth
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -39,9 +39,9 @@ test-gpu-offline: $(VENV)/.with-test $(VENV)/.with-peers $(VENV)/triton
 	PYTHONPATH=$(VENV)/triton TRITON_INTERPRET=1 $(BIN)/pytest $(WORKERS) tests/gpu/test_kernels.py -m "not cuda" $(ARGS)
 	PYTHONPATH=$(VENV)/triton $(BIN)/pytest $(WORKERS) tests/gpu/offline $(ARGS)
 
-# The GPU tests, and times beside the peers, in under 8 minutes. Without a GPU, at toy sizes.
+# The GPU tests, and times beside the peers, in under 10 minutes. Without a GPU, at toy sizes.
 gpu-check: $(VENV)/.with-test $(VENV)/.with-peers
-	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+	$(BIN)/python benchmarks/gpu_check.py $(CHECK_REPORT:%=--output %) $(ARGS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -56,6 +56,14 @@ bench: peers
 # What the comparisons in benchmarks/ need. MemCNN's own requirements would replace torch.
 peers: $(VENV)/.with-peers $(VENV)/.with-plot
 	$(BIN)/pip install --quiet --no-deps memcnn==1.5.2 gradcache==0.0.1
+
+# In a venv of its own, since it needs older libraries, and without those that only a GPU needs.
+unsloth:
+	$(PYTHON) -m venv $(VENV)/unsloth
+	$(VENV)/unsloth/bin/pip install --quiet "$(TORCH)" transformers==5.17.0 trl==1.15.0 \
+		"huggingface_hub<2" "datasets<5" peft accelerate bitsandbytes psutil pillow sentencepiece \
+		protobuf tyro rich pydantic structlog nest-asyncio json5 wheel msgspec hf_transfer
+	$(VENV)/unsloth/bin/pip install --quiet --no-deps unsloth==2026.10.9 unsloth_zoo==2026.10.9
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

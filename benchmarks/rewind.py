@@ -5,6 +5,8 @@ The workload is SmolLM2-135M with LoRA of rank 8 on all linear layers. The suite
     compare    one pass in a plain loop, in fp32, against transformers' checkpointing
     growth     memory by depth, and by a loop's length
     trainers   a step under TRL's trainers at their defaults, with and without `rewind`
+    unsloth    a step and the whole process's peak, beside Unsloth, which `make unsloth` installs
+    hybrid     a step of a small Qwen3.5, against transformers' own delta rule
     process    our trainer from start to exit, beside TRL
     head       the time of the head in tiles, against one that makes whole logits
     fits       the longest rows of larger models, as the dry run predicts them
@@ -15,20 +17,26 @@ Contestants take turns. Each memory figure is from a process of its own.
 import argparse
 import itertools
 import logging
+import os
 import tempfile
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
 import torch.nn.functional as F
 import transformers
 from measuring import allocate_gradients, in_fresh_process, peak_mib, peak_tensor_bytes, seconds
+from phases import NAME, measure
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from whole_jobs import NAME, measure, under_our_trainer, under_trl
+from trl_steps import under_sft
+from whole_jobs import under_our_trainer, under_trl
 
 import revformer
 from revformer.cli.console import table
@@ -160,6 +168,72 @@ def trainers(flags: argparse.Namespace) -> None:
     print(table(["", "seconds", "rewound", "ratio", "MiB", "rewound", "ratio"], rows))
 
 
+def unsloth(flags: argparse.Namespace) -> None:
+    """The seconds of the second step, on all cores, and the peak MiB above the imports."""
+    rows, sizes = [], {"length": flags.tokens, "steps": 2, "dtype": flags.dtype}
+    sft, precision = (
+        partial(measure, under_sft, **sizes),
+        {"float32": "fp32"}.get(flags.dtype, "bf16"),
+    )
+    theirs = partial(sft, python=str(flags.unsloth.absolute()), how="unsloth")
+    keys = f"""model.pretrained={NAME} {LORA} data.seq_len={flags.tokens} trainer.steps=2
+        trainer.batch_size=1 trainer.eval_tokens=64 trainer.sample=false
+        trainer.precision={precision}""".split()
+
+    def compiled() -> dict[str, float]:
+        with mock.patch.dict(os.environ, UNSLOTH_CPU_COMPILE="1"):
+            return theirs(saves_memory=False, steps=3)
+
+    for contestants in (
+        {
+            "Unsloth with checkpointing": partial(theirs, saves_memory=True),
+            "TRL with only its tile narrowed": partial(sft, how="tile", saves_memory=True),
+            "TRL with speed_up, 30 snapshots": partial(sft, how="speed_up", saves_memory=True),
+            "our trainer, 30 snapshots": partial(
+                measure, under_our_trainer, keys=[*keys, "model.snapshots=30"]
+            ),
+        },
+        {
+            "Unsloth without checkpointing": partial(theirs, saves_memory=False),
+            **({"the same, once it has compiled": compiled} if flags.compiled else {}),
+            "TRL with speed_up": partial(sft, how="speed_up", saves_memory=False),
+            "our trainer by default": partial(measure, under_our_trainer, keys=keys),
+        },
+    ):
+        rounds = [[job() for job in contestants.values()] for _ in range(flags.repeats)]
+        for name, runs in zip(contestants, zip(*rounds, strict=True), strict=True):
+            pairs = zip(runs, rounds, strict=True)
+            speed = median(others[0]["step seconds"] / own["step seconds"] for own, others in pairs)
+            time = median(run["step seconds"] for run in runs)
+            mib = median(max(run["loading"], run["step"]) - run["imports"] for run in runs)
+            rows.append([name, f"{time:.1f}", f"{speed:.2f}", f"{mib:.0f}"])
+    print(table(["", "seconds", "speed against Unsloth", "MiB"], rows))
+
+
+def time_hybrid(length: int, repeats: int) -> list[list[float]]:
+    """A quarter of the width of Qwen3.5-0.8B, with one period of its layers."""
+    config = transformers.Qwen3_5TextConfig(
+        vocab_size=4096, hidden_size=256, intermediate_size=896, num_hidden_layers=4,
+        num_attention_heads=2, num_key_value_heads=1, linear_num_key_heads=4,
+        linear_num_value_heads=4,
+    )  # fmt: skip
+    base, tokens = transformers.Qwen3_5ForCausalLM(config), torch.randint(4096, (1, length))
+    plain = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).train()
+
+    def step(model: nn.Module) -> None:
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+
+    steps = [partial(step, model) for model in (plain, revformer.speed_up(deepcopy(plain)))]
+    return [[*map(seconds, steps)] for _ in range(1 + repeats)][1:]
+
+
+def hybrid(flags: argparse.Namespace) -> None:
+    rounds = in_fresh_process(time_hybrid, flags.tokens, flags.repeats)
+    times = (f"{median(side):.2f}" for side in zip(*rounds, strict=True))
+    speed = median(plain / ours for plain, ours in rounds)
+    print(table(["transformers, seconds", "speed_up", "speed"], [[*times, f"{speed:.2f}"]]))
+
+
 LORA = "model.lora_rank=8"
 RUNS = [
     LORA,
@@ -176,6 +250,7 @@ RUNS = [
 def process(flags: argparse.Namespace) -> None:
     """Peak MiB above the imports, for two steps of two rows of 512 tokens."""
     sizes = "data.seq_len=512 trainer.steps=2 trainer.batch_size=2 trainer.eval_tokens=1024"
+    sizes += " model.memory=reversible"
     phases, rows = ("loading", "step", "saving", "rest"), []
     for run in RUNS:
         keys = [*dict(k.split("=") for k in f"{sizes} {run}".split()).items()]
@@ -251,6 +326,7 @@ def fits(flags: argparse.Namespace) -> None:
             ).save_pretrained(folder)  # fmt: skip
             for way, keys in WAYS.items():
                 stated = {"model.pretrained": folder, "trainer.precision": "bf16"} | keys
+                stated |= {"model.memory": "reversible"}
                 need = Need(resolve(Request(stated, {}, {})), lengths[-1], torch.device("cpu"), 1)
                 is_hopeless = need.state > 24 * 2**30
                 needs = {
@@ -265,11 +341,16 @@ def fits(flags: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    suites = {f.__name__: f for f in (compare, growth, trainers, process, head, fits)}
+    suites = {
+        f.__name__: f for f in (compare, growth, trainers, unsloth, hybrid, process, head, fits)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--unsloth", type=Path, default=Path(".venv/unsloth/bin/python"))
+    parser.add_argument("--compiled", action="store_true", help="also Unsloth with torch.compile")
     flags = parser.parse_args()
     for suite in flags.suites:
         suites[suite](flags)

@@ -1,69 +1,16 @@
 """Whole jobs on SmolLM2-135M with LoRA of rank 8 on all linear layers, for `rewind.py`.
 
-Each is a process of its own. Memory is resident memory, so this needs Linux.
+Each is a process of its own.
 """
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from inspect import getsource
 from pathlib import Path
-from typing import Any
 
 import torch
-from measuring import status_mib
-
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def measure(job: Callable[..., None], **arguments: Any) -> dict[str, float]:
-    """The figures that `job` notes, in a fresh process and folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, job.__name__, json.dumps(arguments)]
-        _run(command, folder)
-        return json.loads(Path(folder, "figures.json").read_text())
-
-
-def _run(command: list[str], folder: str) -> str:
-    env = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return done.stdout
-
-
-class Phases:
-    """The peak MiB of each phase, and the seconds of its last turn."""
-
-    def __init__(self) -> None:
-        self._figures: dict[str, float] = {}
-        self._began = time.perf_counter()
-
-    def end(self, name: str) -> None:
-        figures, now = self._figures, time.perf_counter()
-        figures[name] = max(figures.get(name, 0), status_mib("VmHWM"))
-        figures[f"{name} seconds"], figures[f"after {name}"] = (
-            now - self._began,
-            status_mib("VmRSS"),
-        )
-        Path("figures.json").write_text(json.dumps(figures))
-        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
-        self._began = time.perf_counter()
-
-    def end_after(self, owner: Any, method: str, name: str) -> None:
-        inner = getattr(owner, method)
-
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            result = inner(*args, **kwargs)
-            self.end(name)
-            return result
-
-        setattr(owner, method, wrapped)
+from phases import NAME, Phases
 
 
 def under_trl(
@@ -103,14 +50,7 @@ def under_trl(
     )
     assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape[1] == length
 
-    class Noting(tf.TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            phases.end("loading")
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            phases.end("step")
-
-    trainer.add_callback(Noting())
+    trainer.add_callback(phases.callback(tf))
     phases.end("weights")
     with revformer.cpu_pool() if is_pooled else nullcontext():
         trainer.train()
@@ -119,7 +59,7 @@ def under_trl(
 
 def under_our_trainer(keys: list[str]) -> None:
     from revformer.cli.train import main
-    from revformer.hf import pretrained  # noqa: F401
+    from revformer.hf import fast, pretrained  # noqa: F401
     from revformer.hf.lora import import_peft
     from revformer.training.step import Stepper
     from revformer.training.trainer import Trainer
