@@ -35,7 +35,11 @@ AUTO = {
 TYPES = {
     "causal": mappings.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked": mappings.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    "multimodal": mappings.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+}
+TYPES["multimodal"] = {
+    name: kind
+    for name, kind in mappings.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.items()
+    if TYPES["causal"].get(name) != kind
 }
 RIGHT, REFUSED, NOT_BUILDABLE = "right", "refused", "not buildable"
 TOKENS = torch.arange(20, 39)[None]
@@ -94,18 +98,20 @@ def _train_and_export(family, plain, base, shared):
     assert any(x.any() for name, x in weights(run).items() if "lora_B" in name)
 
     with torch.no_grad():
-        expected = revformer.load(run)(TOKENS)
+        expected = (loaded := revformer.load(run))(TOKENS)
         if is_lm and not _is_random(plain.train()):
             batch = opened.task.train_batch(range(2))
             logits = plain(input_ids=batch["tokens"], use_cache=False).logits
             loss = F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
             torch.testing.assert_close(column(run), [loss.item()], rtol=1e-4, atol=0)
-        export_transformers(revformer.load(run), merged := base.with_name("merged"))
+        export_transformers(loaded, merged := base.with_name("merged"))
         export_peft(revformer.load(run), adapter := base.with_name("adapter"))
         auto = AUTO[family] if is_lm else tf.AutoModelForSequenceClassification
         for model in (
             auto.from_pretrained(merged),
-            peft.PeftModel.from_pretrained(auto.from_pretrained(base), adapter),
+            peft.PeftModel.from_pretrained(
+                plain.eval() if is_lm else auto.from_pretrained(base), adapter
+            ),
         ):
             logits = model(input_ids=TOKENS, use_cache=False).logits
             assert (logits - expected).norm() <= 1e-4 * expected.norm()

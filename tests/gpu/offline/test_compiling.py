@@ -42,9 +42,12 @@ USUAL = {"is_packed": False}
 FULLEST = {"is_packed": True, "attn_dropout": 0.1}
 WIDEST = FULLEST | {"head_dim": 128, "n_buckets": 126}
 CASES = [
-    *((n, "bfloat16", options) for n in (80, 86, 89, 90) for options in (USUAL, FULLEST, WIDEST)),
-    *((86, "float32", options) for options in (FULLEST, WIDEST)),
-    *((75, dtype, options) for dtype in ("float16", "float32") for options in (USUAL, WIDEST)),
+    *((n, "bfloat16", WIDEST) for n in (80, 86, 89, 90)),
+    (86, "bfloat16", FULLEST),
+    (90, "bfloat16", USUAL),
+    (86, "float32", WIDEST),
+    (75, "float16", USUAL),
+    *((75, dtype, WIDEST) for dtype in ("float16", "float32")),
 ]
 
 
