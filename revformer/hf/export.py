@@ -20,7 +20,7 @@ from revformer.hf.lora import import_peft
 from revformer.hf.merged_folder import SAMPLED, write_side_files, write_weights
 from revformer.hf.probes import is_coarse, outputs_of, probe_tokens
 from revformer.hf.tensor_files import read_shards
-from revformer.hf.weights import load_weights
+from revformer.hf.weights import NO_DOWNLOADED_KERNELS, load_weights
 from revformer.models.language_model import LanguageModel
 from revformer.reversible.diagnostics import relative_error
 from revformer.reversible.replay.repetition import sample
@@ -45,7 +45,7 @@ def export_transformers(model: Any, folder: Path) -> float:
         write_side_files(model, draft)
         del model.base  # so that there is room for the copy
         auto = model.kind.auto_class(model.source.config())
-        loaded = auto.from_pretrained(draft, attn_implementation=None, trust_remote_code=False)
+        loaded = auto.from_pretrained(draft, trust_remote_code=False, **NO_DOWNLOADED_KERNELS)
         _require_same_weights(loaded, samples)
         stored = (x for shard in read_shards(draft).values() for x in shard.values())
         was_coarse |= is_coarse(loaded) or any(x.itemsize == 2 for x in stored)

@@ -26,6 +26,8 @@ from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.quantizing import import_bitsandbytes
 from revformer.reversible.replay.undo import defer, undoing
 
+# Those would be code. A model's files may name some for attention, and transformers has its own.
+NO_DOWNLOADED_KERNELS = {"attn_implementation": None, "use_kernels": False}
 _AUTO_CLASSES: dict[str, Any] = {
     "language model": AutoModelForCausalLM,
     "multimodal model": AutoModelForMultimodalLM,
@@ -117,10 +119,9 @@ def load_weights(
 ) -> tuple[Any, list[str]]:
     """Also returns the modules of its body for which the source has no weights."""
     dtype = placement.float_dtype(config)
-    # A model's files may name attention kernels to download, which would be code.
     options: dict[str, Any] = {
+        **NO_DOWNLOADED_KERNELS,
         "dtype": dtype,
-        "attn_implementation": None,
         "output_loading_info": True,
         "ignore_mismatched_sizes": bool(kind.settings),  # of an earlier head
         **kind.settings,

@@ -159,6 +159,12 @@ def test_a_path_that_gives_other_gradients_is_left_out_and_the_others_stay(monke
     assert "revformer::rms_norm" in operators_of(fast, batch("plain"))
 
 
+def test_a_loaded_model_keeps_every_path_when_its_mode_changes(tmp_path):
+    build("llama", None).save_pretrained(tmp_path)
+    model = revformer.speed_up(tf.AutoModelForCausalLM.from_pretrained(tmp_path)).eval().train()
+    assert operators_of(model, batch("plain")) >= {"revformer::rms_norm", "_Turned"}
+
+
 def test_a_fast_model_generates_saves_and_is_taken_back(tmp_path):
     plain, inputs = build("gpt_oss", None, sliding_window=9).eval(), batch("padded")
     fast, prompt = revformer.speed_up(copy.deepcopy(plain)), {"input_ids": inputs["input_ids"][::2]}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from revformer.hf.fast import attention, elementwise, functions, lora
 from revformer.hf.hub import gist
@@ -34,6 +35,9 @@ def use_fast_paths(model: Any, has_real_weights: bool = True) -> None:
     for weights, so it gets those that run."""
     if not (kernels_are_on() and all(p.is_cpu for p in model.parameters())):
         return
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.use_kernels:
+            part.set_use_kernels(False)  # or each call of `train` would take our wrappers away
     remove_fast_paths(model)
     gradients = partial(sampled_gradients, model, partial(_loss, model), is_training=False)
     expected = gradients() if has_real_weights else {}

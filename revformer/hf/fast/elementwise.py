@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from revformer.hf.fast.functions import has_same_code
 from revformer.kernels.rms_norm import plain, rms_norm
 from revformer.kernels.swiglu import swiglu_apart
 from revformer.reversible.forwards import Forward
@@ -62,9 +61,14 @@ class _OwnNorm(Forward):
 def install_mlps(model: nn.Module) -> None:
     """Most models have a copy of Llama's. Another could clip large values, which no probe shows."""
     for module in model.modules():
-        is_llamas = has_same_code(type(module).forward, LlamaMLP.forward)
+        is_llamas = _code_of(type(module).forward) == _code_of(LlamaMLP.forward)
         if is_llamas and type(module.act_fn) in (nn.SiLU, SiLUActivation):
             _OwnSwiglu(module)
+
+
+def _code_of(function: Any) -> Any:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)
 
 
 class _OwnSwiglu(Forward):

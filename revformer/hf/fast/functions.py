@@ -3,7 +3,6 @@
 A model calls them as functions of its own file. Those are replaced while one of its layers runs.
 """
 
-import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
-from transformers.models.llama import modeling_llama
 
 from revformer.kernels.delta import delta_rule
 from revformer.kernels.delta.spec import Rule
 from revformer.reversible.forwards import Forward
 from revformer.reversible.replay.undo import defer, undoing
+from revformer.reversible.trials import noise_like
 from revformer.torch_private import is_traced
 
 _DELTA_RULE, _ROTARY = "torch_chunk_gated_delta_rule", "apply_rotary_pos_emb"
@@ -28,21 +27,18 @@ def install_delta_rule(model: nn.Module) -> None:
 
 
 def install_rotary(model: nn.Module) -> None:
-    def is_llamas(file: dict[str, Any]) -> bool:
-        names = _ROTARY, "rotate_half"
-        return all(has_same_code(file.get(name), getattr(modeling_llama, name)) for name in names)
-
-    _install(model, _ROTARY, _rotary, is_llamas)
+    _install(model, _ROTARY, _rotary, lambda file: _turns_halves(file.get(_ROTARY)))
 
 
-def has_same_code(function: Any, model: Callable[..., Any]) -> bool:
-    """transformers copies a function from one architecture's file into another's."""
-    own, other = (getattr(inspect.unwrap(f), "__code__", None) for f in (function, model))
-    if not (own and other):
+def _turns_halves(function: Any) -> bool:
+    """Other models turn neighbouring channels, or take other arguments."""
+    shapes = (2, 3, 5, 8), (2, 1, 5, 8), (2, 5, 8), (2, 5, 8)
+    inputs = [noise_like(torch.empty(shape), seed) for seed, shape in enumerate(shapes)]
+    try:
+        pairs = zip(function(*inputs), _rotary(function, *inputs), strict=True)
+        return all(torch.allclose(*pair, atol=1e-5) for pair in pairs)
+    except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):
         return False
-    numbers = ([x for x in code.co_consts if not isinstance(x, str)] for code in (own, other))
-    is_same = (own.co_code, own.co_names) == (other.co_code, other.co_names)
-    return is_same and next(numbers) == next(numbers)
 
 
 def _install(model: nn.Module, name: str, ours: Callable, suits: Callable[[dict], bool]) -> None:
@@ -88,6 +84,8 @@ def _delta_rule(original: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *
 def _rotary(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != 4 or any(x.requires_grad for x in args[2:]):
         return original(*args, **kwargs)
+    if (args[0].dim(), args[2].dim(), args[0].shape[-1]) != (4, 3, args[2].shape[-1]):
+        return original(*args)
     cos, sin = (x.unsqueeze(1) for x in args[2:])
     return tuple(_Turned.apply(x, cos, sin) for x in args[:2])
 
