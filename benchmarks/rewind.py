@@ -250,7 +250,7 @@ RUNS = [
 def process(flags: argparse.Namespace) -> None:
     """Peak MiB above the imports, for two steps of two rows of 512 tokens."""
     sizes = "data.seq_len=512 trainer.steps=2 trainer.batch_size=2 trainer.eval_tokens=1024"
-    sizes += " model.memory=reversible"
+    sizes += " model.memory=reversible model.fast_kernels=false"
     phases, rows = ("loading", "step", "saving", "rest"), []
     for run in RUNS:
         keys = [*dict(k.split("=") for k in f"{sizes} {run}".split()).items()]
