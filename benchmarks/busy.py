@@ -12,22 +12,24 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-SPINNING = {"GOMP_SPINCOUNT": "300000"}  # OpenMP's own default
-CASES = {
-    "busy, one thread": {"OMP_NUM_THREADS": "1"},
-    "busy, our default": {},
-    "quiet, spinning": SPINNING,
-    "quiet, our default": {},
-}
+CASES = "busy, one thread", "busy, our default", "quiet, unwatched", "quiet, our default"
+TRAIN = """
+import contextlib, os
+from revformer.cli.train import main
+from revformer.training.distributed import world
+if "unwatched" in os.environ["CASE"]:  # as OpenMP is by itself
+    world.yielding_when_busy = contextlib.nullcontext
+main()
+"""
 
 
 def seconds_of(name: str, data: str) -> float:
     keys = "trainer.steps=24 trainer.log_every=1 trainer.sample=false trainer.eval_tokens=1024"
-    command = [sys.executable, "-m", "revformer.train", *keys.split(), f"data.dir={data}"]
+    command = [sys.executable, "-c", TRAIN, *keys.split(), f"data.dir={data}"]
     load = [sys.executable, "-c", "while True: pass" if name.startswith("busy") else ""]
     with tempfile.TemporaryDirectory() as run, subprocess.Popen(load) as other:
         try:
-            env = os.environ | CASES[name]
+            env = os.environ | {"CASE": name} | ({"OMP_NUM_THREADS": "1"} if "one" in name else {})
             subprocess.run(
                 [*command, f"hydra.run.dir={run}"], env=env, capture_output=True, check=True
             )

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from revformer import _threads  # noqa: F401
 from revformer.allocator import cpu_pool
 from revformer.errors import (
     CheckpointError,

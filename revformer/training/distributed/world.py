@@ -21,6 +21,7 @@ from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError, RevformerError
 from revformer.torch_private import tree_map
 from revformer.training.distributed.slurm import slurm_ranks
+from revformer.training.distributed.spinning import yielding_when_busy
 
 logger = logging.getLogger(__name__)
 
@@ -240,6 +241,8 @@ def tuned_process(
             undo.enter_context(cpu_pool())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads or torch.get_num_threads())
+        if device.type == "cpu":
+            undo.enter_context(yielding_when_busy())
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             before = torch.are_deterministic_algorithms_enabled()
