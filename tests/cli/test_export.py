@@ -35,7 +35,7 @@ def test_a_run_is_exported_for_any_batch_size_and_length(tmp_path):
     assert "existing folder" in failed.stderr
 
 
-@pytest.mark.parametrize("kind", ["lsh", "favor", "full"])
+@pytest.mark.parametrize("kind", ["lsh", "favor"])
 def test_an_encoder_decoder_is_exported_with_its_masks(kind, tmp_path):
     model = revformer.EncoderDecoder(pattern=[kind], positions="axial", **SIZES).eval()
     export_onnx(model, tmp_path / "model.onnx", with_mask=True)

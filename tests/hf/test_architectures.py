@@ -1,5 +1,6 @@
 """Every architecture that transformers maps to a causal, masked or multimodal language model."""
 
+import gc
 import re
 
 import pytest
@@ -21,6 +22,7 @@ def shared(tmp_path_factory):
 
 @pytest.mark.parametrize(("family", "name"), [(f, name) for f in TYPES for name in TYPES[f]])
 def test_it_trains_and_exports_right_or_is_refused_as_the_manual_says(family, name, shared, caplog):
+    gc.freeze()  # or each collection would walk through all architectures so far
     ends[family, name], reason = outcome(family, name, shared)
     if ends[family, name] == NOT_BUILDABLE:
         pytest.skip(f"no tiny model of it runs in plain transformers ({reason})")

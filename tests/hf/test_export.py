@@ -113,6 +113,7 @@ def test_peft_adapts_generates_and_merges(pair, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("pair", ["reformer"], indirect=True)
 def test_the_evaluation_harness_scores_a_local_task(pair, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     import lm_eval

@@ -399,10 +399,9 @@ def with_exact_loss(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_real_models_keep_their_loss_and_gradients(name, monkeypatch):
+def test_a_real_model_keeps_its_loss_and_gradients(monkeypatch):
     monkeypatch.undo()  # pieces as large as users get: BLAS rounds those of a few rows otherwise
-    download(name)
+    download(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = tf.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
     texts = [

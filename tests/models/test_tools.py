@@ -191,7 +191,7 @@ def test_a_sublayer_compiles_into_one_graph(kind, training):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["lsh", "favor", "delta"])  # one for each kernel
 def test_under_inductor_the_modes_agree_at_changing_lengths(kind):
     torch.compiler.reset()
 

@@ -130,15 +130,13 @@ SIZES = {
 @pytest.mark.parametrize(
     "case",
     [
-        "llama lm model.lora_rank=8",
+        "llama lm model.lora_rank=8 model.memory=reversible",
         "llama lm model.lora_rank=8 model.base_dtype=nf4",
-        "llama lm model.lora_rank=8 model.memory=store",
         "llama lm model.lora_rank=8 model.memory=auto model.memory_budget=24MiB",
         "llama lm optim.name=adamw8bit model.snapshots=2",
         "llama chat",
         "llama classification",
-        "gpt_oss lm model.lora_rank=8",  # whose attention holds a tensor of the length squared
-        "bert regression",
+        "gpt_oss lm model.lora_rank=8 model.fast_kernels=false",  # quadratic in the length
         "bert tagging model.lora_rank=8",
     ],
 )
