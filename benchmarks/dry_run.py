@@ -58,6 +58,9 @@ def keys_of(name: str, folder: Path) -> list[str]:
         tf.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "base")
         tf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "base")
         keys.append(f"model.pretrained={folder / 'base'}")
+    if any(key.startswith("model.pretrained=") for key in keys):
+        is_free = not any(key.startswith(("task=", "model.memory=")) for key in keys)
+        keys += ["model.fast_kernels=false", *["model.memory=reversible"] * is_free]
     if any(key.startswith("task=") for key in keys):
         starts = random.Random(0).sample(range(len(text) // 2), 60)
         rows = ({"text": text[at : at + 20_000], "label": at % 2} for at in starts)

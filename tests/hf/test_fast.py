@@ -15,6 +15,8 @@ from revformer.hf.fast.attention import band_of
 from revformer.kernels.band.spec import Band, naive_band_attention
 from revformer.reversible import chunking
 from revformer.reversible.forwards import forwards_of
+from revformer.reversible.layers import rewound_layers
+from tests.hf import tiny
 from tests.hf.shrinking import tiny_config
 from tests.support import assert_equal, grads, relative_error, slow
 
@@ -163,6 +165,13 @@ def test_a_loaded_model_keeps_every_path_when_its_mode_changes(tmp_path):
     build("llama", None).save_pretrained(tmp_path)
     model = revformer.speed_up(tf.AutoModelForCausalLM.from_pretrained(tmp_path)).eval().train()
     assert operators_of(model, batch("plain")) >= {"revformer::rms_norm", "_Turned"}
+
+
+def test_a_model_that_needs_more_than_a_text_is_only_rewound():
+    plain = tiny.build("t5")
+    models = plain, revformer.speed_up(copy.deepcopy(plain))
+    assert relative_error(*(outcome(model, tiny.batch_for("t5"))[1] for model in models)) < 1e-5
+    assert rewound_layers(models[1])
 
 
 def test_a_fast_model_generates_saves_and_is_taken_back(tmp_path):

@@ -136,7 +136,9 @@ SIZES = {
         "llama lm optim.name=adamw8bit model.snapshots=2",
         "llama chat",
         "llama classification",
-        "gpt_oss lm model.lora_rank=8 model.fast_kernels=false",  # quadratic in the length
+        "gpt_oss lm model.lora_rank=8",
+        # Its own attention holds a tensor of the length squared.
+        "gpt_oss lm model.lora_rank=8 model.fast_kernels=false model.memory=reversible",
         "bert tagging model.lora_rank=8",
     ],
 )

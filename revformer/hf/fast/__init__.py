@@ -40,7 +40,11 @@ def use_fast_paths(model: Any, has_real_weights: bool = True) -> None:
             part.set_use_kernels(False)  # or each call of `train` would take our wrappers away
     remove_fast_paths(model)
     gradients = partial(sampled_gradients, model, partial(_loss, model), is_training=False)
-    expected = gradients() if has_real_weights else {}
+    try:
+        expected = gradients() if has_real_weights else {}
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        logger.info("This model keeps its own code, since it cannot be probed (%s).", gist(error))
+        return
 
     def fault_with(names: list[str]) -> str:
         remove_fast_paths(model)

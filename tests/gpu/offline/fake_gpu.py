@@ -31,7 +31,14 @@ from revformer.torch_private import tensors_in
 aten = torch.ops.aten
 
 # By compute capability, the most that a thread block can ask for, from NVIDIA's programming guide.
-SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {
+    75: 64 << 10,
+    80: 163 << 10,
+    86: 99 << 10,
+    89: 99 << 10,
+    90: 227 << 10,
+    100: 227 << 10,
+}
 
 _ALLOCATIONS = {
     aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided,

@@ -152,7 +152,6 @@ def test_a_trained_head_in_tiles_moves_about_as_much_as_whole_logits():
         return gpu.moved, len(gpu.launches)
 
     (tiled, launches), (whole, _) = cost(True), cost(False)
-    print(tiled / 1e9, launches, whole / 1e9)
     assert tiled <= whole
     assert launches <= 300
 
