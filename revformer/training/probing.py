@@ -142,7 +142,8 @@ class Curve:
             with Meter() as meter:
                 a_pass(size, meter.end_forward)
             self.measured[size] = Cost(meter.peak, meter.flops, meter.forward_flops)
-            if len(self.measured) > 1 and meter.peak > enough:
+            # In the first two, copies of weights may still hide a part that is quadratic.
+            if len(self.measured) > 2 and meter.peak > enough:
                 break
 
     def at(self, rows: int, length: int) -> Cost:
