@@ -14,7 +14,7 @@ from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError, InputError, InputTypeError, require_at_least
 from revformer.free_memory import default_budget
 from revformer.reversible.budget import parse_budget
-from revformer.reversible.forwards import forwards_of
+from revformer.reversible.forwards import remove_forwards
 from revformer.reversible.layers import RewoundLayer, find_stacks, given_stack
 from revformer.reversible.snapshots import fewest_for_one_repeat
 from revformer.reversible.sources.chain import Allowance
@@ -108,18 +108,13 @@ def speed_up(
 
 def undo_rewind(model: Model) -> Model:
     """Leave `model` as it was before `rewind` or `speed_up`. Pending backward passes still work."""
-    for module in model.modules():
-        for forward in reversed(forwards_of(module)):
-            forward.remove()
+    remove_forwards(model, lambda _: True)
     return model
 
 
 def remove_rewinding(model: nn.Module) -> None:
     """As `undo_rewind`, but faster kernels stay."""
-    for module in model.modules():
-        for forward in reversed(forwards_of(module)):
-            if not forward.is_fast_path:
-                forward.remove()
+    remove_forwards(model, lambda forward: not forward.is_fast_path)
 
 
 def _spare_memory(model: nn.Module) -> int:

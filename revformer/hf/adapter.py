@@ -20,7 +20,7 @@ from revformer.hf.rows import DROPOUT, has_dropout, may_split, on_rows
 from revformer.hf.trl import narrow_tiles, restore_tiles
 from revformer.kernels.linear import is_bare
 from revformer.reversible.chunking import count_chunks
-from revformer.reversible.forwards import Forward, forwards_of
+from revformer.reversible.forwards import Forward, remove_forwards
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.sources.chunks import in_chunks
 from revformer.torch_private import is_traced, is_under_fsdp, never_compiled, tensors_in
@@ -72,9 +72,7 @@ def adapt(model: nn.Module, layers: Collection[nn.Module]) -> list[str]:
 
 def keep_whole(model: nn.Module) -> None:
     """Take back the chunks of a rewound model's MLPs."""
-    for forward in (f for module in model.modules() for f in forwards_of(module)):
-        if isinstance(forward, _SplitMlp):
-            forward.remove()
+    remove_forwards(model, lambda forward: isinstance(forward, _SplitMlp))
 
 
 def has_cache(args: tuple, kwargs: dict[str, Any]) -> bool:

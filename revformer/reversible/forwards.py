@@ -69,6 +69,13 @@ def forwards_of(module: nn.Module) -> list[Forward]:
     return list(vars(module).get(_KEY, ()))
 
 
+def remove_forwards(model: nn.Module, is_chosen: Callable[[Forward], bool]) -> None:
+    """From all its modules, the outermost first."""
+    for module in model.modules():
+        for forward in filter(is_chosen, reversed(forwards_of(module))):
+            forward.remove()
+
+
 def _follow_replica(replica: nn.Module) -> None:
     """`DataParallel` copies a module's attributes, so they would still call the original."""
     own, before = vars(replica), None

@@ -14,7 +14,7 @@ from revformer.hf.fast import attention, elementwise, functions, lora
 from revformer.hf.hub import gist
 from revformer.hf.probes import first_difference, outputs_of, probe_tokens, sampled_gradients
 from revformer.kernels.build import kernels_are_on
-from revformer.reversible.forwards import forwards_of
+from revformer.reversible.forwards import remove_forwards
 from revformer.reversible.trials import noise_like
 
 logger = logging.getLogger(__name__)
@@ -68,10 +68,7 @@ def use_fast_paths(model: Any, has_real_weights: bool = True) -> None:
 
 
 def remove_fast_paths(model: nn.Module) -> None:
-    for module in model.modules():
-        for forward in reversed(forwards_of(module)):
-            if forward.is_fast_path:
-                forward.remove()
+    remove_forwards(model, lambda forward: forward.is_fast_path)
 
 
 def _loss(model: Any) -> torch.Tensor:
