@@ -9,7 +9,7 @@ PARALLEL := $(WORKERS) --dist loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow test-serving test-torch test-gpu-offline gpu-check lint bench peers unsloth
+.PHONY: train test test-slow test-serving test-torch test-gpu-offline gpu-check lint bench peers unsloth soup
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -64,6 +64,10 @@ unsloth:
 		"huggingface_hub<2" "datasets<5" peft accelerate bitsandbytes psutil pillow sentencepiece \
 		protobuf tyro rich pydantic structlog nest-asyncio json5 wheel msgspec hf_transfer
 	$(VENV)/unsloth/bin/pip install --quiet --no-deps unsloth==2026.10.9 unsloth_zoo==2026.10.9
+
+# Outside the venv, since it needs an older TRL.
+soup: $(VENV)/.with-test $(VENV)/.with-wrappers
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/soup soup-cli==0.77.0 "trl<1" plotext
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

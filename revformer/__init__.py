@@ -37,6 +37,7 @@ from revformer.rewinding import rewind, speed_up, undo_rewind
 
 if TYPE_CHECKING:
     from revformer.data.examples import read_examples
+    from revformer.hf.streaming import stream
     from revformer.runs.load import load
     from revformer.training.config import TrainerConfig
     from revformer.training.dataset_task import DatasetTask
@@ -96,13 +97,14 @@ __all__ = [
     "register",
     "rewind",
     "speed_up",
+    "stream",
     "undo_rewind",
     "unused_parameters",
     "verify",
 ]
 
-# Those who use only the layers do not pay for importing the trainer.
-_TRAINING = {
+# Those who use only the layers do not pay for importing the trainer or transformers.
+_LAZY = {
     "DatasetTask": "training.dataset_task",
     "OptimConfig": "training.optim.config",
     "Task": "training.task",
@@ -111,10 +113,11 @@ _TRAINING = {
     "WandbConfig": "training.reporting.wandb",
     "load": "runs.load",
     "read_examples": "data.examples",
+    "stream": "hf.streaming",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _TRAINING:
+    if name not in _LAZY:
         raise AttributeError(f"module 'revformer' has no attribute {name!r}")
-    return getattr(import_module(f"revformer.{_TRAINING[name]}"), name)
+    return getattr(import_module(f"revformer.{_LAZY[name]}"), name)

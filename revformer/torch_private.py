@@ -78,6 +78,12 @@ def can_skip_sync(ddp: DistributedDataParallel) -> bool:
     return not ddp.static_graph or getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
 
 
+def hide_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
+    """DDP will not broadcast the parameters of these names."""
+    known = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [*known, *names]
+
+
 def end_workers(batches: Any) -> None:
     """Of the iterator of a `DataLoader`."""
     batches._shutdown_workers()
@@ -147,7 +153,7 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
 def storages_in(nest: object) -> dict[int, torch.UntypedStorage]:
     """The distinct storages of the dense tensors in `nest`, by identity."""
-    dense = (x for x in tensors_in(nest) if x.layout == torch.strided)
+    dense = (x for x in tensors_in(nest) if x.layout == torch.strided and not is_streamed(x))
     return {id(storage): storage for storage in (x.untyped_storage() for x in dense)}
 
 
@@ -156,9 +162,26 @@ def is_plain(x: object) -> bool:
     return type(x) is Tensor and x.layout == torch.strided and not x.is_nested
 
 
-def tensor_without_storage(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def tensor_without_storage(
+    kind: Any, shape: Any, dtype: torch.dtype, device: torch.device, **layout: Any
+) -> Any:
     """An instance of a subclass that defines `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, **layout)
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an operator changes in place."""
+    parameters = operator._schema.arguments
+    given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+    return tensors_in([given.get(p.name) for p in parameters if p.is_write])
+
+
+def offset_in_file(tensor: Tensor) -> int:
+    """Of the storage of a tensor that `torch.load` has put on the meta device."""
+    return cast(Any, tensor.untyped_storage())._checkpoint_offset
 
 
 def run_without_overrides(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -284,6 +307,11 @@ def can_read(tensor: Tensor) -> bool:
 def is_sharded(tensor: object) -> bool:
     """Whether `tensor` is a DTensor, without the import of `torch.distributed.tensor`."""
     return hasattr(tensor, "device_mesh")
+
+
+def is_streamed(tensor: object) -> bool:
+    """Whether it is a `StreamedTensor`, for the code on which that class itself is built."""
+    return hasattr(tensor, "is_streamed")
 
 
 def never_compiled(function: _Function) -> _Function:

@@ -16,7 +16,7 @@ FLOORS = [
     {"drafts", "errors", "migrate", "torch_private"},
     {"free_memory", "quantizing", "registry", "settings"},
     {"kernels", "data"},
-    {"attention", "reversible", "allocator"},
+    {"attention", "reversible", "allocator", "streaming"},
     {"models"},
     {"training", "hf"},
     {"rewinding"},

@@ -32,8 +32,15 @@ def try_open(folder: Path, opener: Callable[[Path], T]) -> T | None:
         return None
 
 
-def prepared(folder: Path, write: Callable[[Path], None], opener: Callable[[Path], T]) -> T:
+def prepared(
+    folder: Path,
+    write: Callable[[Path], None],
+    opener: Callable[[Path], T],
+    setting: str = "data.dir",
+) -> T:
     """Open `folder`. If it is absent or damaged, `write` first fills an empty one.
+
+    An error names `setting` as the way to choose another place.
 
     Some network file systems lock only within a machine. So each machine has a draft of its own,
     and the first to finish wins.
@@ -56,7 +63,7 @@ def prepared(folder: Path, write: Callable[[Path], None], opener: Callable[[Path
     except OSError as error:
         raise DataError(
             f"The prepared data cannot be written to {folder.parent} ({error.strerror}); free some "
-            "space, or set data.dir to another folder."
+            f"space, or set {setting} to another folder."
         ) from None
     return opener(folder)
 

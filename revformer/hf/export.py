@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from revformer.hf.conversion import converted
 from revformer.hf.lora import import_peft
 from revformer.hf.merged_folder import SAMPLED, write_side_files, write_weights
 from revformer.hf.probes import is_coarse, outputs_of, probe_tokens
+from revformer.hf.streaming import leaving_weights
 from revformer.hf.tensor_files import read_shards
 from revformer.hf.weights import NO_DOWNLOADED_KERNELS, load_weights
 from revformer.models.language_model import LanguageModel
@@ -39,13 +42,16 @@ def export_transformers(model: Any, folder: Path) -> float:
         return _export_own(model, folder)
     tokens, expected = _prepared(model)
     was_coarse = is_coarse(model)
-    with replacing(folder) as draft:
+    with replacing(folder) as draft, TemporaryDirectory(".check", ".", folder.parent) as scratch:
         draft.mkdir()
         samples = write_weights(model, draft)
         write_side_files(model, draft)
         del model.base  # so that there is room for the copy
         auto = model.kind.auto_class(model.source.config())
-        loaded = auto.from_pretrained(draft, trust_remote_code=False, **NO_DOWNLOADED_KERNELS)
+        load = partial(
+            auto.from_pretrained, draft, trust_remote_code=False, **NO_DOWNLOADED_KERNELS
+        )
+        loaded = leaving_weights(load, Path(scratch)) if model.placement.is_streamed else load()
         _require_same_weights(loaded, samples)
         stored = (x for shard in read_shards(draft).values() for x in shard.values())
         was_coarse |= is_coarse(loaded) or any(x.itemsize == 2 for x in stored)

@@ -18,6 +18,7 @@ from revformer.models.readouts import Labels, Numbers, Readout, mean_of
 from revformer.reversible.replay.saved import store_all
 from revformer.reversible.replay.undo import undoing
 from revformer.reversible.trials import noise_like
+from revformer.streaming.tensor import read_into_memory
 
 
 def kind_for(config: ModelConfig, readout: Readout) -> Kind:
@@ -55,6 +56,8 @@ class PretrainedWithHead(Pretrained):
         if config.head == "native":
             parts = self.base.named_children()
             self._new = [n for n, m in parts if m is not self.base.base_model and [*m.parameters()]]
+            for module in self.head_modules:
+                read_into_memory(module)
             readout.start(self._last_layer)
             self._adapt([*self._new, *self._fresh_modules])
             return

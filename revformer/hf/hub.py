@@ -13,7 +13,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from revformer.data.files import file_digest
-from revformer.errors import ConfigError
+from revformer.errors import ConfigError, RevformerError
 from revformer.settings import HUB_NAME
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Source(NamedTuple):
     def _load(self, load: Callable[[str, str], Any], kind: str) -> Any:
         try:
             return load(self.name, self.revision)
-        except MemoryError:
+        except (MemoryError, RevformerError):
             raise
         except Exception as error:
             if "trust_remote_code" in str(error):
@@ -168,8 +168,12 @@ def _cached_first(load: Callable[..., T], name: str, revision: str | None) -> T:
         return load(name)
     for file in "config.json", "tokenizer.json":
         if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
-            with suppress(OSError, ValueError, TypeError, AttributeError):  # others may be missing
+            try:
                 return load(str(Path(cached).parent))
+            except ConfigError:
+                raise
+            except (OSError, ValueError, TypeError, AttributeError):
+                pass  # other files may be missing
     return load(name, revision=revision)
 
 

@@ -46,10 +46,11 @@ class _Step(NamedTuple):
     is_by_token: bool = False  # such as a bias: it cannot be done to a tile
 
 
-def defer_logits(head: nn.Module, watch: Watch | None) -> None:
+def defer_logits(head: nn.Module, watch: Watch | None, even_if_small: bool = False) -> None:
     """Until `undoing` ends, `head` returns `Logits` in place of a tensor that would be large."""
     defer(_remove_deferring, head)
-    _DeferringHead(head)._watch = watch
+    forward = _DeferringHead(head)
+    forward._watch, forward.even_if_small = watch, even_if_small
 
 
 def _remove_deferring(head: nn.Module) -> None:
@@ -59,11 +60,15 @@ def _remove_deferring(head: nn.Module) -> None:
 
 
 class _DeferringHead(Forward):
+    even_if_small: bool
+
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
         width = getattr(self.module, "out_features", 0)
-        if not (isinstance(x, Tensor) and x.dim() > 1 and count_chunks(x, width, _CHUNK_SIZE) > 1):
+        if not (isinstance(x, Tensor) and x.dim() > 1):
             return self.inner(*args, **kwargs)
+        if not (self.even_if_small or count_chunks(x, width, _CHUNK_SIZE) > 1):
+            return self.inner(x)
         family = _Family(self, partial(on_rows, self.inner, dims=x.dim()))
         if family.is_bare:  # even for one row, autocast would copy all its weights
             row = x.new_zeros(1, width, dtype=result_dtype(x))

@@ -5,7 +5,6 @@ tool expects. A model with a new head is of another class, and gets only its own
 """
 
 import json
-import re
 import shutil
 from contextlib import suppress
 from copy import deepcopy
@@ -23,6 +22,7 @@ from revformer.hf.hub import Source
 from revformer.hf.merging import merged_tensors
 from revformer.hf.stand_ins import random_model
 from revformer.hf.stored_names import StoredNames
+from revformer.hf.streaming import layer_of
 from revformer.hf.tensor_files import SINGLE_FILE, ShardWriter, read_shards
 from revformer.reversible.replay.repetition import sample
 
@@ -44,16 +44,21 @@ def write_weights(model: Pretrained, folder: Path) -> dict[str, Tensor]:
 
     writer, samples = ShardWriter(folder, shards), dict[str, Tensor]()
     own = (triple for triple in merged_tensors(model.base) if triple[0] in wanted)
-    for _, group in groupby(own, lambda triple: re.findall(r".*?\.\d+\.|$", triple[0])[0]):
-        layer = [
-            (name, x, is_new or is_quantized or not is_same_class) for name, x, is_new in group
-        ]
-        # One stored tensor may hold several of a layer's.
-        is_joined = any(is_new and names.is_converted(name) for name, _, is_new in layer)
-        new = {n: x for n, x, is_new in layer if is_new or (is_joined and names.is_converted(n))}
-        samples |= {name: sample(x, SAMPLED) for name, x in new.items()}
+
+    def write(new: dict[str, Tensor]) -> None:
+        samples.update({name: sample(x, SAMPLED) for name, x in new.items()})
         for key, tensor in names.stored(new).items():
             writer.write(key, tensor)
+
+    for _, layer in groupby(own, lambda triple: layer_of(triple[0])):
+        joined, has_changed = {}, False  # one stored tensor may hold several of a layer's
+        for name, x, is_new in layer:
+            is_new = is_new or is_quantized or not is_same_class
+            if names.is_converted(name):
+                joined[name], has_changed = x, has_changed or is_new
+            elif is_new:
+                write({name: x})
+        write(joined if has_changed else {})
     for key, tensor in [*writer.pending.items()]:
         writer.write(key, tensor)
     return samples

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from revformer.hf.lora import import_peft
-from revformer.hf.probes import find_reach
+from revformer.hf.probes import find_reach, holds_floats
+from revformer.streaming.tensor import read_into_memory
 
 
 def merge_in_place(model: Any) -> Any:
@@ -20,6 +21,7 @@ def merge_in_place(model: Any) -> Any:
             plain.set_submodule(name, _merged(module))
     if quantizer := getattr(plain, "hf_quantizer", None):
         quantizer.remove_quantization_config(plain)
+    read_into_memory(plain)
     return plain.float()
 
 
@@ -57,8 +59,7 @@ def _needs_merging(module: nn.Module) -> bool:
 
 
 def is_quantized(layer: nn.Module) -> bool:
-    is_linear = isinstance(layer, nn.Linear)
-    return is_linear and (type(layer.weight) is not nn.Parameter or layer.weight.itemsize == 1)
+    return isinstance(layer, nn.Linear) and not holds_floats(layer.weight)
 
 
 @torch.no_grad()
@@ -66,7 +67,7 @@ def _merged(module: Any) -> nn.Module:
     """A plain copy in fp32."""
     if is_quantized(getattr(module, "base_layer", module)):
         return dequantized(deepcopy(module))
-    module = deepcopy(module).float()
+    read_into_memory(module := deepcopy(module).float())
     if hasattr(module, "unload_and_optionally_merge_module"):
         return module.unload_and_optionally_merge_module(True, False, None)
     module.merge()

@@ -26,6 +26,7 @@ from revformer.reversible.auxiliary import add_auxiliary_loss
 from revformer.reversible.forwards import Forward
 from revformer.reversible.replay.saved import store_all
 from revformer.reversible.replay.undo import defer, undoing
+from revformer.streaming.tensor import LARGE_HEAD
 from revformer.torch_private import is_sharded
 
 
@@ -116,7 +117,8 @@ class PretrainedLM(Pretrained):
     @undoing
     def _with_deferred_logits(self, call: Callable[[], Any]) -> Any:
         if self.defers_logits and (head := self.base.get_output_embeddings()):
-            defer_logits(head, self._watch)
+            # On disk, a large head gives whole logits in parts, and so with other rounding.
+            defer_logits(head, self._watch, is_bare(head) and head.weight.numel() > LARGE_HEAD)
         return call()
 
     def probe_loss(self, is_plain: bool) -> Tensor:

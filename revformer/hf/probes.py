@@ -4,7 +4,7 @@ Each leaves the model as it was.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from revformer.reversible.replay.recording import set_gradients
 from revformer.reversible.replay.repetition import sample
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.trials import begin_trial, noise_like
+from revformer.streaming.tensor import StreamedTensor
 from revformer.torch_private import graph_leaves
 
 LENGTH = 11  # a prime, so that no other dimension of a model is taken for it
@@ -188,9 +189,13 @@ def first_difference(model: nn.Module, got: dict[str, Tensor], expected: dict[st
 
 def is_coarse(model: nn.Module) -> bool:
     """Whether it computes with fewer digits than fp32 has."""
-    parameters: Iterable[Tensor] = model.parameters()
     has_tf32 = torch.get_float32_matmul_precision() != "highest"
-    return any(p.itemsize < 4 or type(p) is not nn.Parameter for p in parameters) or has_tf32
+    return any(not (holds_floats(p) and p.itemsize >= 4) for p in model.parameters()) or has_tf32
+
+
+def holds_floats(weight: Tensor) -> bool:
+    """Quantizers keep their weights in bytes, or in classes of their own."""
+    return type(weight) in (nn.Parameter, StreamedTensor) and weight.itemsize > 1
 
 
 def _evaluate(model: nn.Module, with_gradients: bool = False) -> None:

@@ -6,14 +6,16 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from revformer.errors import ConfigError
 from revformer.hf.adapter import LAYER_CLASS
 from revformer.hf.hub import Source
 from revformer.hf.lora import linear_layers
+from revformer.hf.streaming import SMALLEST
 from revformer.hf.weights import Kind, is_saved_quantized
 from revformer.models.config import ModelConfig
+from revformer.streaming.tensor import LARGE_HEAD
 
 _BITS = {"int8": 8, "nf4": 4.5}  # with a scale in fp32 for every 64 weights
 
@@ -37,6 +39,36 @@ def shallowest(model: Any, build: Callable[[int], nn.Module]) -> int:
 
 def saved_by_quantizing(model: Any, source: Source, settings: ModelConfig) -> float:
     """The bytes that the real weights take less than those of `model`, which are floats."""
+    sizes = _quantized_sizes(model, source, settings)
+    return sum(matrix.nbytes - size for matrix, size in sizes.items())
+
+
+def saved_by_streaming(model: Any, device: torch.device) -> float:
+    """All its large frozen weights but the one in use, and on a GPU the one on its way there."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    in_use = [p.nbytes for layer in layers_of(model) for p in _streamed(layer)]
+    in_use += [head.nbytes] if head is not None and head.numel() <= LARGE_HEAD else []
+    held = max(in_use, default=0) * (1 if device.type == "cpu" else 2)
+    return max(0, sum(p.nbytes for p in _streamed(model)) - held)
+
+
+def stored_bytes(model: Any, source: Source, settings: ModelConfig) -> tuple[float, float]:
+    """What the files hold of its layers and of its head, after any quantizing."""
+    sizes = _quantized_sizes(model, source, settings)
+    itemsize = (source.config().dtype or torch.float32).itemsize
+
+    def of(*modules: Any) -> float:
+        weights = (p for module in filter(None, modules) for p in _streamed(module))
+        return sum(sizes.get(p, p.numel() * itemsize) for p in weights)
+
+    return of(*layers_of(model)), of(model.get_output_embeddings())
+
+
+def _streamed(module: nn.Module) -> list[Tensor]:
+    return [p for p in module.parameters() if not p.requires_grad and p.numel() >= SMALLEST]
+
+
+def _quantized_sizes(model: Any, source: Source, settings: ModelConfig) -> dict[Tensor, float]:
     matrices = {layer.weight for layer in linear_layers(model).values()}
     bits = _BITS.get(settings.base_dtype)
     if is_saved_quantized(source, settings):  # where it does not say, the least that is usual
@@ -44,8 +76,7 @@ def saved_by_quantizing(model: Any, source: Source, settings: ModelConfig) -> fl
         bits = 8 if how.get("load_in_8bit") else how.get("bits") or 4
         if how.get("quant_method") != "bitsandbytes":  # which alone leaves fused experts out
             matrices = {p for layer in layers_of(model) for p in layer.parameters() if p.dim() > 1}
-    frozen = (matrix for matrix in matrices if bits and not matrix.requires_grad)
-    return sum(matrix.nbytes - matrix.numel() * (bits or 0) / 8 for matrix in frozen)
+    return {x: x.numel() * bits / 8 for x in matrices if bits and not x.requires_grad}
 
 
 def random_model(

@@ -1,14 +1,22 @@
-"""The files of weights in a model's folder: read as maps, and written a tensor at a time."""
+"""The files of weights in a model's folder: left where they are, or written a tensor at a time."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from zipfile import is_zipfile
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
+from revformer.errors import CheckpointError
+from revformer.streaming.files import Stored, WeightsFile, reading
+from revformer.streaming.tensor import StreamedTensor
+from revformer.torch_private import offset_in_file
+
 SINGLE_FILE = "model.safetensors"
+_PIECE = 1 << 23  # numbers that are written at a time
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
@@ -26,9 +34,45 @@ def weight_files(folder: Path) -> list[Path]:
 def read_shards(folder: Path) -> dict[str, dict[str, Tensor]]:
     """The tensors of each file, by the name that the file would have in the safetensors format."""
     return {
-        file.with_suffix(".safetensors").name.removeprefix("pytorch_"): load_state_dict(file)
+        file.with_suffix(".safetensors").name.removeprefix("pytorch_"): open_tensors(file)
         for file in weight_files(folder)
     }
+
+
+def open_tensors(path: Path) -> dict[str, Tensor]:
+    """They stay in the file, unless it has PyTorch's oldest format, which only small models do."""
+    file = WeightsFile(path)
+    try:
+        with reading([file]):
+            if path.suffix == ".safetensors":
+                return _in_safetensors(file)
+            return _in_archive(file) if is_zipfile(path) else load_state_dict(path)
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise CheckpointError(
+            f"{path} is missing, cut short or damaged ({error}); copy or download it again."
+        ) from None
+
+
+def _in_safetensors(file: WeightsFile) -> dict[str, Tensor]:
+    # The library checks the header against the file, but does not say where a tensor is.
+    with safe_open(file.path, "pt", backend="pread") as checked, file.path.open("rb") as raw:
+        names = checked.keys()
+        header = json.loads(raw.read(size := int.from_bytes(raw.read(8), "little")))
+    tensors: dict[str, Tensor] = {}
+    for name, entry in ((name, header[name]) for name in names):
+        like = torch.empty(entry["shape"], dtype=str_to_torch_dtype[entry["dtype"]], device="meta")
+        start = 8 + size + entry["data_offsets"][0]
+        tensors[name] = StreamedTensor(Stored(file, start, like.dtype, like.numel()), like)
+    return tensors
+
+
+def _in_archive(file: WeightsFile) -> dict[str, Tensor]:
+    """`torch.save` writes a zip archive without compression."""
+    tensors: dict[str, Tensor] = {}
+    for name, like in load_state_dict(file.path, map_location="meta").items():
+        count = like.untyped_storage().nbytes() // like.itemsize
+        tensors[name] = StreamedTensor(Stored(file, offset_in_file(like), like.dtype, count), like)
+    return tensors
 
 
 class ShardWriter:
@@ -53,10 +97,12 @@ class ShardWriter:
 
     def write(self, name: str, tensor: Tensor) -> None:
         like, (path, start) = self.pending.pop(name), self._places[name]
-        data = tensor.detach().to("cpu", like.dtype).reshape(like.shape).contiguous()
+        numbers = tensor.detach().reshape(like.numel())
         with path.open("r+b") as file:
             file.seek(start)
-            file.write(data.view(-1).view(torch.uint8).numpy().data)
+            for piece in numbers.split(_PIECE):
+                data = torch.empty(len(piece), dtype=like.dtype, device="cpu").copy_(piece)
+                file.write(data.view(torch.uint8).numpy().data)
 
     def _begin(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
         """The widest dtypes come first, which aligns every tensor."""

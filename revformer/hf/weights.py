@@ -1,5 +1,6 @@
 """Load a pretrained model's weights one at a time, straight into the dtype that they keep."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from transformers import (
 from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError
 from revformer.hf.hub import Source
+from revformer.hf.streaming import leaving_weights
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.quantizing import import_bitsandbytes
 from revformer.reversible.replay.undo import defer, undoing
@@ -37,10 +39,11 @@ _AUTO_CLASSES: dict[str, Any] = {
 
 
 class Placement(NamedTuple):
-    """A model's device, and whether all that stays unquantized stays in bf16."""
+    """Where a model computes, and how it holds its weights."""
 
     device: torch.device = torch.device("cpu")
-    keeps_bf16: bool = False
+    keeps_bf16: bool = False  # whether all that stays unquantized stays in bf16
+    is_streamed: bool = False  # whether the weights stay in their files
 
     def float_dtype(self, config: ModelConfig) -> torch.dtype:
         is_narrow = (
@@ -126,8 +129,10 @@ def load_weights(
         "ignore_mismatched_sizes": bool(kind.settings),  # of an earlier head
         **kind.settings,
     }
-    if is_saved_quantized(source, config) or config.base_dtype in QUANTIZED:
-        options["device_map"] = {"": placement.device}  # which decides the kernels
+    is_quantized = is_saved_quantized(source, config) or config.base_dtype in QUANTIZED
+    # The device decides a quantizer's kernels. And the host then never holds a GPU's whole model.
+    if is_quantized or placement.device.type != "cpu":
+        options["device_map"] = {"": placement.device}
     if config.base_dtype in QUANTIZED:
         import_bitsandbytes(f"model.base_dtype={config.base_dtype}")
         options["quantization_config"] = BitsAndBytesConfig(
@@ -145,13 +150,17 @@ def load_weights(
     defer(logging.set_verbosity, logging.get_verbosity())
     logging.set_verbosity_error()  # it would list the new head's weights, which are checked below
     with cpu_pool():  # or the temporaries would leave holes, several times the size of the weights
-        model, report = source.load(kind.auto_class(source.config()), **options)
+        load = partial(source.load, kind.auto_class(source.config()), **options)
+        model, report = leaving_weights(load) if placement.is_streamed else load()
+    if placement.is_streamed and not config.lora_rank:  # for FSDP, which reads a block at a time
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            torch.Tensor.requires_grad_(parameter)
     if (quantizer := getattr(model, "hf_quantizer", None)) and not _passes_gradients(quantizer):
         raise ConfigError(
             f"model.pretrained={source.name} is quantized in a form through which transformers "
             "cannot train; take the model before its quantization, with model.base_dtype=nf4."
         )
-    model = kind.trimmed(model if "device_map" in options else model.to(placement.device))
+    model = kind.trimmed(model)
     model.name_or_path = model.config.name_or_path = source.name  # not the cache's folder
     prefix = f"{model.base_model_prefix}." if kind.settings else ""
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}

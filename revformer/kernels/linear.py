@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from revformer.kernels.build import kernels_are_on
-from revformer.torch_private import FakeTensor, can_read, has_hooks
+from revformer.torch_private import FakeTensor, can_read, has_hooks, is_streamed
 
 _WEIGHT_TYPES = nn.Parameter, Tensor, FakeTensor
 _MOST_JOINED = 1 << 25  # numbers in an input, above which memory matters more than launches
@@ -52,7 +52,9 @@ def linears(layers: Sequence[Any], x: Tensor) -> Iterator[Tensor]:
 
 def is_bare(layer: nn.Module, with_forward: bool = True) -> TypeGuard[nn.Linear]:
     """Whether its weights alone say what it does. `with_forward` is as for `has_hooks`."""
-    is_plain = type(layer) is nn.Linear and type(layer.weight) in _WEIGHT_TYPES
+    if type(layer) is not nn.Linear:
+        return False
+    is_plain = type(layer.weight) in _WEIGHT_TYPES or is_streamed(layer.weight)
     return is_plain and not has_hooks(layer, with_forward)
 
 

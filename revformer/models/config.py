@@ -21,9 +21,9 @@ from revformer.settings import Rules, Section, setting
 
 DEFAULT_MAX_LEN = 4096
 QUANTIZED = "int8", "nf4"  # values of `base_dtype`
-# Of peft's `LoraConfig`. Of its others, some change the base's weights, which an exported adapter
-# would not, and some name modules to import, which no checkpoint may do.
 _LORA_TARGETS = "target_modules", "exclude_modules", "target_parameters"
+# The settings of peft's `LoraConfig` that are allowed. Of its others, some change the base's
+# weights, which an exported adapter would not, and some import modules, which no checkpoint may do.
 _LORA_OPTIONS = (
     "lora_dropout", "use_dora", "use_rslora", "bias", "rank_pattern", "alpha_pattern",
     "modules_to_save", "layers_to_transform", "layers_pattern", "exclude_modules",
@@ -112,6 +112,9 @@ class ModelConfig(Section):
     base_dtype: str = setting(
         "auto", replace(_PRETRAINED, choices=("auto", "fp32", "bf16", *QUANTIZED), is_derived=True)
     )
+    weights: str = setting(
+        "auto", replace(_PRETRAINED, choices=("auto", "memory", "disk"), resume="free")
+    )
     trained_tokens: list[int] | None = setting(
         None, replace(_PRETRAINED, of_task=True, is_derived=True, resume="free")
     )
@@ -171,6 +174,10 @@ class ModelConfig(Section):
         for name in "lora_alpha", "lora_targets", "lora_options":
             if getattr(self, name) not in (None, {}) and not self.lora_rank:
                 raise ConfigError(f"model.{name} has no effect without model.lora_rank; set that.")
+        if self.weights == "disk" and not self.lora_rank:
+            raise ConfigError(
+                "Only frozen weights can stay on disk; use model.weights=disk with model.lora_rank."
+            )
         for name in self.lora_options:
             require_choice(_LORA_OPTIONS, **{"A key of model.lora_options": name})
         for name in self.lora_targets if isinstance(self.lora_targets, dict) else ():

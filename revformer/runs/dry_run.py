@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Estimate:
     activations: float
     process: float  # on the CPU, all else that is resident
     free: float | None
+    read: float  # in a step, of weights that stay on disk
     seconds: float
     steps: int  # at most, or 0 if that is unknown
     advice: str  # for a run that does not fit
@@ -56,6 +58,7 @@ class Estimate:
             "activations": format_size(self.activations) if self.activations else "not measured",
             "PyTorch and other libraries": self.process and format_size(self.process),
             "memory": format_size(self.total) + verdict,
+            "read from disk in a step": self.read and f"{format_size(self.read)}, unless cached",
             "step time": self.seconds and _duration(self.seconds) + whole * bool(self.steps),
         }
         title = f"Dry run: {self.parameters} on {self.device}. Expected for each rank:"
@@ -77,6 +80,7 @@ def estimate(config: RunConfig, directory: Path | None = None) -> Estimate:
     with tuned_process(
         device, trainer.threads or threads_of_a_rank(trainer.nproc), trainer.deterministic
     ):
+        need = _placed(need, free)
         is_measured = free is None or need.state <= free or need.stand_in_bytes() <= free / 4
         activations = need.activations() if is_measured else 0
         advice = _advice(need, free) if free and need.state + activations > free else ""
@@ -90,40 +94,63 @@ def estimate(config: RunConfig, directory: Path | None = None) -> Estimate:
     return Estimate(
         f"{need.ranks} x {device.type}, {need.precision}",
         need.parameters,
-        *(need.state, activations, process, free and free + resident, seconds),
+        *(need.state, activations, process, free and free + resident, need.bytes_read, seconds),
         int(min(filter(None, ends), default=0)),
         advice,
     )
 
 
-def require_fit(config: RunConfig, length: int, world: World) -> None:
-    """Refuse a run that would not fit with rows of `length` tokens, even if we err by `ERROR`."""
-    precision = world.resolve_precision(config.trainer.precision)
+def fitted(config: RunConfig, length: int, world: World) -> RunConfig:
+    """`config`, with the weights on disk if rows of `length` tokens need that on any rank. A run
+    that would not fit even so, and even if we err by `ERROR`, is refused."""
+    precision = {"trainer.precision": world.resolve_precision(config.trainer.precision)}
 
-    def check() -> None:
-        need = Need(
-            config.with_flags({"trainer.precision": precision}), length, world.device, world.size
-        )
+    def check() -> bool:
         free = free_memory(world.device)
-        if free is None or (need.state < free / 2 and need.size[0] * length <= 4096):
-            return  # to measure would take longer than such a run needs to fail
-        activations = need.activations() if need.state <= free else 0
-        if need.state + (1 - ERROR) * activations > free:
-            raise ConfigError(
-                f"This run needs about {format_size(need.state + activations)} on the "
-                f"{world.device.type}, and {format_size(free)} are free. " + _advice(need, free)
-            )
+        need = Need(config.with_flags(precision), length, world.device, world.size)
+        need = _placed(need, free)
+        if free is not None and not _surely_fits(need, free):
+            activations = need.activations() if need.state <= free else 0
+            if need.state + (1 - ERROR) * activations > free:
+                raise ConfigError(
+                    f"This run needs about {format_size(need.state + activations)} on the "
+                    f"{world.device.type}, and {format_size(free)} are free. " + _advice(need, free)
+                )
+        return need.config.model.weights == "disk"
 
-    def check_if_possible() -> None:
+    def check_if_possible() -> bool:
         """A stand-in may fail where the real model or a user's optimizer works."""
         try:
-            check()
+            return check()
         except RevformerError:
             raise
         except Exception:
             logger.debug("The run's memory could not be estimated.", exc_info=True)
+            return config.model.weights == "disk"
 
-    world.on_each_rank(check_if_possible)
+    if not any(world.on_each_rank(check_if_possible)):
+        return config.with_flags({"model.weights": "memory"})
+    if config.model.weights == "auto" and world.rank == 0:
+        logger.warning("This run would not fit in memory, so its frozen weights stay on disk.")
+    return config.with_flags(backbone_for(config).on_disk())
+
+
+def _placed(need: Need, free: float | None) -> Need:
+    """Of the same run with its weights on disk, if that is asked for or needed."""
+    if not (settings := backbone_for(need.config).on_disk()):
+        return need
+    if need.config.model.weights == "auto":
+        if free is None or _surely_fits(need, free):
+            return need
+        room = free / (1 + ERROR) - need.state
+        if room > 0 and need.activations() <= room:
+            return need
+    return need.given(settings)
+
+
+def _surely_fits(need: Need, free: float) -> bool:
+    """To measure would take longer than such a run needs to fail."""
+    return need.state < free / 2 and math.prod(need.size) <= 4096
 
 
 def _with_data(config: RunConfig, directory: Path | None) -> tuple[RunConfig, int, float]:
@@ -149,8 +176,7 @@ def _advice(need: Need, free: float) -> str:
     others = (way for way in backbone.leaner_weights() if not way.items() <= keys.items())
     for way in {}, *others:
         way = way | {"model.memory": "reversible"}
-        is_same = all(keys[key] == value for key, value in way.items())
-        lean = need if is_same else Need(config.with_flags(way), length, need.device, need.ranks)
+        lean = _placed(need.given(way), free)
         for size in sizes if (1 + ERROR) * lean.state < free else ():
             if (1 + ERROR) * (total := lean.state + lean.activations(size)) <= free:
                 changes: dict[str, Any] = {k: x for k, x in way.items() if keys[k] != x}

@@ -62,8 +62,18 @@ class Need:
             return whole + self._gradients * (self.ranks > 1)  # DDP's buckets
         # Two layers and all outside the layers are gathered at once, each with its gradients.
         gathered = 2 * self._backbone.weight_bytes(self._backbone.skeleton(construct_model, 2))
-        is_loaded_whole = self._backbone.has_weights and self.device.type == "cpu"
-        return max(whole / self.ranks + gathered, weights * is_loaded_whole)
+        return whole / self.ranks + gathered
+
+    @property
+    def bytes_read(self) -> float:
+        """In a step, of weights that stay on disk."""
+        return self._passes * self._backbone.bytes_read(self.skeleton)
+
+    def given(self, settings: dict[str, Any]) -> "Need":
+        keys = self.config.as_keys()
+        if all(keys[key] == value for key, value in settings.items()):
+            return self
+        return Need(self.config.with_flags(settings), self.size[1], self.device, self.ranks)
 
     def stand_in_bytes(self) -> float:
         """What measuring takes: the gradients of a stand-in twice, and on a GPU its weights."""
@@ -83,7 +93,7 @@ class Need:
         costs = next(curve for (_, n), curve in self._curves.items() if n == depth).measured
         size = max((s for s in costs if costs[s].flops <= _TIMED_FLOPS), default=min(costs))
         with self._stand_in(self.config, depth) as model:
-            for weight in model.parameters():
+            for weight in () if self.bytes_read else model.parameters():  # which may not fit
                 weight.detach().mul_(1)  # so that its pages exist
             optimizers = self._optimizers(model)
             share = _trained_bytes(model) / _trained_bytes(self.skeleton)

@@ -15,11 +15,12 @@ from torch import nn
 from revformer.data.sampling import mix
 from revformer.errors import ConfigError
 from revformer.runs.config import RunConfig, saved_keys
-from revformer.runs.dry_run import require_fit
+from revformer.runs.dry_run import fitted
 from revformer.runs.load import attach_tokenizer
 from revformer.runs.opening import describe, open_task
 from revformer.runs.registry import OpenTask, backbone_for, construct_model, import_modules
 from revformer.runs.tasks.base import JoinedTask
+from revformer.torch_private import is_streamed
 from revformer.training.checkpoints.format import open_checkpoint
 from revformer.training.checkpoints.transfer import start_from
 from revformer.training.distributed.launch import on_ranks
@@ -75,12 +76,13 @@ def _train(opened: OpenTask, directory: Path, began: float) -> float:
     task, config = opened.task, opened.config
     import_modules(config.imports)  # on a rank, they are not loaded yet
     world = World.join(config.trainer.device, config.trainer.timeout)
-    backbone = backbone_for(config)
     opened.tokenizer.unload()
-    if backbone.has_weights and isinstance(task, JoinedTask):  # which take long to fetch and load
-        require_fit(config, task.input.longest_row(), world)
+    if backbone_for(config).has_weights and isinstance(task, JoinedTask):
+        # Checkpoints keep `config`, since the next machine may have more memory, or less.
+        opened = opened._replace(config=fitted(config, task.input.longest_row(), world))
+    backbone = backbone_for(opened.config)
     with _explaining_memory("The model does not fit in memory", backbone.smaller_model()):
-        model = build_model(opened, world, draft := config.draft())
+        model = build_model(opened, world, draft := opened.config.draft())
     config = config if isinstance(task, JoinedTask) else config.with_edits(draft)
     config = config.given(*backbone.prepare_for_training(model, world.device))
     options: dict[str, Any] = {"seed": config.seed, "wandb": config.wandb, "settings": config}
@@ -113,7 +115,7 @@ def _explaining_memory(what: str, advice: str) -> Iterator[None]:
 
 
 def _training_sizes(config: RunConfig, model: nn.Module) -> str:
-    weights = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+    weights = sum(p.nbytes for p in model.parameters() if not is_streamed(p)) / 2**20
     mode = config.model.memory
     deep = "" if mode == "reversible" else f", and with depth under model.memory={mode}"
     return (

@@ -22,7 +22,7 @@ from revformer.kernels.tables import own_tables
 from revformer.reversible.blocks import ReversibleSequence
 from revformer.reversible.guards import Watch, watching
 from revformer.reversible.replay.recording import RandomState
-from revformer.torch_private import own_buffers, tree_flatten, tree_leaves, tree_map
+from revformer.torch_private import is_streamed, own_buffers, tree_flatten, tree_leaves, tree_map
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World
 from revformer.training.rollback import mark
@@ -83,6 +83,7 @@ def uses_graphs(model: nn.Module, world: World, config: TrainerConfig) -> bool:
         "layer_dropout decides on the host": any(
             isinstance(module, ReversibleSequence) and module.layer_dropout for module in modules
         ),
+        "the weights are read from disk": any(map(is_streamed, model.parameters())),
         "an embedding has sparse gradients": any(getattr(m, "sparse", 0) is True for m in modules),
     }
     reason = next((reason for reason, is_met in obstacles.items() if is_met), None)

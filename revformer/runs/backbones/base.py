@@ -113,12 +113,20 @@ class Backbone(ABC):
         """Settings under which the same model takes less memory, the most exact first."""
         return ()
 
+    def on_disk(self) -> dict[str, Any]:
+        """The settings under which its weights stay in their files, if they may."""
+        return {}
+
     @abstractmethod
     def skeleton(self, build: Build, depth: int | None = None) -> nn.Module:
         """The parameters of the model, or of its first `depth` layers, on the meta device."""
 
     def weight_bytes(self, skeleton: nn.Module) -> float:
         return sum(x.nbytes for x in (*skeleton.parameters(), *skeleton.buffers()))
+
+    def bytes_read(self, skeleton: nn.Module) -> float:
+        """From its files, for a forward and a backward pass."""
+        return 0
 
     @abstractmethod
     def depth(self, skeleton: nn.Module) -> Depth: ...

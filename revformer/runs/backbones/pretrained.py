@@ -10,12 +10,14 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from revformer.data.chats import holds_chats
 from revformer.data.corpus import Corpus
 from revformer.data.tokenizer import Tokenizer
 from revformer.errors import ConfigError
+from revformer.free_memory import free_memory
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.models.readouts import Readout, Tags
 from revformer.reversible.replay.undo import defer, undoing
@@ -28,6 +30,9 @@ from revformer.training.checkpoints.format import Checkpoint
 from revformer.training.distributed.world import has_bf16, pick_device
 from revformer.training.probing import ZeroWeights
 
+logger = logging.getLogger(__name__)
+
+_MOST_FOR_WEIGHTS = 0.75  # of the free memory
 _DEFAULTS = {
     "model.fast_kernels": True,
     "data.isolate_documents": True,
@@ -101,6 +106,11 @@ class PretrainedBackbone(Backbone):
         if trainer.sequence_ranks > 1:
             raise ConfigError(
                 "trainer.sequence_ranks does not go with model.pretrained; unset one."
+            )
+        if model.weights == "disk" and not self.on_disk():
+            raise ConfigError(
+                "model.weights=disk goes neither with trainer.strategy=fsdp nor with a model that "
+                "another library than bitsandbytes has quantized; use model.weights=auto."
             )
         if model.base_dtype in QUANTIZED and trainer.strategy == "fsdp":
             raise ConfigError(
@@ -197,6 +207,14 @@ class PretrainedBackbone(Backbone):
             if dtype != "bf16" or _computes_in_bf16(self.config.as_keys()):
                 yield lora | {"model.base_dtype": dtype}
 
+    def on_disk(self) -> dict[str, Any]:
+        """On a CPU, free memory then serves as the files' cache, unless a budget claims it."""
+        model, is_sharded = self.config.model, self.config.trainer.strategy == "fsdp"
+        if model.weights == "memory" or is_sharded or not (model.lora_rank and self._can_stream):
+            return {}
+        is_lean = model.memory == "auto" and not model.memory_budget and self._device.type == "cpu"
+        return {"model.weights": "disk"} | ({"model.memory": "reversible"} if is_lean else {})
+
     def skeleton(self, build: Build, depth: int | None = None) -> nn.Module:
         from revformer.hf.lora import with_lora
 
@@ -208,10 +226,21 @@ class PretrainedBackbone(Backbone):
             )
 
     def weight_bytes(self, skeleton: Any) -> float:
-        from revformer.hf.stand_ins import saved_by_quantizing
+        from revformer.hf.stand_ins import saved_by_quantizing, saved_by_streaming
 
-        saved = saved_by_quantizing(skeleton.base, self._source, self.config.model)
+        if self.config.model.weights == "disk":
+            saved = saved_by_streaming(skeleton.base, self._device)
+        else:
+            saved = saved_by_quantizing(skeleton.base, self._source, self.config.model)
         return super().weight_bytes(skeleton) - saved
+
+    def bytes_read(self, skeleton: Any) -> float:
+        from revformer.hf.stand_ins import stored_bytes
+
+        if (model := self.config.model).weights != "disk":
+            return 0
+        layers, head = stored_bytes(skeleton.base, self._source, model)
+        return head + layers * (2 + (model.memory != "store") + self.depth(skeleton).extra_runs)
 
     def depth(self, skeleton: Any) -> Depth:
         from revformer.hf.stand_ins import layers_of, shallowest
@@ -262,8 +291,37 @@ class PretrainedBackbone(Backbone):
         return Source.find(str(self.config.model.pretrained), self.config.model.revision)
 
     @property
+    def _can_stream(self) -> bool:
+        from revformer.hf.streaming import can_stream
+
+        return can_stream(getattr(self._source.config(), "quantization_config", None))
+
+    @property
+    def _device(self) -> torch.device:
+        return _device(self.config.as_keys())
+
+    @property
     def _placement(self) -> Any:
-        return _placement(self.config.as_keys(), self._source)
+        from revformer.hf.weights import Placement
+
+        keeps_bf16, model = self._keeps_bf16, self.config.model
+        if self.config.trainer.strategy == "fsdp":
+            # Ranks share the files' pages, until each block is read onto its device and sharded.
+            has_ranks = dist.is_initialized() and dist.get_world_size() > 1
+            return Placement(torch.device("cpu"), keeps_bf16, has_ranks and self._can_stream)
+        if is_large := model.weights == "auto" and bool(self.on_disk()) and self._fills_memory():
+            logger.warning("The model would not fit in memory, so its weights stay on disk.")
+        return Placement(self._device, keeps_bf16, is_large or model.weights == "disk")
+
+    def _fills_memory(self) -> bool:
+        """By its weights alone. A training run has decided before, and counted activations too."""
+        base = self._random_model("meta", None).requires_grad_(False)
+        free = free_memory(self._device) or math.inf
+        return self.weight_bytes(nn.ModuleDict({"base": base})) > _MOST_FOR_WEIGHTS * free
+
+    @property
+    def _keeps_bf16(self) -> bool:
+        return _keeps_bf16(self.config.as_keys(), self._source)
 
     def _model_config(self, depth: int | None) -> ModelConfig:
         """A shallow model may lack the layers that LoRA's targets name, so it adapts all."""
@@ -295,20 +353,11 @@ class PretrainedBackbone(Backbone):
 
     def _random_model(self, device: Any, depth: int | None) -> Any:
         from revformer.hf.stand_ins import random_model
-        from revformer.hf.weights import Kind
+        from revformer.hf.weights import Kind, Placement
 
         kind = Kind("body" if self._has_new_head else "language model")
-        dtype = self._placement.float_dtype(self.config.model)
+        dtype = Placement(keeps_bf16=self._keeps_bf16).float_dtype(self.config.model)
         return random_model(self._source, kind, dtype, device, depth)
-
-
-def _placement(values: Mapping[str, Any], source: Any) -> Any:
-    from revformer.hf.weights import Placement
-
-    is_sharded = values["trainer.strategy"] == "fsdp"  # which moves a block at a time
-    return Placement(
-        torch.device("cpu") if is_sharded else _device(values), _keeps_bf16(values, source)
-    )
 
 
 def _keeps_bf16(values: Mapping[str, Any], source: Any) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from revformer.errors import CheckpointError, InputTypeError
 from revformer.reversible.widening import widen
-from revformer.torch_private import uncompiled_name
+from revformer.torch_private import is_streamed, uncompiled_name
 from revformer.training.checkpoints.format import MODEL, Checkpoint
 from revformer.training.checkpoints.shards import StoredTensor, shard_like
 
@@ -19,10 +19,10 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
     for name, value in state.items():
-        if type(value).__module__.startswith(("torchao", "bitsandbytes")):
+        if is_streamed(value) or type(value).__module__.startswith(("torchao", "bitsandbytes")):
             raise InputTypeError(
-                f"The model's {name} is quantized, which a checkpoint cannot hold; leave frozen "
-                "weights out of the state dict, as model.pretrained does."
+                f"The model's {name} is quantized or streamed, which a checkpoint cannot hold; "
+                "leave frozen weights out of the state dict, as model.pretrained does."
             )
         if not isinstance(value, Tensor):
             raise InputTypeError(

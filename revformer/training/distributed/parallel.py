@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from revformer.errors import ConfigError
 from revformer.reversible.diagnostics import unused_parameters
 from revformer.reversible.gathering import gather_ranks
+from revformer.torch_private import hide_from_ddp, is_streamed
 from revformer.training.compiling import compile_sublayers
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.sharding import broadcast, shard_model
@@ -50,6 +51,7 @@ class ParallelModel:
         if self._is_unwrapped:
             broadcast(model.state_dict().values())
         elif world.size > 1 and not self.is_sharded:
+            hide_from_ddp(model, (name for name, p in model.named_parameters() if is_streamed(p)))
             self.module = DistributedDataParallel(
                 model, find_unused_parameters=config.find_unused_parameters
             )

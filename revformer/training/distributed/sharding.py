@@ -13,6 +13,7 @@ from revformer.models.stack import on_each_block
 from revformer.models.token_model import TokenModel
 from revformer.reversible.blocks import ReversibleBlock
 from revformer.reversible.layers import rewound_layers
+from revformer.streaming.tensor import read_into_memory
 from revformer.torch_private import is_sharded
 from revformer.training.distributed.world import World
 
@@ -61,8 +62,9 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
 def _shard(module: nn.Module, world: World, is_mixed: bool) -> None:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    read_into_memory(module.to(world.device))
     # Unlike DDP, FSDP takes each rank's initial weights as they are.
-    broadcast(x for x in module.to(world.device).state_dict().values() if not is_sharded(x))
+    broadcast(x for x in module.state_dict().values() if not is_sharded(x))
     dtypes: Any = (torch.bfloat16, torch.float32) if is_mixed else (None, None)
     policy = MixedPrecisionPolicy(dtypes[0], dtypes[1], cast_forward_inputs=False)
     fully_shard(

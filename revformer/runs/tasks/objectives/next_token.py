@@ -24,8 +24,10 @@ from revformer.runs.layers import Layer, Rank
 from revformer.runs.tasks.base import Objective, Opened, Sample
 from revformer.runs.tasks.inputs.windows import Window, Windows
 from revformer.runs.tasks.rows import Item, Results, batches, padded, to_device_of
+from revformer.streaming.tensor import streamed_bytes
 from revformer.torch_private import is_sharded
 
+_MOST_READ = 1 << 36  # bytes of weights on disk, for a sample
 _LARGEST_SAMPLE = 4096  # tokens of an image that a run still draws by itself
 
 
@@ -235,6 +237,8 @@ def _summed_losses(
 
 def _marked_sample(model: Any, tokenizer: Tokenizer, prompt: np.ndarray, count: int) -> str:
     """The prompt, and in ⟦brackets⟧ what the model adds."""
+    if size := streamed_bytes(model):  # which each token reads anew
+        count = min(count, max(8, _MOST_READ // size))
     whole = tokenizer.decode(model.generate(torch.from_numpy(prompt), count, temperature=0.7)[0])
     given = commonprefix([tokenizer.decode(prompt), whole])  # noqa: RUF071 (these are no paths)
     return f"{given}⟦{whole[len(given) :]}⟧"

@@ -1,0 +1,1 @@
+"""Weights that stay in their files, and are in memory only while an operation uses them."""

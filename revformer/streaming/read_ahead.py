@@ -1,0 +1,45 @@
+"""Have the system read the next layer into its file cache while this one computes."""
+
+import os
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from revformer.streaming.files import Stored
+
+_PIECE = 1 << 19  # bytes. Linux cuts larger requests short
+
+
+def read_ahead(layers: Sequence[Sequence[Stored]]) -> None:
+    """From now on, the use of a layer's weight asks for the layers on either side of it."""
+    if hasattr(os, "posix_fadvise"):  # macOS and Windows have none
+        reader = _Reader(layers)
+        for index, layer in enumerate(layers):
+            for stored in layer:
+                stored.on_use = partial(reader.reach, index)
+
+
+class _Reader:
+    def __init__(self, layers: Sequence[Sequence[Stored]]) -> None:
+        self._layers, self._current = layers, -1
+        self._thread = ThreadPoolExecutor(1, "revformer-read-ahead")
+        self._recent: deque[tuple[int, Future[None]]] = deque(maxlen=4)
+
+    def reach(self, index: int) -> None:
+        """Both sides, since a backward pass runs forward too, from a snapshot."""
+        if index == self._current:
+            return
+        step, self._current = 1 if index > self._current else -1, index
+        wanted = [n for n in (index, index + step, index - step) if 0 <= n < len(self._layers)]
+        asked = {n for n, task in self._recent if n in wanted or not task.cancel()}
+        for n in (n for n in wanted if n not in asked):
+            self._recent.append((n, self._thread.submit(_ask_for, self._layers[n])))
+
+
+def _ask_for(layer: Sequence[Stored]) -> None:
+    """Errors are left to the operation that needs the weights."""
+    for stored in layer:
+        with stored.file.path.open("rb", buffering=0) as file:
+            for start in range(stored.start, stored.offset(stored.count), _PIECE):
+                os.posix_fadvise(file.fileno(), start, _PIECE, os.POSIX_FADV_WILLNEED)
