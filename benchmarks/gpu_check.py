@@ -31,14 +31,15 @@ from revformer.training.distributed.world import World
 ROOT = Path(__file__).parents[1]
 # In seconds: the limits of the tests, of the whole check, and of each model.
 TESTS, DEADLINE = 200, 590
-LORA = "LoRA on a Llama"
+LORA, STREAMED = "LoRA on a Llama", "the same, on disk"
 CONTESTANTS = {
     "LSH": 40,
     "reformer-pytorch, stored": 30,
     "fused attention": 30,
     "FAVOR+": 40,
     "delta": 200,  # of which flash-linear-attention takes about 90 to tune its kernels
-    LORA: 50,
+    LORA: 40,
+    STREAMED: 40,
     "flash-linear-attention": 90,
     "reformer-pytorch": 30,
     "performer-pytorch, stored": 60,
@@ -51,7 +52,7 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
-def time_model(name: str, world: World) -> Iterator[tuple[int, str, float | str]]:
+def time_model(name: str, world: World, scratch: str) -> Iterator[tuple[int, str, float | str]]:
     """For each length and mode, the milliseconds of a pass, or why there are none."""
     is_gpu = world.device.type == "cuda"
     dim, lengths = (512, [4096, 32_768]) if is_gpu else (32, [256])
@@ -65,30 +66,32 @@ def time_model(name: str, world: World) -> Iterator[tuple[int, str, float | str]
     for length in lengths:
         torch.manual_seed(0)
         with redirect_stdout(sys.stderr):
-            build = _llama_with_lora if name == LORA else MODELS[name].build
-            model = build(dim, 2, 8, length).to(world.device)
+            if name in (LORA, STREAMED):
+                model = _llama_with_lora(Path(scratch, str(length)), dim, name == STREAMED)
+            else:
+                model = MODELS[name].build(dim, 2, 8, length).to(world.device)
         tokens = torch.randint(256, (1, length), device=world.device)
-        for mode in MODES:
+        for mode in MODES[:1] if name == STREAMED else MODES:
             try:
                 yield length, mode, _time_pass(model, tokens, world, precision, mode == "graph")
             except torch.OutOfMemoryError:
                 yield length, mode, "out of memory"
 
 
-def _llama_with_lora(dim: int, depth: int, heads: int, length: int) -> Any:
+def _llama_with_lora(folder: Path, dim: int, is_on_disk: bool) -> Any:
     """With random weights, made ready as a run does it, probes and all."""
     import transformers
 
     from revformer.runs.registry import backbone_for
     from revformer.runs.resolve import Request, resolve
 
-    sizes = {"hidden_size": dim, "intermediate_size": 3 * dim, "num_hidden_layers": depth}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=heads, num_key_value_heads=2)
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
-        keys = {"model.pretrained": folder, "model.lora_rank": 8, "model.memory": "reversible"}
-        backbone = backbone_for(resolve(Request(keys, {}, {})))
-        backbone.prepare_for_training(model := backbone.language_model(), World.join().device)
+    sizes = {"hidden_size": dim, "intermediate_size": 3 * dim, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    keys = {"model.pretrained": str(folder), "model.lora_rank": 8, "model.memory": "reversible"}
+    keys["model.weights"] = "disk" if is_on_disk else "memory"
+    backbone = backbone_for(resolve(Request(keys, {}, {})))
+    backbone.prepare_for_training(model := backbone.language_model(), World.join().device)
     return model.train()
 
 
@@ -164,8 +167,9 @@ def main() -> None:
     parser.add_argument("--model", choices=CONTESTANTS, help="time only this one, in this process")
     flags, is_gpu = parser.parse_args(), torch.cuda.is_available()
     if flags.model:
-        for figure in time_model(flags.model, World.join()):
-            print("figure", json.dumps(figure))
+        with tempfile.TemporaryDirectory() as scratch:
+            for figure in time_model(flags.model, World.join(), scratch):
+                print("figure", json.dumps(figure))
         return
     end = time.monotonic() + DEADLINE
     tests = (

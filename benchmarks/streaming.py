@@ -120,10 +120,11 @@ def soup_step(scratch: Path, libraries: Path) -> tuple[float, float]:
     training = {"epochs": 1, "batch_size": 1, "gradient_accumulation_steps": 1, "logging_steps": 1}
     training |= {"quantization": "none", "stream_layers": True, "stream_source": "disk"}
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    data = {"train": "soup.jsonl", "format": "plaintext", "max_length": LENGTH, "val_split": 0}
     settings = {
         "base": str(scratch / "base"),
         "task": "sft",
-        "data": {"train": "soup.jsonl", "format": "plaintext", "max_length": LENGTH, "val_split": 0},
+        "data": data,
         "training": training | {"lora": {"r": 8, "dropout": 0, "target_modules": targets}},
         "output": "soup",
     }
@@ -157,7 +158,7 @@ def steps(scratch: Path, flags: argparse.Namespace) -> None:
     evict(file := scratch / "base" / SINGLE_FILE)
     began = time.monotonic()
     shutil.copyfile(file, os.devnull)
-    print(f"A cold file is read at {file.stat().st_size / (time.monotonic() - began) / 1e9:.1f} GB/s.")
+    print(f"To read the cold file once takes {time.monotonic() - began:.1f} seconds.")
 
 
 def main() -> None:

@@ -2,15 +2,13 @@
 
 import logging
 import sys
-import weakref
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from revformer.allocator import cpu_pool
+from revformer.allocator import keep_pool_open
 from revformer.errors import ConfigError, InputError, InputTypeError, require_at_least
 from revformer.free_memory import default_budget
 from revformer.reversible.budget import parse_budget
@@ -100,8 +98,7 @@ def speed_up(
 
     use_fast_paths(undo_rewind(model))
     if all(parameter.is_cpu for parameter in model.parameters()):
-        (pool := ExitStack()).enter_context(cpu_pool())
-        weakref.finalize(model, pool.close)
+        keep_pool_open(model)
     budget = memory_budget or (None if snapshots else "auto")
     return rewind(model, snapshots=snapshots, memory_budget=budget)
 

@@ -312,6 +312,29 @@ def test_a_subclass_may_have_no_storage_and_be_passed_by():
     assert private.run_without_overrides(torch.Tensor.size, x) == (2**40, 2)
 
 
+def test_a_subclass_can_leave_functions_alone_and_see_what_an_operator_writes():
+    class Watching(torch.Tensor):
+        is_streamed, __torch_function__ = True, private.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            written.append(private.written_arguments(func, args, kwargs or {}))
+            return y
+
+    x = private.tensor_without_storage(Watching, (2,), torch.float32, torch.device("cpu"))
+    y, written = torch.ones(2), []
+    assert type(x + 1) is torch.Tensor
+    y.add_(x), torch.neg(x, out=y)
+    assert [[z is y for z in tensors] for tensors in written] == [[], [True], [True]]
+    assert (private.is_streamed(x), private.is_streamed(y)) == (True, False)
+
+
+def test_a_saved_tensor_is_found_in_its_file(tmp_path):
+    torch.save([torch.zeros(3), torch.tensor([*b"abc"], dtype=torch.uint8)], tmp_path / "a")
+    start = private.offset_in_file(torch.load(tmp_path / "a", map_location="meta")[1])
+    assert (tmp_path / "a").read_bytes()[start : start + 3] == b"abc"
+
+
 def _ask_wrappers():
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
@@ -322,6 +345,10 @@ def _ask_wrappers():
     ddp = DistributedDataParallel(plain, static_graph=True)
     before = private.can_skip_sync(ddp)
     ddp(torch.ones(2)).sum().backward()
+    own = nn.Linear(2, 2)
+    nn.init.constant_(own.weight, dist.get_rank()).requires_grad_(False)
+    private.hide_from_ddp(own, ["weight"])
+    assert (DistributedDataParallel(own).module.weight == dist.get_rank()).all()
     sharded = [private.is_sharded(m.weight) for m in (plain, second)]
     return marks, sharded, [before, private.can_skip_sync(ddp)]
 

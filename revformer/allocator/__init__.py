@@ -9,8 +9,9 @@ once instead, and faulting them in again takes a fifth of a step. The pool in po
 import ctypes
 import os
 import sys
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from revformer.kernels.build import load_library
@@ -32,6 +33,12 @@ def cpu_pool() -> Iterator[None]:
         yield
     finally:
         pool.close_pool()
+
+
+def keep_pool_open(owner: object) -> None:
+    """For as long as `owner` lives."""
+    (scope := ExitStack()).enter_context(cpu_pool())
+    weakref.finalize(owner, scope.close)
 
 
 def return_free_memory() -> None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from revformer.allocator import return_free_memory
 from revformer.data.tokenizer import IdTokenizer
 from revformer.drafts import replacing
 from revformer.errors import ConfigError, UnsupportedError
@@ -47,6 +48,7 @@ def export_transformers(model: Any, folder: Path) -> float:
         samples = write_weights(model, draft)
         write_side_files(model, draft)
         del model.base  # so that there is room for the copy
+        return_free_memory()
         auto = model.kind.auto_class(model.source.config())
         load = partial(
             auto.from_pretrained, draft, trust_remote_code=False, **NO_DOWNLOADED_KERNELS

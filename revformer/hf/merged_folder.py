@@ -8,7 +8,6 @@ import json
 import shutil
 from contextlib import suppress
 from copy import deepcopy
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -43,22 +42,25 @@ def write_weights(model: Pretrained, folder: Path) -> dict[str, Tensor]:
     _add_absent(shards, names.stored(wanted))
 
     writer, samples = ShardWriter(folder, shards), dict[str, Tensor]()
-    own = (triple for triple in merged_tensors(model.base) if triple[0] in wanted)
+    joined: dict[str, Tensor] = {}  # one stored tensor may hold several of a layer's
+    layer, has_changed = "", False
 
     def write(new: dict[str, Tensor]) -> None:
         samples.update({name: sample(x, SAMPLED) for name, x in new.items()})
         for key, tensor in names.stored(new).items():
             writer.write(key, tensor)
 
-    for _, layer in groupby(own, lambda triple: layer_of(triple[0])):
-        joined, has_changed = {}, False  # one stored tensor may hold several of a layer's
-        for name, x, is_new in layer:
-            is_new = is_new or is_quantized or not is_same_class
-            if names.is_converted(name):
-                joined[name], has_changed = x, has_changed or is_new
-            elif is_new:
-                write({name: x})
-        write(joined if has_changed else {})
+    for name, x, is_new in merged_tensors(model.base):
+        if layer_of(name) != layer:
+            write(joined if has_changed else {})
+            layer, joined, has_changed = layer_of(name), {}, False
+        is_new = is_new or is_quantized or not is_same_class
+        if name in wanted and names.is_converted(name):
+            joined[name], has_changed = x, has_changed or is_new
+        elif name in wanted and is_new:
+            write({name: x})
+        del x  # before the next one is merged
+    write(joined if has_changed else {})
     for key, tensor in [*writer.pending.items()]:
         writer.write(key, tensor)
     return samples

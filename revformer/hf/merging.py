@@ -38,8 +38,9 @@ def merged_tensors(model: Any) -> Iterator[tuple[str, Tensor, bool]]:
     idle = quantized.keys() - find_reach(plain, quantized).layers if quantized else set()
     for prefix, module in _outermost(plain):
         if _needs_merging(module):
-            state = _merged(module).state_dict(prefix=f"{prefix}.")
-            yield from ((name, x, prefix not in idle) for name, x in state.items())
+            for name, x in _merged(module).state_dict(prefix=f"{prefix}.").items():
+                yield name, x, prefix not in idle
+                del x  # before the next module is copied
         else:
             own = *module.named_parameters(prefix, False), *module.named_buffers(prefix, False)
             yield from ((name, x.detach(), x.requires_grad) for name, x in own)
@@ -67,7 +68,7 @@ def _merged(module: Any) -> nn.Module:
     """A plain copy in fp32."""
     if is_quantized(getattr(module, "base_layer", module)):
         return dequantized(deepcopy(module))
-    read_into_memory(module := deepcopy(module).float())
+    module = deepcopy(module).float()
     if hasattr(module, "unload_and_optionally_merge_module"):
         return module.unload_and_optionally_merge_module(True, False, None)
     module.merge()

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from revformer.errors import CheckpointError
+from revformer.hf.hub import gist
 from revformer.reversible.auxiliary import auxiliary_losses
 from revformer.reversible.chunking import always_split
 from revformer.reversible.diagnostics import relative_error
@@ -25,6 +27,10 @@ from revformer.torch_private import graph_leaves
 LENGTH = 11  # a prime, so that no other dimension of a model is taken for it
 _CHOICES = {"topk", "argmax", "max", "sort", "argsort"}
 _SAMPLED = 256  # numbers of each gradient
+# Errors of the machine, from which a probe must draw no conclusion about a model.
+NOT_THE_MODELS = MemoryError, torch.OutOfMemoryError, CheckpointError
+
+Gradients = dict[str, Tensor]
 
 
 def probe_tokens(model: Any) -> Tensor:
@@ -131,6 +137,8 @@ def isolates_documents(model: Any) -> bool:
     tokens[1, 2:] = tokens[0, 2:]
     try:
         one, other = outputs_of(model, tokens, position_ids=positions.to(tokens.device))[:, 2:]
+    except NOT_THE_MODELS:
+        raise
     except (TypeError, ValueError, IndexError, RuntimeError):  # it takes no such positions
         return False
     return torch.allclose(one, other, rtol=1e-5, atol=1e-7)
@@ -150,12 +158,12 @@ def ignores_padding(model: Any, outputs: Callable[[Tensor, Tensor | None], Tenso
 @undoing
 def sampled_gradients(
     model: nn.Module, loss: Callable[[], Tensor], is_training: bool = True
-) -> dict[str, Tensor]:
+) -> Gradients:
     """The loss of a pass, and a few numbers of each gradient.
 
     Whatever can go in chunks does, however small the input. No whole gradient is kept.
     """
-    found: dict[str, Tensor] = {}
+    found: Gradients = {}
 
     def take(name: str, parameter: Any) -> None:
         found[name], parameter.grad = sample(parameter.grad, _SAMPLED).double().cpu(), None
@@ -175,8 +183,16 @@ def sampled_gradients(
     return found | {"the loss": value.detach().double().cpu()}
 
 
-def first_difference(model: nn.Module, got: dict[str, Tensor], expected: dict[str, Tensor]) -> str:
-    """Between two results of `sampled_gradients`, or "" if they differ only by rounding."""
+def fault_of(model: nn.Module, attempt: Callable[[], Gradients], expected: Gradients) -> str:
+    """How `attempt` fails or differs from what is `expected`, or "" if it is only by rounding."""
+    try:
+        got = attempt()
+    except NOT_THE_MODELS:
+        raise
+    except Exception as error:
+        return f"a pass fails ({gist(error)})"
+    if not expected:
+        return ""
     tolerance = 0.25 if is_coarse(model) else 2e-3
     # A gradient that should be zero, as that of a key's bias, consists of rounding alone.
     floor = torch.stack([x.norm() for x in expected.values() if x.dim()]).mean() / 10

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, PreTrainedModel, modeling_utils
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
+from revformer.allocator import keep_pool_open
 from revformer.data.prepared import file_stats
 from revformer.errors import ConfigError
 from revformer.hf.converted import Conversions
@@ -148,6 +149,8 @@ def _plan_reading(model: Any) -> None:
         ends[1].stored.is_head = True
         layers.append([ends[1].stored])
     read_ahead(layers)
+    if layers:  # or each copy of a weight could leave a hole in the heap
+        keep_pool_open(layers[0][0])
 
 
 def layer_of(name: str) -> str:

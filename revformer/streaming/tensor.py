@@ -28,6 +28,7 @@ aten = torch.ops.aten
 
 LARGE_HEAD = 1 << 25  # numbers, above which a head is never in memory whole
 _PIECE = 1 << 23  # numbers that are converted at a time
+_PART = 48 << 20  # bytes of such a head at a time. glibc returns blocks above 32 MiB at once
 _PRODUCTS = aten.mm.default, aten.addmm.default
 _BASE: Any = Tensor
 
@@ -212,7 +213,7 @@ def _computed(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _product_in_parts(x: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ head + bias`, for a part of the vocabulary at a time."""
-    count = math.ceil(head.numel() / _PIECE)
+    count = math.ceil(head.nbytes / _PART)
     if head.stride(0) == 1:  # transposed, as in the forward pass
         result = torch.cat([x.mm(part) for part in head.chunk(count, 1)], 1)
     else:

@@ -1,6 +1,6 @@
 """Fine-tune and export a tiny model of each architecture. The oracle is plain transformers.
 
-`python -m tests.hf.architectures [MODEL_TYPE ...]` prints how each ends, and the counts.
+`python -m tests.hf.architectures [--disk] [MODEL_TYPE ...]` prints how each ends, and the counts.
 """
 
 import json
@@ -18,6 +18,7 @@ import transformers as tf
 from transformers.models.auto import modeling_auto as mappings
 
 import revformer
+from revformer.hf import streaming
 from revformer.hf.export import export_peft, export_transformers
 from revformer.runs.opening import open_task
 from revformer.runs.resolve import Request, resolve
@@ -49,6 +50,7 @@ KEYS = {
     "trainer.eval_tokens": 16, "trainer.sample": False, "trainer.precision": "fp32",
     "trainer.device": "cpu", "trainer.log_every": 1,
 }  # fmt: skip
+ON_DISK, SMALLEST = KEYS | {"model.weights": "disk"}, 128  # at which tiny matrices stay there
 
 
 def prepare(folder):
@@ -59,7 +61,7 @@ def prepare(folder):
     (folder / "labels.jsonl").write_text("\n".join(map(json.dumps, records)))
 
 
-def outcome(family, model_type, shared):
+def outcome(family, model_type, shared, keys=KEYS):
     """How it ends, and why. Any other error than one of ours is passed on."""
     with tempfile.TemporaryDirectory() as scratch:
         base = shutil.copytree(shared / "tokenizer", Path(scratch, "base"))
@@ -68,7 +70,7 @@ def outcome(family, model_type, shared):
         except Exception as error:
             return NOT_BUILDABLE, type(error).__name__
         try:
-            _train_and_export(family, plain, base, shared)
+            _train_and_export(family, plain, base, shared, keys)
         except revformer.RevformerError as error:
             return REFUSED, str(error).replace(str(base), model_type)
         return RIGHT, ""
@@ -88,11 +90,11 @@ def _built(family, model_type, folder):
     return plain
 
 
-def _train_and_export(family, plain, base, shared):
+def _train_and_export(family, plain, base, shared, keys):
     is_lm, run = family != "masked", base.with_name("run")
     data = shared / ("text.txt" if is_lm else "labels.jsonl")
     places = {"model.pretrained": base, "data.path": data, "data.dir": base.with_name("data")}
-    keys = KEYS | {key: str(path) for key, path in places.items()}
+    keys = keys | {key: str(path) for key, path in places.items()}
     keys |= {} if is_lm else {"task.name": "classification"}
     run_task(opened := open_task(resolve(Request(keys, {}, {}))), run)
     assert any(x.any() for name, x in weights(run).items() if "lora_B" in name)
@@ -123,12 +125,15 @@ def _is_random(model):
 
 
 def main(wanted):
-    counts = Counter()
+    counts, keys = Counter(), KEYS
+    if "--disk" in wanted:
+        wanted.remove("--disk")
+        streaming.SMALLEST, keys = SMALLEST, ON_DISK
     with tempfile.TemporaryDirectory() as scratch:
         prepare(Path(scratch))
         for family, name in ((f, n) for f in TYPES for n in TYPES[f] if n in (wanted or [n])):
             try:
-                end, reason = outcome(family, name, Path(scratch))
+                end, reason = outcome(family, name, Path(scratch), keys)
             except Exception:
                 end, reason = "FAILED", traceback.format_exc(-3)
             counts[family, end] += 1

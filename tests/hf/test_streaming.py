@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -16,11 +17,13 @@ import torch
 import transformers as tf
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
+from torch.nn.parallel import DistributedDataParallel
 
 import revformer
 from revformer.errors import UnsupportedError
 from revformer.streaming import read_ahead, tensor
 from revformer.streaming.tensor import StreamedTensor, streamed_bytes
+from revformer.training.distributed.launch import launch
 from tests.hf.tiny import ARCHITECTURES, CAUSAL, batch_for, build
 
 # Wide enough for its matrices to stay on disk.
@@ -48,10 +51,11 @@ def adapted(model, **options):
     return peft.get_peft_model(model, config).train()
 
 
-def step(model, name="llama", length=24):
+def step(model, name="llama", length=24, device="cpu"):
     torch.manual_seed(0)
     model.zero_grad()
-    (loss := model(**batch_for(name, length)).loss).backward()
+    batch = {key: x.to(device) for key, x in batch_for(name, length).items()}
+    (loss := model(**batch).loss).backward()
     grads = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
     assert grads
     return grads | {"loss": loss.detach()}
@@ -173,7 +177,7 @@ def test_a_file_of_torch_save_stays_on_disk_too(tmp_path):
 
 def test_a_large_head_goes_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(tensor, "LARGE_HEAD", 1000)
-    monkeypatch.setattr(tensor, "_PIECE", 20_000)
+    monkeypatch.setattr(tensor, "_PART", 4 * 20_000)
     sizes, numbers = [], StreamedTensor._numbers
     streamed, plain = pair(saved(tmp_path, "bert"), tf.AutoModelForMaskedLM)
     head = streamed.get_output_embeddings().weight.stored
@@ -301,6 +305,25 @@ def test_a_copy_stays_on_disk_and_what_is_saved_is_whole(tmp_path):
         streamed.save_pretrained(tmp_path / "again")
     shutil.rmtree(base)
     assert_same(torch.load(io.BytesIO(buffer.getvalue())), plain.state_dict())
+
+
+def _steps_under_ddp(base):
+    models = [DistributedDataParallel(revformer.rewind(adapted(m))) for m in pair(base)]
+    assert_same(*(step(model, length=9 + torch.distributed.get_rank()) for model in models))
+    return streamed_bytes(models[0])
+
+
+@pytest.mark.slow
+def test_a_users_own_ddp_leaves_the_weights_on_disk(tmp_path):
+    assert launch(partial(_steps_under_ddp, saved(tmp_path)), 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", [None, "nf4"])
+def test_a_gpu_gets_the_same_bits(kind, tmp_path):
+    options = {"device_map": {"": 0}, "dtype": torch.bfloat16} | (bnb(kind) if kind else {})
+    models = pair(saved(tmp_path, attention_dropout=0.0), attn_implementation="eager", **options)
+    assert_same(*(step(revformer.rewind(adapted(model)), device="cuda") for model in models))
 
 
 def test_only_a_new_head_needs_gradients(tmp_path):

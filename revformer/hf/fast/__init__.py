@@ -12,7 +12,13 @@ from transformers import PreTrainedModel
 
 from revformer.hf.fast import attention, elementwise, functions, lora
 from revformer.hf.hub import gist
-from revformer.hf.probes import first_difference, outputs_of, probe_tokens, sampled_gradients
+from revformer.hf.probes import (
+    NOT_THE_MODELS,
+    fault_of,
+    outputs_of,
+    probe_tokens,
+    sampled_gradients,
+)
 from revformer.kernels.build import kernels_are_on
 from revformer.reversible.forwards import remove_forwards
 from revformer.reversible.trials import noise_like
@@ -42,6 +48,8 @@ def use_fast_paths(model: Any, has_real_weights: bool = True) -> None:
     gradients = partial(sampled_gradients, model, partial(_loss, model), is_training=False)
     try:
         expected = gradients() if has_real_weights else {}
+    except NOT_THE_MODELS:
+        raise
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         logger.info("This model keeps its own code, since it cannot be probed (%s).", gist(error))
         return
@@ -50,13 +58,7 @@ def use_fast_paths(model: Any, has_real_weights: bool = True) -> None:
         remove_fast_paths(model)
         for name in names:
             PATHS[name](model)
-        try:
-            got = gradients()
-            return first_difference(model, got, expected) if expected else ""
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            return f"a pass fails ({gist(error)})"
+        return fault_of(model, gradients, expected)
 
     if not fault_with([*PATHS]):
         return

@@ -32,7 +32,7 @@ def _eps_of(norm: nn.Module) -> Any:
 
 @torch.no_grad()
 def _offset_of(norm: Any) -> int | None:
-    """What it adds to its weight, if it is an RMS norm: 0, or as in Gemma 1."""
+    """What it adds to its weight, if it is an RMS norm: 0, or 1 as Gemma does."""
     sizes = torch.tensor([1e-3, 1, 1e3])[:, None]  # the smallest shows where its eps stands
     x, weight = (noise_like(torch.empty(1, 3, len(norm.weight)), seed) for seed in (0, 1))
     try:

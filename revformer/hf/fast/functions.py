@@ -5,7 +5,7 @@ A model calls them as functions of its own file. Those are replaced while one of
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -27,7 +27,8 @@ def install_delta_rule(model: nn.Module) -> None:
 
 
 def install_rotary(model: nn.Module) -> None:
-    _install(model, _ROTARY, _rotary, lambda file: _turns_halves(file.get(_ROTARY)))
+    turns_halves = cache(_turns_halves)
+    _install(model, _ROTARY, _rotary, lambda file: turns_halves(file.get(_ROTARY)))
 
 
 def _turns_halves(function: Any) -> bool:

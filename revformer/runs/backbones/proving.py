@@ -6,15 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from revformer.errors import ConfigError
 from revformer.hf.adapter import keep_whole
 from revformer.hf.attention import keep_attention_fused
 from revformer.hf.body import Pretrained
 from revformer.hf.fast import use_fast_paths
 from revformer.hf.hub import gist
-from revformer.hf.probes import find_reach, first_difference, sampled_gradients
+from revformer.hf.probes import NOT_THE_MODELS, Gradients, fault_of, find_reach, sampled_gradients
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.rewinding import remove_rewinding, rewind
 
@@ -44,7 +42,7 @@ def take_leanest_way(model: Pretrained, rewind_as_asked: Rewind) -> None:
         if model.config.fast_kernels:
             use_fast_paths(model.base)
         expected = sampled_gradients(model, partial(model.probe_loss, is_plain=True))
-    except (MemoryError, torch.OutOfMemoryError):
+    except NOT_THE_MODELS:
         raise
     except Exception as error:
         raise ConfigError(
@@ -52,7 +50,7 @@ def take_leanest_way(model: Pretrained, rewind_as_asked: Rewind) -> None:
         ) from error
     faults: list[str] = []
     for way, consequence in _WAYS:
-        if not (fault := _fault_of(way, model, expected)):
+        if not (fault := _try(way, model, expected)):
             way(model, rewind_as_asked)
             if faults:
                 logger.warning("%s, because otherwise %s.", consequence, faults[-1])
@@ -64,17 +62,15 @@ def take_leanest_way(model: Pretrained, rewind_as_asked: Rewind) -> None:
 
 
 @undoing
-def _fault_of(way: Callable[..., None], model: Pretrained, expected: dict[str, Any]) -> str:
+def _try(way: Callable[..., None], model: Pretrained, expected: Gradients) -> str:
     defer(logging.disable, logging.root.manager.disable)
     logging.disable()  # `rewind` would describe each attempt
-    try:
+
+    def attempt() -> Gradients:
         way(model, rewind)  # as a budget would let every layer of so small an input run once
-        got = sampled_gradients(model, partial(model.probe_loss, is_plain=False))
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        return f"a pass fails ({gist(error)})"
-    return first_difference(model, got, expected)
+        return sampled_gradients(model, partial(model.probe_loss, is_plain=False))
+
+    return fault_of(model, attempt, expected)
 
 
 def _in_chunks(model: Pretrained, rewinding: Rewind) -> None:

@@ -26,6 +26,7 @@ from revformer import torch_private
 from revformer.kernels import dispatch
 from revformer.kernels.build import load_library
 from revformer.kernels.delta import library
+from revformer.streaming.tensor import StreamedTensor
 from revformer.torch_private import tensors_in
 
 aten = torch.ops.aten
@@ -71,6 +72,8 @@ class FakeGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, packet = kwargs or {}, func.overloadpacket
+        if any(issubclass(kind, StreamedTensor) for kind in types):
+            return NotImplemented  # so that its copies and products come here
         # Look inside our own operators, and inside those that are only made of others.
         is_ours = func.namespace == "revformer"
         key = (
@@ -196,7 +199,8 @@ def _move(model, device):
             for name, x in [
                 (name, x) for name, x in table.items() if x is not None and not x.is_cuda
             ]:
-                table[name] = torch.empty(x.shape, dtype=x.dtype, device=device)
+                empty = torch.empty(x.shape, dtype=x.dtype, device=device)
+                table[name] = x.to(device) if isinstance(x, StreamedTensor) else empty
                 if table is module._parameters:
                     table[name] = torch.nn.Parameter(table[name], x.requires_grad)
     return model
