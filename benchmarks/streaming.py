@@ -66,7 +66,7 @@ def measured(*command: Any, **options: Any) -> tuple[float, float]:
 
 def job(scratch: Path, flags: argparse.Namespace) -> None:
     places = {"model.pretrained": "base", "data.path": "text.txt", "hydra.run.dir": "run"}
-    keys = KEYS | places | {"trainer.eval_tokens": LENGTH, "model.weights": "disk"}
+    keys = KEYS | places | {"trainer.eval_tokens": 64}
     train = ["revformer.train", *(f"{key}={value}" for key, value in keys.items()), *flags.keys]
     (scratch / "one.jsonl").write_text('{"text": "Rivers run to the sea."}\n')
     commands = {

@@ -9,13 +9,14 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from revformer.errors import ConfigError
-from revformer.hf.probes import find_reach
+from revformer.hf.probes import find_reach, holds_floats
 from revformer.models.config import ModelConfig
 from revformer.quantizing import import_bitsandbytes
+from revformer.reversible.replay.undo import defer, undoing
 
 ALL_LINEAR = "all-linear"
 _UNLIKELY = 1e-3  # a chance of ending a finished answer below which the model has not learned to
@@ -30,10 +31,14 @@ def import_peft() -> Any:
     return import_module("peft")
 
 
+@undoing
 def default_targets(model: Any) -> dict[str, Any]:
     """The linear layers and stacks of experts that a text reaches in the repeated layers, but not
     their routers."""
     layers = {name: m for name, m in linear_layers(model).items() if _INDEX.search(name)}
+    for stack in (p for p in model.parameters() if p.dim() == 3 and holds_floats(p)):
+        defer(Tensor.requires_grad_, stack, stack.requires_grad)
+        Tensor.requires_grad_(stack)  # so that it shows in the graph, though it may stay on disk
     reach = find_reach(model, layers)
     refused = _refused_by_peft(model)
     modules = {n for n in reach.layers - reach.routers if n.rpartition(".")[2] not in refused}

@@ -189,8 +189,8 @@ def fault_of(model: nn.Module, attempt: Callable[[], Gradients], expected: Gradi
         got = attempt()
     except NOT_THE_MODELS:
         raise
-    except Exception as error:
-        return f"a pass fails ({gist(error)})"
+    except Exception as failure:
+        return f"a pass fails ({gist(failure)})"
     if not expected:
         return ""
     tolerance = 0.25 if is_coarse(model) else 2e-3

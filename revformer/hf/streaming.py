@@ -136,18 +136,15 @@ def _frozen(model: nn.Module, name: str, x: Tensor) -> Tensor:
 
 def _plan_reading(model: Any) -> None:
     """Only a few rows of the embeddings are read, so they belong to no layer."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = [getattr(module, "weight", None) for module in (table, head)]
-    inner = (
-        (name, p.stored)
-        for name, p in model.named_parameters()
-        if isinstance(p, StreamedTensor) and not any(p is end for end in ends)
-    )
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    ends = {head, *(m.weight for m in model.modules() if isinstance(m, nn.Embedding))}
+    weights = ((name, p) for name, p in model.named_parameters() if p not in ends)
+    inner = ((name, p.stored) for name, p in weights if isinstance(p, StreamedTensor))
     groups = groupby(inner, lambda pair: layer_of(pair[0]))
     layers = [[stored for _, stored in group] for _, group in groups]
-    if isinstance(ends[1], StreamedTensor):
-        ends[1].stored.is_head = True
-        layers.append([ends[1].stored])
+    if isinstance(head, StreamedTensor):
+        head.stored.is_head = True
+        layers.append([head.stored])
     read_ahead(layers)
     if layers:  # or each copy of a weight could leave a hole in the heap
         keep_pool_open(layers[0][0])

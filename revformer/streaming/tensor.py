@@ -7,6 +7,7 @@ a weight in memory would have, and so computes the same bits. They go again when
 
 import math
 from copy import deepcopy
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -191,8 +192,20 @@ class StreamedTensor(Tensor):
         is_parameter = isinstance(self, nn.Parameter)
         return (nn.Parameter(data, False) if is_parameter else data).__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({[*self.shape]}, {self.dtype}, in {self.stored.file.path})"
+
+
+def _in_memory(weight: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """A model may rescale its own weights. A view cannot do this for the weight that it shows."""
+    is_parameter = isinstance(weight, nn.Parameter)
+    if is_parameter:
+        weight._become(weight.read())
+    return getattr(Tensor, method)(weight, *args, **kwargs)
+
+
+for _method in "mul_", "div_", "add_", "sub_", "zero_", "fill_", "normal_", "uniform_":
+    setattr(StreamedTensor, _method, partialmethod(_in_memory, _method))
 
 
 def _computed(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,9 @@ import gc
 import re
 
 import pytest
+from huggingface_hub import constants
 
+from revformer.hf import streaming
 from tests.hf import architectures
 from tests.hf.architectures import NOT_BUILDABLE, REFUSED, RIGHT, TYPES, outcome
 from tests.tiny_runs import ROOT
@@ -12,6 +14,12 @@ from tests.tiny_runs import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 LISTED = set(re.findall(r"`([\w-]+)`", (ROOT / "docs/pretrained.md").read_text()))
 ends = {}
+# Those that treat their weights in unusual ways. `python -m tests.hf.architectures --disk` has all.
+ODD_ON_DISK = [
+    *(("causal", name) for name in "gpt2 gpt_oss llama4_text mamba rwkv qwen3_next dbrx".split()),
+    *(("masked", name) for name in ("albert", "deberta-v2")),
+    ("multimodal", "qwen3_vl"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +36,13 @@ def test_it_trains_and_exports_right_or_is_refused_as_the_manual_says(family, na
         pytest.skip(f"no tiny model of it runs in plain transformers ({reason})")
     assert ends[family, name] != REFUSED or name in LISTED, reason
     assert "because otherwise" not in caplog.text
+
+
+@pytest.mark.parametrize(("family", "name"), ODD_ON_DISK)
+def test_it_is_right_with_its_weights_on_disk(family, name, shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "SMALLEST", architectures.SMALLEST)
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path)
+    assert outcome(family, name, shared, architectures.ON_DISK) == (RIGHT, "")
 
 
 def test_most_causal_ones_can_be_built_and_nine_in_ten_of_those_are_right():

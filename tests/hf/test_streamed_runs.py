@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import revformer
 from revformer.hf.export import export_peft, export_transformers
+from revformer.kernels.head import TILE
 from revformer.runs import dry_run
 from revformer.runs.backbones import pretrained
 from revformer.runs.predict import PredictionOptions, predict
@@ -88,6 +89,7 @@ def test_short_rows_under_a_large_head_get_the_same_bits(tmp_path, monkeypatch):
     for module in "streaming.tensor", "hf.pretrained":
         monkeypatch.setattr(f"revformer.{module}.LARGE_HEAD", 1000)
     monkeypatch.setattr("revformer.streaming.tensor._PART", 50_000)
+    monkeypatch.setitem(TILE, "cpu", 1 << 14)
     base, data = base_of("llama", tmp_path), write_text(tmp_path)
     for place in "memory", "disk":
         finetune(tmp_path / place, base, data, *LORA, "data.seq_len=8", f"model.weights={place}")
@@ -105,7 +107,7 @@ def test_by_default_weights_stay_on_disk_only_where_they_would_not_fit(
         finetune(small := tmp_path / "small", base, data, *LORA, "data.seq_len=16")
         assert "stay on disk" in caplog.text
         assert streamed_bytes(revformer.load(small))
-        with pytest.raises(revformer.ConfigError, match="model.weights=disk"):
+        with pytest.raises(revformer.ConfigError, match=r"would fit:\s+model.weights=auto"):
             finetune(tmp_path / "refused", base, data, *LORA, "model.weights=memory")
     assert not streamed_bytes(revformer.load(small))
 
@@ -167,7 +169,7 @@ def test_fsdp_shards_from_the_files(lora, tmp_path):
 )
 def test_weights_that_cannot_stay_on_disk_are_refused(keys, tmp_path):
     base = save_base(tmp_path / "base")
-    with pytest.raises(revformer.ConfigError, match="model.weights=disk"):
+    with pytest.raises(revformer.ConfigError, match=r"model\.weights=disk"):
         finetune(tmp_path / "run", base, write_text(tmp_path), DISK, *keys)
 
 

@@ -300,7 +300,7 @@ def test_a_copy_stays_on_disk_and_what_is_saved_is_whole(tmp_path):
     twin.load_state_dict(plain.state_dict())
     torch.save(twin.state_dict(), buffer := io.BytesIO())
     with torch.no_grad(), pytest.raises(UnsupportedError, match="cannot be changed in place"):
-        streamed.lm_head.weight.mul_(2)
+        streamed.lm_head.weight[0].mul_(2)
     with pytest.raises((UnsupportedError, RuntimeError)):
         streamed.save_pretrained(tmp_path / "again")
     shutil.rmtree(base)

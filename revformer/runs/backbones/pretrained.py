@@ -197,6 +197,8 @@ class PretrainedBackbone(Backbone):
 
     def leaner_weights(self) -> Iterator[dict[str, Any]]:
         model, is_sharded = self.config.model, self.config.trainer.strategy == "fsdp"
+        if model.lora_rank and model.weights == "memory":
+            yield {"model.weights": "auto"}
         if not (model.lora_rank or is_sharded):
             yield {"optim.name": "adamw8bit"}
         dtypes = ["fp32", "bf16"]

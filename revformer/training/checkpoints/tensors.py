@@ -19,7 +19,8 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _distinct(state: dict[str, Any]) -> dict[str, Tensor]:
     for name, value in state.items():
-        if is_streamed(value) or type(value).__module__.startswith(("torchao", "bitsandbytes")):
+        stays_on_disk = is_streamed(value) and not value.requires_grad
+        if stays_on_disk or type(value).__module__.startswith(("torchao", "bitsandbytes")):
             raise InputTypeError(
                 f"The model's {name} is quantized or streamed, which a checkpoint cannot hold; "
                 "leave frozen weights out of the state dict, as model.pretrained does."

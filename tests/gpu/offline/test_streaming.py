@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 import revformer
 from revformer.streaming import gpu as lanes
+from revformer.streaming.files import Stored
 from revformer.streaming.tensor import StreamedTensor, streamed_bytes
 from tests.gpu.offline.fake_gpu import fake_gpu
 from tests.hf.test_streaming import adapted, saved
@@ -44,13 +45,17 @@ def test_each_weight_is_copied_on_a_side_stream_and_only_one_is_held(tmp_path, m
     monkeypatch.setattr(torch.cuda, "stream", side_stream)
     monkeypatch.setattr(FakeTensor, "record_stream", lambda *_: events.append("kept"))
     monkeypatch.setattr(StreamedTensor, "_numbers", noting)
+    monkeypatch.setattr(Stored, "mapped", lambda x, _, count: torch.empty(count, dtype=x.dtype))
     with fake_gpu() as gpu:
         size = streamed_bytes(model)
         assert streamed_bytes(model.to("cuda:0")) == size
         x = torch.zeros(1, 16, 256, device="cuda:0", requires_grad=True)
         mask = torch.zeros(1, 1, 16, 16, device="cuda:0")
-        gpu.clear()
-        model(inputs_embeds=x, attention_mask=mask).logits.sum().backward()
+        for _ in range(2):  # the first pass tries the MLPs' chunks out
+            gpu.clear()
+            events.clear()
+            copies.clear()
+            model(inputs_embeds=x, attention_mask=mask).logits.sum().backward()
         assert not gpu.waits
     assert len(copies) == 3 * 3 * 3 + 2  # three runs of three MLPs, and two of the head
-    assert ["host waits", *events] == ["host waits", "copy", "main waits", "kept"] * len(copies)
+    assert events == ["host waits", "copy", "main waits", "kept"] * len(copies)
