@@ -29,7 +29,7 @@ from revformer.runs.train import run
 from revformer.streaming import read_ahead
 from revformer.training.reporting.metrics import read_metrics
 
-LENGTH, STEPS = 512, 3
+LENGTH, STEPS = 512, 2
 SHAPES: dict[str, dict[str, Any]] = {
     "job": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "time": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
@@ -114,13 +114,14 @@ def evict(path: Path, start: int = 0, size: int = 0) -> None:
 
 
 def soup_step(scratch: Path, libraries: Path) -> tuple[float, float]:
-    """The seconds of its mean step after the first, by its progress bar, and its peak MiB."""
+    """The seconds of its mean step, as it logs them, and its peak MiB."""
     text = (scratch / "text.txt").read_text()[: 12 * LENGTH]
-    (scratch / "soup.jsonl").write_text(f"{json.dumps({'text': text})}\n" * STEPS)
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
+    (scratch / "soup.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * STEPS)
     training = {"epochs": 1, "batch_size": 1, "gradient_accumulation_steps": 1, "logging_steps": 1}
     training |= {"quantization": "none", "stream_layers": True, "stream_source": "disk"}
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    data = {"train": "soup.jsonl", "format": "plaintext", "max_length": LENGTH, "val_split": 0}
+    data = {"train": "soup.jsonl", "format": "chatml", "max_length": LENGTH, "val_split": 0}
     settings = {
         "base": str(scratch / "base"),
         "task": "sft",
@@ -133,16 +134,15 @@ def soup_step(scratch: Path, libraries: Path) -> tuple[float, float]:
     with (scratch / "soup.log").open("w") as log:
         how = {"cwd": scratch, "env": environment, "stdout": log, "stderr": log}
         _, peak = measured("-m", "soup_cli", "train", "--config", "soup.yaml", "--yes", **how)
-    found = re.findall(rf"\b(\d)/{STEPS} \[(\d+):(\d+)", (scratch / "soup.log").read_text())
-    ends = {int(step): 60 * int(minutes) + int(s) for step, minutes, s in reversed(found)}
-    return (ends[STEPS] - ends[1]) / (STEPS - 1), peak
+    found = re.findall(r"'train_runtime': '([\d.]+)", (scratch / "soup.log").read_text())
+    return float(found[0]) / STEPS, peak
 
 
 def steps(scratch: Path, flags: argparse.Namespace) -> None:
-    disk, lean = {"model.weights": "disk"}, {"model.memory": "reversible"}
+    disk, lean = {"model.weights": "disk"}, {"model.memory": "checkpoint"}
     cases = {
         "in memory, all activations kept": ({}, False),
-        "in memory, model.memory=reversible": (lean, False),
+        "in memory, each layer run twice": (lean, False),
         "on disk, cached": (disk, False),
         "on disk, cold": (disk, True),
     }

@@ -1,23 +1,23 @@
 """Have the system read the next layer into its file cache while this one computes."""
 
-import os
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from revformer.streaming.files import Stored
+import torch
 
-_PIECE = 1 << 19  # bytes. Linux cuts larger requests short
+from revformer.streaming.files import Stored, reading
+
+_BLOCK, _PIECE = 1 << 21, 1 << 24  # bytes that Linux reads at a touch; that are mapped at a time
 
 
 def read_ahead(layers: Sequence[Sequence[Stored]]) -> None:
     """From now on, the use of a layer's weight asks for the layers on either side of it."""
-    if hasattr(os, "posix_fadvise"):  # macOS and Windows have none
-        reader = _Reader(layers)
-        for index, layer in enumerate(layers):
-            for stored in layer:
-                stored.on_use = partial(reader.reach, index)
+    reader = _Reader(layers)
+    for index, layer in enumerate(layers):
+        for stored in layer:
+            stored.on_use = partial(reader.reach, index)
 
 
 class _Reader:
@@ -38,8 +38,11 @@ class _Reader:
 
 
 def _ask_for(layer: Sequence[Stored]) -> None:
-    """Errors are left to the operation that needs the weights."""
+    """Touches a byte in each block. Errors are left to the operation that needs the weights."""
     for stored in layer:
-        with stored.file.path.open("rb", buffering=0) as file:
-            for start in range(stored.start, stored.offset(stored.count), _PIECE):
-                os.posix_fadvise(file.fileno(), start, _PIECE, os.POSIX_FADV_WILLNEED)
+        piece = _PIECE // stored.dtype.itemsize
+        for first in range(0, stored.count, piece):
+            with reading([stored.file]):
+                data = stored.mapped(first, min(piece, stored.count - first)).view(torch.uint8)
+                data[::_BLOCK].sum()
+                data[-1:].sum()

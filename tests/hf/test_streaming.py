@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import peft
+import psutil
 import pytest
 import torch
 import transformers as tf
@@ -22,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 import revformer
 from revformer.errors import UnsupportedError
 from revformer.streaming import read_ahead, tensor
+from revformer.streaming.files import Stored, WeightsFile
 from revformer.streaming.tensor import StreamedTensor, streamed_bytes
 from revformer.training.distributed.launch import launch
 from tests.hf.tiny import ARCHITECTURES, CAUSAL, batch_for, build
@@ -192,7 +194,8 @@ def test_a_large_head_goes_in_parts(tmp_path, monkeypatch):
 
 
 @linux_only
-def test_no_page_of_the_file_stays_mapped_between_operations(tmp_path):
+def test_no_page_of_the_file_stays_mapped_between_operations(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_ask_for", lambda layer: None)  # which has a thread of its own
     model, seen = adapted(revformer.stream(base := saved(tmp_path))), []
     for module in model.modules():
         module.register_forward_hook(lambda *_: seen.append(Path("/proc/self/maps").read_text()))
@@ -200,7 +203,6 @@ def test_no_page_of_the_file_stays_mapped_between_operations(tmp_path):
     assert not any(str(base) in maps for maps in seen)
 
 
-@linux_only
 def test_each_layer_is_asked_for_before_it_is_used(tmp_path, monkeypatch):
     """The reader runs at once here, so that the order is that of the requests."""
     events, numbers = [], StreamedTensor._numbers
@@ -226,6 +228,24 @@ def test_each_layer_is_asked_for_before_it_is_used(tmp_path, monkeypatch):
     turn = events.index(("used", None))
     for part, layers in (events[:turn], range(1, 8)), (events[turn:], range(5)):
         assert all(part.index(("asked", n)) < part.index(("used", n)) for n in layers)
+
+
+@linux_only
+def test_what_is_asked_for_comes_into_the_file_cache(tmp_path):
+    (path := tmp_path / "weights").write_bytes(bytes(40 << 20))
+    stored = Stored(WeightsFile(path), 1000, torch.bfloat16, 15 << 20)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def bytes_from_disk(work):
+        before = psutil.Process().io_counters().read_bytes
+        work()
+        return psutil.Process().io_counters().read_bytes - before
+
+    if not bytes_from_disk(lambda: read_ahead._ask_for([stored])):
+        pytest.skip("this file system has no disk")
+    assert bytes_from_disk(lambda: stored.mapped(0, stored.count).sum()) < 4 << 20
 
 
 def cut(file):

@@ -33,6 +33,7 @@ from revformer.training.probing import ZeroWeights
 logger = logging.getLogger(__name__)
 
 _MOST_FOR_WEIGHTS = 0.75  # of the free memory
+_CHEAP = 24 << 20  # numbers in the snapshots of a model on disk
 _DEFAULTS = {
     "model.fast_kernels": True,
     "data.isolate_documents": True,
@@ -214,8 +215,18 @@ class PretrainedBackbone(Backbone):
         model, is_sharded = self.config.model, self.config.trainer.strategy == "fsdp"
         if model.weights == "memory" or is_sharded or not (model.lora_rank and self._can_stream):
             return {}
-        is_lean = model.memory == "auto" and not model.memory_budget and self._device.type == "cpu"
-        return {"model.weights": "disk"} | ({"model.memory": "reversible"} if is_lean else {})
+        if model.memory != "auto" or model.memory_budget or self._device.type != "cpu":
+            return {"model.weights": "disk"}
+        lean = {"model.memory": "reversible", "model.snapshots": self._cheap_snapshots()}
+        return {"model.weights": "disk"} | lean
+
+    def _cheap_snapshots(self) -> int | None:
+        """More than the default, if they take little memory. Each spares layers a third reading."""
+        sizes, trainer = self._source.config().get_text_config(), self.config.trainer
+        tokens = trainer.micro_batch_size * self.config.data.seq_len
+        depth, width = (getattr(sizes, name, 1) for name in ("num_hidden_layers", "hidden_size"))
+        count = min(depth, _CHEAP // (min(tokens, trainer.micro_batch_tokens or tokens) * width))
+        return count if count > fewest_for_one_repeat(depth) else None
 
     def skeleton(self, build: Build, depth: int | None = None) -> nn.Module:
         from revformer.hf.lora import with_lora

@@ -56,6 +56,6 @@ def test_each_weight_is_copied_on_a_side_stream_and_only_one_is_held(tmp_path, m
             events.clear()
             copies.clear()
             model(inputs_embeds=x, attention_mask=mask).logits.sum().backward()
-        assert not gpu.waits
+        assert len(gpu.waits) == 1  # for the engine's check, at the end
     assert len(copies) == 3 * 3 * 3 + 2  # three runs of three MLPs, and two of the head
     assert events == ["host waits", "copy", "main waits", "kept"] * len(copies)
