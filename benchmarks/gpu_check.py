@@ -24,7 +24,7 @@ from cases import MODELS
 from measuring import seconds
 
 from revformer.cli.console import table
-from revformer.reversible.guards import watching
+from revformer.reversible.guards import deferring_checks
 from revformer.training import graphs
 from revformer.training.distributed.world import World
 
@@ -108,9 +108,9 @@ def _time_pass(
 
     def step() -> None:  # as the trainer takes one
         model.zero_grad()
-        with watching(model) as watch:
-            graph(tokens, watch) if is_graphed else run(tokens)
-        assert not watch.alarm(world.device), "A guard has raised an alarm."
+        with deferring_checks(model) as deferred:
+            graph(tokens, deferred) if is_graphed else run(tokens)
+        assert not deferred.any_failed(world.device), "A check has failed."
 
     for _ in range(3 if is_graphed else 1):
         step()

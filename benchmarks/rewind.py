@@ -288,7 +288,7 @@ def time_heads(length: int) -> list[list[str]]:
 def _through_head(head: nn.Linear, x: Tensor, targets: Tensor, dtype: Any, is_tiled: bool) -> None:
     with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
         if is_tiled:
-            loss = tiled_losses(head, x, targets, True, may_wait=True)
+            loss = tiled_losses(head, x, targets, True, may_sync=True)
         else:
             loss = cross_entropy(linear(head, x), targets, "sum")
     torch.autograd.grad(loss, [y for y in (x, head.weight) if y.requires_grad])

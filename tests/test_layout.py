@@ -13,7 +13,7 @@ PACKAGE = ROOT / "revformer"
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
 # A part imports only from the floors below its own.
 FLOORS = [
-    {"drafts", "errors", "migrate", "torch_private"},
+    {"drafts", "errors", "migrate", "patching", "torch_private"},
     {"free_memory", "quantizing", "registry", "settings"},
     {"kernels", "data"},
     {"attention", "reversible", "allocator", "streaming"},

@@ -127,7 +127,7 @@ class _SplitMlp(Forward):
         if (count := self._count(x)) == 1:
             return self.inner(x)
         function = partial(on_rows, self.inner, dims=x.dim())
-        rows = in_chunks(self.module, function, [x.flatten(0, -2)], count, self._watch)
+        rows = in_chunks(self.module, function, [x.flatten(0, -2)], count, self._deferred)
         return rows.unflatten(0, x.shape[:-1])
 
     @never_compiled
@@ -167,7 +167,7 @@ class _WholeModel(Forward):
     @never_compiled
     @undoing
     def _with_deferred_logits(self, head: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        defer_logits(head, self._watch)
+        defer_logits(head, self._deferred)
         return _for_output(self.inner(*args, **kwargs))
 
 

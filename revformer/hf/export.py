@@ -1,8 +1,8 @@
 """Write a model as a folder that transformers or peft loads, and check it by loading it there."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -50,10 +50,8 @@ def export_transformers(model: Any, folder: Path) -> float:
         del model.base  # so that there is room for the copy
         return_free_memory()
         auto = model.kind.auto_class(model.source.config())
-        load = partial(
-            auto.from_pretrained, draft, trust_remote_code=False, **NO_DOWNLOADED_KERNELS
-        )
-        loaded = leaving_weights(load, Path(scratch)) if model.placement.is_streamed else load()
+        with leaving_weights(Path(scratch)) if model.placement.is_streamed else nullcontext():
+            loaded = auto.from_pretrained(draft, trust_remote_code=False, **NO_DOWNLOADED_KERNELS)
         _require_same_weights(loaded, samples)
         stored = (x for shard in read_shards(draft).values() for x in shard.values())
         was_coarse |= is_coarse(loaded) or any(x.itemsize == 2 for x in stored)

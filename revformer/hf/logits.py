@@ -24,7 +24,7 @@ from revformer.kernels.linear import is_bare
 from revformer.models.head import IGNORED, tiled_losses
 from revformer.reversible.chunking import count_chunks
 from revformer.reversible.forwards import Forward, forwards_of
-from revformer.reversible.guards import Watch
+from revformer.reversible.guards import DeferredChecks
 from revformer.reversible.replay.undo import defer
 from revformer.reversible.sources.chunks import in_chunks
 from revformer.torch_private import tree_map
@@ -46,11 +46,13 @@ class _Step(NamedTuple):
     is_by_token: bool = False  # such as a bias: it cannot be done to a tile
 
 
-def defer_logits(head: nn.Module, watch: Watch | None, even_if_small: bool = False) -> None:
+def defer_logits(
+    head: nn.Module, deferred: DeferredChecks | None, even_if_small: bool = False
+) -> None:
     """Until `undoing` ends, `head` returns `Logits` in place of a tensor that would be large."""
     defer(_remove_deferring, head)
     forward = _DeferringHead(head)
-    forward._watch, forward.even_if_small = watch, even_if_small
+    forward._deferred, forward.even_if_small = deferred, even_if_small
 
 
 def _remove_deferring(head: nn.Module) -> None:
@@ -224,7 +226,7 @@ class Logits:
         head: Any = self._family.head.module
         steps = [step for step in self._steps if not step.is_cast]
         change = _chained(steps) if steps else None
-        return tiled_losses(head, self._hidden, target, is_summed, may_wait=True, change=change)
+        return tiled_losses(head, self._hidden, target, is_summed, may_sync=True, change=change)
 
     def _in_chunks(self, target: Tensor, options: dict[str, Any]) -> Tensor:
         # Without `self`, whose graph the chunks must not hold.
@@ -236,7 +238,7 @@ class Logits:
             return torch.cat([F.cross_entropy(change(z), part, **options) for z, part in groups])
 
         count = count_chunks(self._hidden, self.shape[-1], _CHUNK_SIZE)
-        return in_chunks(owner.module, losses, [self._hidden, target], count, owner._watch)
+        return in_chunks(owner.module, losses, [self._hidden, target], count, owner._deferred)
 
 
 for _name in (

@@ -118,7 +118,7 @@ class PretrainedLM(Pretrained):
     def _with_deferred_logits(self, call: Callable[[], Any]) -> Any:
         if self.defers_logits and (head := self.base.get_output_embeddings()):
             # On disk, a large head gives whole logits in parts, and so with other rounding.
-            defer_logits(head, self._watch, is_bare(head) and head.weight.numel() > LARGE_HEAD)
+            defer_logits(head, self._deferred, is_bare(head) and head.weight.numel() > LARGE_HEAD)
         return call()
 
     def probe_loss(self, is_plain: bool) -> Tensor:

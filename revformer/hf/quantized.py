@@ -10,7 +10,7 @@ from revformer.errors import ConfigError
 from revformer.hf.merging import dequantized, is_quantized
 from revformer.hf.probes import outputs_of, probe_tokens, set_mode
 from revformer.reversible.forwards import Forward
-from revformer.reversible.replay.recording import RandomState
+from revformer.reversible.replay.recording import RngState
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.torch_private import never_compiled, tensors_in
 
@@ -58,7 +58,7 @@ def _first_read_directly(model: Any) -> str | None:
         defer(layer.register_forward_pre_hook(lambda *_: setattr(reads, "is_inside", True)).remove)
         defer(layer.register_forward_hook(lambda *_: setattr(reads, "is_inside", False)).remove)
     set_mode(model, is_training=True)
-    defer(RandomState([model.device]).restore)
+    defer(RngState([model.device]).restore)
     with torch.no_grad(), reads:
         try:
             outputs_of(model, probe_tokens(model)[:1])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.replay.recording import RandomState
+from revformer.reversible.replay.recording import RngState
 from revformer.reversible.replay.undo import undoing
 from revformer.reversible.trials import begin_trial, noise_like
 from revformer.torch_private import has_hooks, submodules
@@ -60,7 +60,7 @@ def _try_chunks(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) 
     """What speaks against chunks, on a small input. It leaves no trace."""
     shape = (*[2] * (x.dim() - 2), 5, x.shape[-1])
     begin_trial(module, x.device)
-    trial, random = noise_like(x.new_empty(shape)), RandomState([x.device])
+    trial, random = noise_like(x.new_empty(shape)), RngState([x.device])
     try:
         whole = forward(trial.clone())
         if not (isinstance(whole, Tensor) and whole.shape[:-1] == shape[:-1]):

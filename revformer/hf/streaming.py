@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import transformers
 from torch import Tensor, nn
@@ -18,12 +18,10 @@ from revformer.data.prepared import file_stats
 from revformer.errors import ConfigError
 from revformer.hf.converted import Conversions
 from revformer.hf.tensor_files import open_tensors
-from revformer.reversible.replay.undo import defer, undoing
+from revformer.patching import replaced
 from revformer.streaming.read_ahead import read_ahead
 from revformer.streaming.tensor import StreamedTensor
 from revformer.torch_private import tensors_in, tree_map
-
-T = TypeVar("T")
 
 # Numbers. Smaller weights are read into memory: they weigh nothing, and the kernels of some
 # libraries take them by their addresses.
@@ -55,7 +53,8 @@ def stream(name: str | os.PathLike[str], *, auto_class: Any = None, **options: A
     if auto_class is None:
         config = options.get("config") or AutoConfig.from_pretrained(name, **options)
         auto_class = getattr(transformers, (config.architectures or [""])[0], AutoModel)
-    return leaving_weights(partial(auto_class.from_pretrained, name, **options))
+    with leaving_weights():
+        return auto_class.from_pretrained(name, **options)
 
 
 def can_stream(quantization: Any) -> bool:
@@ -63,9 +62,9 @@ def can_stream(quantization: Any) -> bool:
     return not quantization or dict(quantization).get("quant_method") == "bitsandbytes"
 
 
-@undoing
-def leaving_weights(load: Callable[[], T], cache: Path | None = None) -> T:
-    """Call `load`, in which `from_pretrained` makes streamed weights.
+@contextmanager
+def leaving_weights(cache: Path | None = None) -> Iterator[None]:
+    """Inside, `from_pretrained` makes streamed weights.
 
     Its own steps run on them: renaming, casting and tying only change their descriptions. What it
     has to compute goes to a folder in `cache`.
@@ -83,22 +82,19 @@ def leaving_weights(load: Callable[[], T], cache: Path | None = None) -> T:
         tensors = {key: x for path in paths for key, x in open_tensors(path).items()}
         key = file_stats(paths), quantization and quantization | {"llm_int8_skip_modules": None}
         conversions = Conversions(model, key, cache)
-        for rule in WeightRenaming, WeightConverter:
-            _replace(rule, "convert", _converting(rule.convert, conversions))
         models.append(model)
-        return load_files(model, tensors, files, how, *rest)
+        with (
+            replaced(WeightRenaming, "convert", _converting(WeightRenaming.convert, conversions)),
+            replaced(WeightConverter, "convert", _converting(WeightConverter.convert, conversions)),
+            # It would reserve a GPU's memory for all the weights.
+            replaced(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+        ):
+            return load_files(model, tensors, files, how, *rest)
 
-    _replace(PreTrainedModel, "_load_pretrained_model", staticmethod(load_streamed))
-    _replace(modeling_utils, "caching_allocator_warmup", lambda *_: None)  # for all the weights
-    result = load()
+    with replaced(PreTrainedModel, "_load_pretrained_model", staticmethod(load_streamed)):
+        yield
     for model in models:
         _plan_reading(model)
-    return result
-
-
-def _replace(owner: Any, name: str, value: Any) -> None:
-    defer(setattr, owner, name, vars(owner)[name])
-    setattr(owner, name, value)
 
 
 def _converting(convert: Any, conversions: Conversions) -> Any:

@@ -1,6 +1,6 @@
 """Load a pretrained model's weights one at a time, straight into the dtype that they keep."""
 
-from functools import partial
+from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -25,8 +25,8 @@ from revformer.errors import ConfigError
 from revformer.hf.hub import Source
 from revformer.hf.streaming import leaving_weights
 from revformer.models.config import QUANTIZED, ModelConfig
+from revformer.patching import replaced
 from revformer.quantizing import import_bitsandbytes
-from revformer.reversible.replay.undo import defer, undoing
 
 # Those would be code. A model's files may name some for attention, and transformers has its own.
 NO_DOWNLOADED_KERNELS = {"attn_implementation": None, "use_kernels": False}
@@ -116,7 +116,6 @@ def has_native_head(config: Any, is_per_token: bool) -> bool:
     return type(config) in classes._model_mapping and not config.is_encoder_decoder
 
 
-@undoing
 def load_weights(
     source: Source, config: ModelConfig, placement: Placement, kind: Kind
 ) -> tuple[Any, list[str]]:
@@ -142,16 +141,15 @@ def load_weights(
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=kind.new_modules(source.config()),  # for 4 bits too
         )
-    # transformers would map the files, whose pages count as memory until the last is converted.
-    defer(setattr, modeling_utils, "safe_open", modeling_utils.safe_open)
-    vars(modeling_utils)["safe_open"] = lambda *args, **kwargs: safe_open(
-        *args, **kwargs | {"backend": "pread"}
-    )
-    defer(logging.set_verbosity, logging.get_verbosity())
-    logging.set_verbosity_error()  # it would list the new head's weights, which are checked below
-    with cpu_pool():  # or the temporaries would leave holes, several times the size of the weights
-        load = partial(source.load, kind.auto_class(source.config()), **options)
-        model, report = leaving_weights(load) if placement.is_streamed else load()
+    with ExitStack() as scopes:
+        # transformers would map the files, whose pages count as memory until the last is converted.
+        scopes.enter_context(replaced(modeling_utils, "safe_open", _open_unmapped))
+        scopes.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()  # it would list a new head's weights, which we check below
+        scopes.enter_context(cpu_pool())  # or temporaries would leave large holes in the heap
+        if placement.is_streamed:
+            scopes.enter_context(leaving_weights())
+        model, report = source.load(kind.auto_class(source.config()), **options)
     if placement.is_streamed and not config.lora_rank:  # for FSDP, which reads a block at a time
         for parameter in filter(torch.is_floating_point, model.parameters()):
             torch.Tensor.requires_grad_(parameter)
@@ -172,6 +170,10 @@ def load_weights(
             "that is."
         )
     return model, [f"{prefix}pooler"] if missing and kind.settings else []
+
+
+def _open_unmapped(*args: Any, **kwargs: Any) -> Any:
+    return safe_open(*args, **kwargs | {"backend": "pread"})
 
 
 def _passes_gradients(quantizer: Any) -> bool:

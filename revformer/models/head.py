@@ -35,19 +35,19 @@ def tiled_losses(
     targets: Tensor,
     is_summed: bool,
     *,
-    may_wait: bool,
+    may_sync: bool,
     change: Change | None = None,
     most_rows: int | None = None,
 ) -> Tensor:
     """For each row of `hidden`, or their sum. Only the weights of `head` are used.
 
     Args:
-        may_wait: The host may wait for a GPU, to learn which rows are ignored and skip them.
+        may_sync: The host may wait for a GPU, to learn which rows are ignored and skip them.
     """
     options = is_summed, change, most_rows
     is_scored = targets != IGNORED
-    may_wait = not _graphed_runs and (hidden.is_cpu or (may_wait and not _is_captured(hidden)))
-    if not (may_wait and can_read(targets)) or is_scored.all():
+    may_sync = not _graphed_runs and (hidden.is_cpu or (may_sync and not _is_captured(hidden)))
+    if not (may_sync and can_read(targets)) or is_scored.all():
         targets = targets.masked_fill(~is_scored, 0)
         return head_losses(hidden, head.weight, head.bias, targets, is_scored, *options)
     (rows,) = is_scored.nonzero(as_tuple=True)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from revformer.reversible.replay.recording import RandomState
+from revformer.reversible.replay.recording import RngState
 from revformer.reversible.replay.undo import defer
 
 
@@ -81,7 +81,7 @@ class SequenceShard:
     def draw_apart(self, device: torch.device) -> None:
         """Until `undoing` ends. The ranks' generators are alike, and would give equal masks."""
         seed = int(torch.randint(2**62, (self.group.size(),), device="cpu")[self.group.rank()])
-        defer(RandomState([device]).restore)
+        defer(RngState([device]).restore)
         torch.manual_seed(seed)
 
 

@@ -45,7 +45,7 @@ class Slices:
         """The hidden states of each slice or, given `targets`, the loss at each of its tokens."""
         model, size = self._model, self._model.config.slice_len
         parts = [x.split(size, 1) for x in (tokens, targets) if x is not None]
-        chain = Chain(Allowance(SNAPSHOTS + 1), len(parts[0]), model.stack.layers._watch)
+        chain = Chain(Allowance(SNAPSHOTS + 1), len(parts[0]), model.stack.layers._deferred)
         is_rewound = effective_memory("reversible") != "store"
         run = partial(model._on_slice, model.stack._sequence_group)
         for part in zip(*parts, strict=True):

@@ -133,10 +133,10 @@ class TokenModel(Adjustable):
         elif is_bare(head):
             rows = -(-len(hidden) // chunks) if config.loss_chunks or config.memory_budget else None
             total = tiled_losses(
-                head, hidden, targets, how == "sum", may_wait=not config.causal, most_rows=rows
+                head, hidden, targets, how == "sum", may_sync=not config.causal, most_rows=rows
             )
         else:
-            total = in_chunks(head, losses, [hidden, targets], chunks, self.stack.layers._watch)
+            total = in_chunks(head, losses, [hidden, targets], chunks, self.stack.layers._deferred)
             total = total if reduction == "none" else total.sum()
         return total.view(shape) if reduction == "none" else reduce(total, targets, reduction)
 

@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 class _ThreadState(threading.local):
     losses: list[Tensor] | None = None
-    share = 1.0  # of all positions, that the running code has been given
-    takes_replays = False
+    share = 1.0  # the fraction of all positions that the running code works on
+    takes_replays = False  # whether losses from a recomputation are collected too
 
 
 _thread = _ThreadState()
@@ -78,7 +78,7 @@ def on_share(share: float, function: Callable[..., T], *arguments: Any) -> T:
 def with_auxiliary_losses(
     function: Callable[..., T], /, *args: Any, **kwargs: Any
 ) -> tuple[T, list[Tensor]]:
-    """The result of a function and the losses that it adds, be this a first run or a second."""
+    """A function's result and the losses that it adds, even in a recomputation."""
     defer(
         vars(_thread).update,
         {name: getattr(_thread, name) for name in ("losses", "share", "takes_replays")},

@@ -80,7 +80,7 @@ class ReversibleBlock(nn.Module):
     def _in_floats(
         self, x1: Tensor, x2: Tensor, f_kwargs: Kwargs | None, g_kwargs: Kwargs | None, sign: Any
     ) -> Pair:
-        """The equations as they stand, for tools that follow PyTorch's own operators only."""
+        """The plain float equations, for export and tracing, which take no custom operators."""
         if sign == -1:
             x2 = x2 - self.g(x1, **g_kwargs or {})
             return x1 - self.f(x2, **f_kwargs or {}), x2
@@ -135,7 +135,7 @@ class ReversibleSequence(MemoryMode, FixedPoint):
     """
 
     memory_modes = STACK_MEMORY_MODES
-    _skips: tuple[bool, ...] | None = None  # while several calls must skip the same blocks
+    _skips: tuple[bool, ...] | None = None  # fixed while several calls must skip the same blocks
 
     def __init__(
         self,
@@ -236,7 +236,7 @@ class ReversibleSequence(MemoryMode, FixedPoint):
 
 
 class _Pass:
-    """What the blocks of one call of a stack share."""
+    """The state that the blocks share during one forward call of a stack."""
 
     def __init__(self, pair: Pair, stack: ReversibleSequence | None, sign: int = 1) -> None:
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2
@@ -247,26 +247,27 @@ class _Pass:
         self._dtype = torch.promote_types(pair[0].dtype, pair[1].dtype)
         stack = ReversibleSequence([]) if stack is None else stack
         grid = stack._grid_for(pair, self._dtype, stack.exact)
-        self._watch = stack._watch
-        self.tape = Streams(grid, stack.memory, stack._budget_bytes, self._watch)
-        # Between blocks, the streams are spelt out as floats only for those who might look.
-        self._is_watched = any(
+        self._deferred = stack._deferred
+        self.tape = Streams(grid, stack.memory, stack._budget_bytes, self._deferred)
+        # Decode the streams to float between blocks only for hooks and wrappers.
+        self._has_observers = any(
             type(block) is not ReversibleBlock or has_forward_hooks(block) for block in stack
         )
         self.sign, self.index, self.skip = sign, 0, False
-        self._casts: list[tuple[int, Tensor]] = []  # each block's index, and if values stayed
+        self._casts: list[tuple[int, Tensor]] = []  # each block's index, and if it only cast
         self.hand_out(self.tape.start(pair))
 
     def hand_out(self, proxies: list[Tensor]) -> list[Tensor]:
-        self.proxies = self.tape.values(proxies) if self._is_watched else list(proxies)
+        self.proxies = self.tape.values(proxies) if self._has_observers else list(proxies)
         self._versions = [version(proxy) for proxy in self.proxies]
         return self.proxies
 
     def receive(self, proxies: Sequence[Tensor]) -> torch.dtype:
-        """Take the proxies back from the hooks between blocks; return the sublayers' dtype.
+        """Take the proxies back after the hooks between blocks have run; return the sublayers'
+        dtype.
 
-        Values live in the tape, so a hook's change to a proxy would be lost in silence. A cast
-        alone is allowed, since that is how FSDP's mixed precision chooses a block's dtype.
+        The values are held by the tape, so a hook's change to a proxy would be silently lost. Only
+        a cast is allowed, since that is how FSDP's mixed precision chooses a block's dtype.
         """
         sent, self.proxies, dtype = self.proxies, [], self._dtype
         if not sent:
@@ -286,12 +287,12 @@ class _Pass:
 
     def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
         self.receive(proxies)
-        if self._casts:  # all at once, to wait for the device once
+        if self._casts:  # all at once, to sync with the GPU once
             indices, kept = zip(*self._casts, strict=True)
             check(
                 ~torch.stack(kept),
                 lambda flags: _changed_by_hook(indices[flags.index(True)]),
-                self._watch,
+                self._deferred,
             )
         return self.tape.finish(proxies)
 

@@ -30,17 +30,18 @@ def parse_budget(budget: float | str | None, name: str = "memory_budget") -> int
     return max(1, int(float(found[1]) * _UNITS[found[2]]))
 
 
-class Ledger:
-    """Decides which calls of one tape stay filled, by the bytes that they really saved.
+class ActivationBudget:
+    """Decides which calls of a tape keep their activations, by the bytes that they really saved.
 
-    Those come first, so the rewinding stops where they begin, and needs no copy of the streams.
+    The first calls keep them. So the backward pass stops inverting where those begin, and needs no
+    copy of the streams.
     """
 
     def __init__(self, budget: int | None) -> None:
         self._budget, self._is_given = budget, budget is not None
         self._kept: list[tuple[SavedTensors, int]] = []
         self._total = self._largest = 0
-        self.is_open = True  # until a call has been dropped
+        self.is_open = True  # until the budget is used up
 
     def enter(self, saved: SavedTensors, sublayer: nn.Module, streams: Sequence[Tensor]) -> None:
         if self._budget is None:

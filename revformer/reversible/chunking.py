@@ -1,4 +1,4 @@
-"""Into how many chunks to cut the positions of a layer that treats each alone."""
+"""How many chunks to use for a layer that treats each position independently."""
 
 import math
 import threading
@@ -19,7 +19,7 @@ _thread = _ThreadState()
 
 
 def always_split() -> None:
-    """Until `undoing` ends, even a small input goes in two chunks. That tries the chunks out."""
+    """Until `undoing` ends, split even a small input in two, so that a probe tests chunking."""
     defer(setattr, _thread, "fewest", _thread.fewest)
     _thread.fewest = 2
 

@@ -60,7 +60,7 @@ class AdditiveCoupling(_Coupling, FixedPoint):
 
     @never_compiled
     def _run(self, x: Tensor, sign: int, settings: Any, kwargs: dict[str, Any]) -> Tensor:
-        if is_traced():  # in floats, as a stack does
+        if is_traced():  # plain float equations, as in a traced stack
             halves = self._halves(x)
             for target, sublayer in [(0, self.f), (1, self.g)][::sign]:
                 update = sublayer(halves[1 - target].clone(), **kwargs)
@@ -68,20 +68,22 @@ class AdditiveCoupling(_Coupling, FixedPoint):
             return torch.cat(halves, self.dim)
         if not InverseChain.ending_in([x], ALLOWANCE):
             return self._on_streams(sign, settings.memory, True, x, **kwargs)
-        # After a module that inverts in floats, this is one more of those.
+        # After a module that inverts in floats, join its chain and invert in floats too.
         run, undo = (partial(self._on_streams, way, "store", False) for way in (sign, -sign))
         return call_invertibly(self, run, undo, [x], kwargs, settings)
 
     def _on_streams(
         self, sign: int, memory: str, may_go_on: bool, x: Tensor, /, **kwargs: Any
     ) -> Tensor:
-        """A coupling that takes another's output as it is goes on with that one's streams."""
+        """If `x` is another coupling's unchanged output, continue on that coupling's integer
+        streams.
+        """
         halves, kind = self._halves(x), (effective_memory(memory), self.dim, self.fraction_bits)
         notes: Any = x.grad_fn.metadata if x.grad_fn else {}
         tape, bits, made_by = notes.pop("revformer", (None, None, None))
         if made_by != (kind, version(x)) or tape.has_rewound:
             tape, bits = (
-                Streams(self._grid_for(halves, x.dtype, True), memory, watch=self._watch),
+                Streams(self._grid_for(halves, x.dtype, True), memory, deferred=self._deferred),
                 None,
             )
         proxies = tape.start(halves, bits)
@@ -92,7 +94,9 @@ class AdditiveCoupling(_Coupling, FixedPoint):
             )
         bits = tape.bits
         y = torch.cat(tape.finish(proxies), self.dim).to(x.dtype)
-        if may_go_on and y.grad_fn and not tape.is_poisoned:  # or its integers mean nothing
+        if (
+            may_go_on and y.grad_fn and not tape.has_nonfinite
+        ):  # after NaN, the integers are meaningless
             notes = y.grad_fn.metadata
             notes["revformer"] = tape, bits, (kind, version(y))
         return y

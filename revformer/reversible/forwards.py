@@ -1,4 +1,4 @@
-"""Put something in front of one module's `forward`, so that it can be taken away again."""
+"""Wrap one module's `forward` in a way that can be removed again."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ _KEY = "_rewinders"
 class Forward(ABC):
     """Becomes `module.forward`. The module keeps its class, and can be copied and pickled."""
 
-    _watch: Any = None  # as that of a `Guarded` module
+    _deferred: Any = None  # as in `Guarded`
     is_fast_path = False  # then a new call of `rewind` leaves it in place
 
     def __init__(self, module: nn.Module) -> None:
@@ -49,7 +49,9 @@ class Forward(ABC):
         return inspect.signature(self.inner)
 
     def remove(self) -> None:
-        """If another library has wrapped this one meanwhile, it stays, and only passes calls on."""
+        """If another library has since wrapped this wrapper, it stays and only passes calls
+        through.
+        """
         self._is_removed, own = True, vars(self.module)
         own[_KEY].remove(self)
         if not own[_KEY]:
@@ -61,16 +63,16 @@ class Forward(ABC):
 
 
 class _Installed(list[Forward]):
-    """No plain list, whose items each recording of the module would copy."""
+    """A subclass, since a recording of the module would copy a plain list's items."""
 
 
 def forwards_of(module: nn.Module) -> list[Forward]:
-    """The innermost first."""
+    """The wrappers around the `forward` of `module`, the innermost first."""
     return list(vars(module).get(_KEY, ()))
 
 
 def remove_forwards(model: nn.Module, is_chosen: Callable[[Forward], bool]) -> None:
-    """From all its modules, the outermost first."""
+    """Remove the chosen wrappers from all submodules, the outermost first."""
     for module in model.modules():
         for forward in filter(is_chosen, reversed(forwards_of(module))):
             forward.remove()

@@ -107,11 +107,11 @@ def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) ->
     if upstream:
         backward([x for x, _ in upstream], [grad for _, grad in upstream])
     for chunk in chunks:
-        chunk.judge()
+        chunk.check()
 
 
 def _split(batch: Any, size: int) -> list[tuple[float, Any]]:
-    """Each chunk, after its share of the examples."""
+    """Each chunk, paired with its fraction of the examples."""
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     lengths = {len(x) for x in tensors_in(batch) if x.dim()}
     if len(lengths) != 1 or 0 in lengths:

@@ -1,13 +1,13 @@
 """Fixed-point streams, on which addition can be undone exactly.
 
-A stream is a pair. Its *bits* are integers that hold the value. Its *proxy* is a float tensor
-that stands for it in the autograd graph, and need not hold any value. Gradients pass straight
-through the rounding between the two.
+A stream is a pair. Its *bits* are an integer tensor that holds the value. Its *proxy* is a float
+tensor that represents it in the autograd graph, and need not hold any value. Gradients pass
+straight through the rounding between the two.
 
-Each addition leaves a *report* on the device, two int32 for the caller to judge later: the float32
-bits of the largest magnitude in the update or the sum, in steps of the grid, and a checksum of the
-update before rounding. Casting inf or too large a value gives a finite, wrong integer, so the
-magnitude is taken before the cast.
+Each addition returns a *report* of two int32, which stays on the device to be checked later. The
+first holds the float32 bits of the largest magnitude in the update or the sum, in steps of the
+grid. The second is a checksum of the update before rounding. Casting inf or too large a value gives
+a finite, wrong integer, so the magnitude is taken before the cast.
 """
 
 import math
@@ -73,7 +73,7 @@ class Grid:
 
     @cached_property
     def _step(self) -> Tensor:
-        """As a tensor, which gives a product its dtype."""
+        """The grid's spacing as a tensor, so that a product with it has the float dtype."""
         return torch.full((), 1 / self.scale, dtype=self.float_dtype, device="cpu")
 
     @property
@@ -107,7 +107,9 @@ class Grid:
         return _read(proxy, bits, self, dtype)
 
     def blank(self, bits: Tensor) -> Tensor:
-        """The shape of a stream, in no memory. NaN, so that a use of its value cannot hide."""
+        """A tensor of a stream's shape that takes no memory. It is NaN, so that any use of it
+        shows.
+        """
         return bits.new_full((), math.nan, dtype=self.float_dtype).expand(bits.shape)
 
 

@@ -1,4 +1,4 @@
-"""The guards' verdicts arise on the device. They are read at once, or left for a `Watch`."""
+"""Runtime checks are computed on the device. They are read at once, or deferred to save a sync."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,14 +10,14 @@ from revformer.errors import RevformerError, require_choice
 from revformer.reversible.forwards import Forward, forwards_of
 from revformer.torch_private import has_values
 
-Explain = Callable[[list[bool]], RevformerError]  # from the flags, of which some are set
+Explain = Callable[[list[bool]], RevformerError]  # makes the error from the failed flags
 
 
-class Watch:
-    """Collects the verdicts of many passes, so that a training loop reads them all in one wait.
+class DeferredChecks:
+    """Collects the checks of many passes, so that a training loop reads them all in one GPU sync.
 
-    No guard raises meanwhile, so all ranks finish their passes together. Once `alarm` is set, the
-    results of those passes are meaningless.
+    No check raises meanwhile, so all ranks finish their passes together. If `any_failed` is true,
+    the results of those passes are meaningless.
     """
 
     def __init__(self) -> None:
@@ -38,25 +38,25 @@ class Watch:
     def note_check(self, failed: Tensor, explain: Explain) -> None:
         self._checks.append((failed, explain))
 
-    def alarm(self, device: torch.device) -> Tensor:
-        """Whether any guard has a complaint, without waiting for the answer."""
+    def any_failed(self, device: torch.device) -> Tensor:
+        """Whether any check has failed, as a tensor, so without a sync."""
         flags = [flags.to(device) for flags, _ in (*self._ranges, *self._checks)]
         flags += [small.to(device) for small in self._small]
         return torch.cat(flags).any() if flags else torch.zeros((), dtype=torch.bool, device=device)
 
     def peak(self) -> float:
-        """The first value beyond a stream's range, from which later ones may follow; or 0."""
+        """The first value beyond a stream's range, or 0. Later ones may only follow from it."""
         return next((float(peaks[beyond][0]) for beyond, peaks in self._ranges if beyond.any()), 0)
 
     def error(self) -> RevformerError | None:
-        """Of the first check that has failed."""
+        """The error of the first check that has failed."""
         return next(filter(None, (_error(*check) for check in self._checks)), None)
 
 
 class Guarded(nn.Module):
-    """A module whose guards report to the watch that it has during a call, if any."""
+    """A module that hands its checks to `_deferred` if that is set, or else raises at once."""
 
-    _watch: Watch | None = None
+    _deferred: DeferredChecks | None = None
 
 
 class MemoryMode(Guarded):
@@ -75,23 +75,26 @@ class MemoryMode(Guarded):
 
 
 @contextmanager
-def watching(model: nn.Module) -> Iterator[Watch]:
+def deferring_checks(model: nn.Module) -> Iterator[DeferredChecks]:
     parts = (part for module in model.modules() for part in (module, *forwards_of(module)))
-    modules, watch = [part for part in parts if isinstance(part, Guarded | Forward)], Watch()
-    before = [module._watch for module in modules]
+    modules, deferred = (
+        [part for part in parts if isinstance(part, Guarded | Forward)],
+        DeferredChecks(),
+    )
+    before = [module._deferred for module in modules]
     for module in modules:
-        module._watch = watch
+        module._deferred = deferred
     try:
-        yield watch
+        yield deferred
     finally:
         for module, outer in zip(modules, before, strict=True):
-            module._watch = outer
+            module._deferred = outer
 
 
-def check(failed: Tensor, explain: Explain, watch: Watch | None) -> None:
-    """Raise if any of the flags in `failed` is set, unless there is a watch to leave that to."""
-    if watch:
-        watch.note_check(failed, explain)
+def check(failed: Tensor, explain: Explain, deferred: DeferredChecks | None) -> None:
+    """Raise if any of the flags in `failed` is set, unless checks are deferred."""
+    if deferred:
+        deferred.note_check(failed, explain)
     elif error := _error(failed, explain):
         raise error
 

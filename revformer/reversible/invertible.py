@@ -13,9 +13,9 @@ from revformer.reversible.replay.saved import effective_memory, store_all
 from revformer.reversible.replay.undo import undoing
 from revformer.reversible.sources.inverse import (
     ALLOWANCE,
-    Draws,
     InverseChain,
     InvertibleCall,
+    SubmoduleRngStates,
     as_tensors,
     like_inputs,
 )
@@ -27,7 +27,7 @@ _TOLERANCE = 3e-6
 
 
 class SelfInverting(MemoryMode):
-    """A module that saves memory by itself, and takes the settings of an `Invertible` around it."""
+    """A module that saves memory by itself. An `Invertible` only passes it its settings."""
 
     tolerance: float | None = None
 
@@ -83,7 +83,7 @@ def call_invertibly(
     chain = InverseChain.ending_in(inputs, ALLOWANCE) if memory == "reversible" else None
     tolerance = _TOLERANCE if settings.tolerance is None else settings.tolerance
     call = InvertibleCall(name, module, run, undo, tolerance)
-    return (chain or InverseChain(settings._watch)).extend(call, tuple(inputs), kwargs)
+    return (chain or InverseChain(settings._deferred)).extend(call, tuple(inputs), kwargs)
 
 
 def check_inverse(module: Any, *inputs: Tensor, tolerance: float = 1e-4, **kwargs: Any) -> float:
@@ -94,7 +94,10 @@ def check_inverse(module: Any, *inputs: Tensor, tolerance: float = 1e-4, **kwarg
     """
     _require_inverse(module)
     name = type(module).__name__
-    recording, draws = Recording(module, {x.device for x in inputs}), Draws(module)
+    recording, rng_states = (
+        Recording(module, {x.device for x in inputs}),
+        SubmoduleRngStates(module),
+    )
 
     @undoing
     def run(direction: Direction, tensors: Sequence[Tensor], hook: Callable[[], None]) -> Any:
@@ -104,9 +107,9 @@ def check_inverse(module: Any, *inputs: Tensor, tolerance: float = 1e-4, **kwarg
         return direction(*(x.clone() for x in tensors), **kwargs)
 
     outputs = as_tensors(
-        run(module, inputs, lambda: draws.record(inputs)), f"{name} must return tensors"
+        run(module, inputs, lambda: rng_states.record(inputs)), f"{name} must return tensors"
     )
-    rebuilt = like_inputs(name, run(module.inverse, outputs, draws.replay), inputs)
+    rebuilt = like_inputs(name, run(module.inverse, outputs, rng_states.replay), inputs)
     if (error := max(map(relative_error, rebuilt, inputs))) > tolerance:
         raise ReplayError(
             f"{name}.inverse does not undo forward: the relative error is {error:.2g}, above "

@@ -1,4 +1,4 @@
-"""The repeated layers of an ordinary model: find them, and put each one's calls on a chain."""
+"""Find the repeated layers of an ordinary model, and record each layer's calls in a `Chain`."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -50,7 +50,7 @@ class RewoundLayer(Forward):
         if not tensors or (self.must_store and self.must_store(args, kwargs)):
             return run_plainly(self.inner, *args, **kwargs)
         chain = Chain.ending_in(tensors, self.allowance)
-        chain = chain or Chain(self.allowance, self.depth - self.index, self._watch)
+        chain = chain or Chain(self.allowance, self.depth - self.index, self._deferred)
         name = f"Layer {self.index} ({type(self.module).__name__})"
         return chain.extend(Call(name, self.module, self.inner), args, kwargs)
 
@@ -103,7 +103,7 @@ def _lists(module: nn.Module, layer_class: type | None) -> Iterator[Any]:
 
 
 def _checked(modules: Iterable[object]) -> list[nn.Module]:
-    """A list has no `forward`, so its members stand in its place."""
+    """Flatten nested containers, which have no `forward`, and refuse what cannot be rewound."""
     layers = []
     for module in modules.values() if isinstance(modules, nn.ModuleDict) else modules:
         if not isinstance(module, nn.Module) or isinstance(module, jit.ScriptModule):

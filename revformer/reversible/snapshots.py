@@ -24,10 +24,11 @@ class Snapshots(Generic[State]):
         return self._held[-1]
 
     def append(self, state: State, expected: int) -> None:
-        """Follow a first pass that someone else takes. The newest state is held beside the others.
+        """Record a state during the caller's forward pass. The newest state does not count as a
+        snapshot.
 
-        Up to `expected` states, the snapshots are the best ones for a chain of that length. Beyond,
-        the one goes whose loss costs the fewest steps if the chain ends here.
+        Up to `expected` states, the snapshots are the optimal ones for a chain of that length.
+        Beyond that, the snapshot is dropped whose loss would cost the least recomputation.
         """
         newest = self._held[-1][0]
         if 0 < newest < expected - 1 and newest not in _plan(expected, self.capacity):
@@ -42,8 +43,8 @@ class Snapshots(Generic[State]):
         needs = (number + end - start - 2 for number, (start, end) in enumerate(gaps))
         self.capacity = max(self.capacity, max(needs, default=0))
 
-    def forget(self, is_spoilt: Callable[[State], bool]) -> None:
-        self._held[1:] = [pair for pair in self._held[1:] if not is_spoilt(pair[1])]
+    def forget(self, is_stale: Callable[[State], bool]) -> None:
+        self._held[1:] = [pair for pair in self._held[1:] if not is_stale(pair[1])]
 
     def forget_after(self, index: int) -> int:
         """Returns the position of the latest state that is left."""
@@ -67,7 +68,7 @@ class Snapshots(Generic[State]):
 
 
 def fewest_for_one_repeat(n_states: int) -> int:
-    """Snapshots, with the first state, at which no step is taken more than twice in all."""
+    """The fewest snapshots, counting the first state, with which no step is recomputed twice."""
     snapshots = 1
     while comb(snapshots + 2, 2) < n_states:
         snapshots += 1
@@ -75,7 +76,7 @@ def fewest_for_one_repeat(n_states: int) -> int:
 
 
 def extra_passes(n_states: int, snapshots: int) -> float:
-    """How often a step is taken again, on average, to reach all states in reverse."""
+    """How often a step is recomputed, on average, to reach all states in reverse."""
     return max(0, _steps_to_reverse(n_states, snapshots) + 1 - n_states) / n_states
 
 
@@ -91,14 +92,14 @@ def _steps_to_next_snapshot(n_states: int, free: int) -> int:
         return n_states - 1
     snapshots = free + 1  # with the one that we start from
     repeats = _repeats(n_states, snapshots)
-    # What lies beyond the next must do with one fewer; what lies before has been stepped once.
+    # States after the next snapshot have one snapshot fewer. Those before it were computed once.
     beyond = comb(free + repeats, repeats)
     return max(1, n_states - beyond, comb(snapshots + repeats - 2, snapshots))
 
 
 @lru_cache(maxsize=64)
 def _plan(n_states: int, capacity: int) -> frozenset[int]:
-    """The positions that a first pass should hold."""
+    """The positions at which the forward pass should keep snapshots."""
     positions = [0]
     while positions[-1] < n_states - 1:
         free = capacity + 1 - len(positions)
@@ -116,7 +117,7 @@ def _least_needed(positions: list[int]) -> int:
     """The number of the snapshot to give up, which is neither the first nor the last."""
     gaps = [end - start for start, end in pairwise(positions)]
     room = len(gaps) - 1  # for the first gap; each later one has a snapshot fewer
-    # The gaps that come after the loss gain one.
+    # Dropping a snapshot frees one for each gap after it.
     gains = (
         _steps_to_reverse(gap, room - j) - _steps_to_reverse(gap, room - j + 1)
         for j, gap in enumerate(gaps[:-1])

@@ -1,9 +1,9 @@
-"""Try out what a module does, without leaving a trace."""
+"""Run a module experimentally, and restore its state and the RNG state afterwards."""
 
 import torch
 from torch import Tensor, nn
 
-from revformer.reversible.replay.recording import Recording, set_gradients, take_turn
+from revformer.reversible.replay.recording import Recording, lock_rng, set_gradients
 from revformer.reversible.replay.undo import defer
 
 
@@ -12,7 +12,7 @@ def begin_trial(module: nn.Module, device: torch.device) -> None:
 
     A weight that starts at zero would hide whatever the module will come to do with it.
     """
-    take_turn()
+    lock_rng()
     for parameter in module.parameters():
         if parameter.requires_grad and type(parameter) is nn.Parameter and not parameter.any():
             defer(setattr, parameter, "data", parameter.data)

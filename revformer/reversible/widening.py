@@ -1,4 +1,4 @@
-"""Let a training loop answer an overflow of the streams with a wider range and another try."""
+"""Let a training loop handle an overflow of the streams by widening their range and retrying."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,29 +16,31 @@ class FixedPoint(Guarded):
     """A module that runs on fixed-point streams."""
 
     fraction_bits: int
-    _reads_input = False  # even under a watch, since one of its inputs has needed a finer grid
+    _reads_input = False  # set once an input has needed a finer grid; costs a sync
 
     def _grid_for(self, inputs: Sequence[Tensor], dtype: torch.dtype, exact: bool) -> Grid:
-        """This waits for the device, unless there is a watch to hear of too small an input."""
+        """Choose a grid that suits the size of the inputs. Syncs with the GPU unless checks are
+        deferred.
+        """
         grid = Grid.for_dtype(dtype, self.fraction_bits, exact)
         distinct = {id(x): x.detach() for x in inputs if x.numel() and x.is_floating_point()}
         if not (exact and distinct and has_values(inputs[0])):
             return grid
         peaks = torch.stack([torch.stack(x.aminmax()).abs().amax() for x in distinct.values()])
-        if self._watch and not self._reads_input:
-            self._watch.note_small((peaks > 0) & (peaks < grid.smallest_input))
+        if self._deferred and not self._reads_input:
+            self._deferred.note_small((peaks > 0) & (peaks < grid.smallest_input))
             return grid
-        return grid.fitted(peaks.tolist(), may_grow=not self._watch)
+        return grid.fitted(peaks.tolist(), may_grow=not self._deferred)
 
 
 def read_inputs(model: nn.Module) -> None:
-    """From now on, fit the grid of each stream in `model` to its input, also under a watch."""
+    """From now on, fit each grid in `model` to its input, even though that takes a GPU sync."""
     for module in _fixed_point_modules(model):
         module._reads_input = True
 
 
 def fraction_bits_for(peak: float) -> int:
-    """The most at which `peak` is within the range. Negative if it never is."""
+    """The most fraction bits at which `peak` is within the range. Negative if it never is."""
     return -math.ceil(math.log2(peak / Grid(0, True, torch.float32).limit))
 
 

@@ -76,7 +76,9 @@ class Need:
         return Need(self.config.with_flags(settings), self.size[1], self.device, self.ranks)
 
     def stand_in_bytes(self) -> float:
-        """What measuring takes: the gradients of a stand-in twice, and on a GPU its weights."""
+        """The memory that measuring needs: two sets of gradients of a stand-in, and on a GPU its
+        weights.
+        """
         skeleton = self._backbone.skeleton(construct_model, self._depths[-1])
         weights = sum(p.nbytes for p in skeleton.parameters()) * (self.device.type != "cpu")
         return weights + 2 * _trained_bytes(skeleton)
@@ -88,7 +90,7 @@ class Need:
         return whole.bytes - max(0, spared)
 
     def seconds(self) -> float:
-        """Of a step, by the speed of a stand-in that really computes."""
+        """The time of a step, extrapolated from a timed pass of a stand-in."""
         flops, depth = self._costs(self.size)[1].flops, self._depths[-1]
         costs = next(curve for (_, n), curve in self._curves.items() if n == depth).measured
         size = max((s for s in costs if costs[s].flops <= _TIMED_FLOPS), default=min(costs))
@@ -105,14 +107,17 @@ class Need:
 
     @cached_property
     def _depths(self) -> list[int | None]:
-        """Of the stand-ins; None is the whole model. The first layer of all may keep less than the
-        others, since its input may need no gradient."""
+        """The depths of the stand-ins; None is the whole model. Each has two layers or more, since
+        the first layer saves less if its input needs no gradient.
+        """
         layers, period, *_ = self._backbone.depth(self.skeleton)
         first = max(2, period)
         return [None] if layers <= 2 * first + period else [first, first + period]
 
     def _costs(self, size: Size) -> tuple[Cost, Cost]:
-        """Of a pass through the first stand-in, and through the whole model."""
+        """The cost of a forward and backward pass through the first stand-in, and through the whole
+        model.
+        """
         if (model := self.config.model).memory != "auto":
             return self._costs_under(self.config, size)
         spare = default_budget(self.device) - self.state / 2 * self._backbone.has_weights

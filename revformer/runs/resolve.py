@@ -24,7 +24,7 @@ from revformer.runs.tasks.base import JoinedTask
 from revformer.training.checkpoints.format import Checkpoint, find_checkpoint, newest_manifest
 from revformer.training.checkpoints.identity import changed_settings
 
-TUNING_SHARE = 0.3  # of the rate at which the weights of `init_from` were trained from scratch
+TUNING_SHARE = 0.3  # `init_from` takes this fraction of its source's learning rate
 
 # Without any setting, a small Reformer trains for two to five minutes on two cores.
 DEFAULTS = Layer(
@@ -44,11 +44,11 @@ DEFAULTS = Layer(
     },
 )
 _BATCHES = {"trainer.batch_size", "trainer.micro_batch_size", "trainer.micro_batch_tokens"}
-_OF_THE_RUN = RULES.keys() - {"resume", "dry_run", "imports"}  # and not of one command
+_OF_THE_RUN = RULES.keys() - {"resume", "dry_run", "imports"}  # keys that outlast a command
 
 
 class Request(NamedTuple):
-    """What somebody has stated, by dotted keys."""
+    """The values that the command line and the config files give, by dotted keys."""
 
     command: dict[str, Any]
     files: dict[str, Any]
@@ -126,7 +126,9 @@ def _from_other_runs(request: Request, values: dict[str, Any]) -> Iterator[Layer
 
 
 def _agrees(earlier: Checkpoint, stated: dict[str, Any]) -> bool:
-    """Whether this command states what the earlier one did, of all that makes a run."""
+    """Whether this command gives the same values as the earlier one, for all keys that identify a
+    run.
+    """
     keys = (key for key, reason in earlier.origins.items() if reason in STATED)
     if any(key not in stated and RULES[key].resume != "free" for key in keys):
         return False
@@ -134,9 +136,8 @@ def _agrees(earlier: Checkpoint, stated: dict[str, Any]) -> bool:
 
 
 def _derived_earlier(earlier: Checkpoint) -> Iterator[str]:
-    """The keys that the same command keeps as it derived them then, whatever it would now.
-
-    What a user's task has written is left out, since the task will write it again.
+    """The derived keys that a restart takes from the checkpoint, even if today's rules would derive
+    other values. Those that a user's task wrote are left out, since it will write them again.
     """
     left_out = *STATED, BY_THE_TASK
     for key, reason in saved_reasons(earlier).items():
@@ -171,7 +172,7 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     yield Layer(Rank.INHERITED, reason, {key: saved[key] for key in keys})
 
     was_tuned = saved["init_from"] or backbone_class(saved).has_weights
-    rate = saved["optim.lr"] * (1 if was_tuned else TUNING_SHARE)
+    lr = saved["optim.lr"] * (1 if was_tuned else TUNING_SHARE)
     # The tables hold what the source has learnt.
     yield Layer(Rank.TUNING, reason, {"optim.lr": rate, "optim.clear_ngrams": False})
     if stated.get("task.name", saved["task.name"]) == saved["task.name"]:

@@ -1,8 +1,9 @@
 """Capture the forward and backward pass of a micro-batch as a CUDA graph, and replay it.
 
 A graph repeats its kernels on the same addresses, and runs no Python. So the batch, the gradients
-and the buffers are moved to the tensors that it was captured with, and the guards' alarm is one of
-its outputs. Random numbers are fresh, since a replay starts from the generator's current state.
+and the buffers are copied into the tensors that it was captured with, and the result of the
+deferred checks is one of its outputs. Random numbers are fresh, since a replay starts from the
+current RNG state.
 """
 
 import logging
@@ -20,8 +21,8 @@ from torch import Tensor, nn
 from revformer.errors import ReplayError, UnsupportedError
 from revformer.kernels.tables import own_tables
 from revformer.reversible.blocks import ReversibleSequence
-from revformer.reversible.guards import Watch, watching
-from revformer.reversible.replay.recording import RandomState
+from revformer.reversible.guards import DeferredChecks, deferring_checks
+from revformer.reversible.replay.recording import RngState
 from revformer.torch_private import is_streamed, own_buffers, tree_flatten, tree_leaves, tree_map
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.world import World
@@ -32,14 +33,14 @@ logger = logging.getLogger(__name__)
 Outputs = tuple[Any, ...]  # numbers, and tensors of one number
 Pass = Callable[[Any], Outputs]  # forward and backward on a batch
 
-_MOST_MISFITS = 20  # more than the micro-batches that fit the graph
+_MOST_MISMATCHES = 20  # by which other shapes may outnumber the graph's
 
 
 def _capture_on_cuda(work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     try:
-        with torch.cuda.stream(stream), _rehearsing():
+        with torch.cuda.stream(stream), _warming_up():
             work()
     finally:
         torch.cuda.current_stream().wait_stream(stream)
@@ -52,10 +53,11 @@ def _capture_on_cuda(work: Callable[[], Outputs]) -> tuple[Callable[[], None], O
 
 
 @contextmanager
-def _rehearsing() -> Iterator[None]:
-    """A rehearsal warms the stream up. And a wait is a plain error here, but would spoil a capture.
+def _warming_up() -> Iterator[None]:
+    """In warm-up a host sync raises cleanly; in capture it would corrupt the graph.
 
-    Libraries such as transformers leave out their waits during a capture, so they are told of one.
+    Libraries such as transformers skip their syncs during a capture, so they are told that one is
+    running.
     """
     mode, is_capturing = torch.cuda.get_sync_debug_mode(), torch.cuda.is_current_stream_capturing
     try:
@@ -67,7 +69,7 @@ def _rehearsing() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-# For each kind of device: from some work to its replay, and to the outputs that a replay fills.
+# For each kind of device: a function that captures work, and returns its replay and its outputs.
 CAPTURES = {"cuda": _capture_on_cuda}
 
 
@@ -93,10 +95,10 @@ def uses_graphs(model: nn.Module, world: World, config: TrainerConfig) -> bool:
 
 
 class GraphedPass:
-    """Calls `run`, or a graph of it for batches that are shaped as the first one.
+    """Calls `run`, or replays a graph of it for batches that have the shape of the first one.
 
-    The first of those warms up, the second is captured, and on the third a replay is compared
-    with `run`. Until they agree, and for good if they do not, it is `run` that counts.
+    The first such batch warms up, the second is captured, and on the third a replay is compared
+    with `run`. The graph is used only if they agree.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, run: Pass) -> None:
@@ -112,10 +114,10 @@ class GraphedPass:
         """Start afresh, as is needed after any change to what a pass does."""
         self._layout: Any = None
         self._graph: _Graph | None = None
-        self._is_checked, self._misfits = False, 0
+        self._is_checked, self._mismatches = False, 0
         self._recent: deque[Any] = deque(maxlen=4)
 
-    def __call__(self, batch: Any, watch: Watch) -> Outputs:
+    def __call__(self, batch: Any, deferred: DeferredChecks) -> Outputs:
         if not self._is_given_up:
             try:
                 graph = self._graph_for(batch)
@@ -124,8 +126,8 @@ class GraphedPass:
                 self._is_given_up, graph = True, None
                 _warn(str(error).strip().partition("\n")[0] or repr(error))
             if graph:
-                *outputs, alarm = graph.replay(batch)
-                watch.note_check(alarm[None].clone(), lambda _: ReplayError("A replay failed."))
+                *outputs, failed = graph.replay(batch)
+                deferred.note_check(failed[None].clone(), lambda _: ReplayError("A replay failed."))
                 return tuple(outputs)
         return self._run(batch)
 
@@ -134,18 +136,18 @@ class GraphedPass:
         if self._layout is None:
             self._layout = layout
             return None
-        self._misfits += 1 if layout != self._layout else -1
+        self._mismatches += 1 if layout != self._layout else -1
         self._recent.append(layout)
         if layout != self._layout:
             if self._recent.count(layout) == self._recent.maxlen:  # as when the length has grown
                 self.discard()
-            elif self._misfits > _MOST_MISFITS:
+            elif self._mismatches > _MOST_MISMATCHES:
                 raise UnsupportedError("the micro-batches differ in shape")
             return None
         if self._graph is None:
             before = self._host_generators()
             with self._trial():
-                self._graph = _Graph(self._model, self._device, self._watched, batch)
+                self._graph = _Graph(self._model, self._device, self._run_with_checks, batch)
                 if self._host_generators() != before:
                     raise UnsupportedError("the pass draws random numbers on the host")
             return None
@@ -155,9 +157,11 @@ class GraphedPass:
         return self._graph if self._is_checked else None
 
     def _agrees(self, graph: "_Graph", batch: Any) -> bool:
-        """False if this batch cannot tell, as when its fp16 gradients overflow."""
+        """Compare a replay with an eager pass. False if this batch cannot tell, as after fp16
+        overflow.
+        """
         results = []
-        for run in self._watched, graph.replay:
+        for run in self._run_with_checks, graph.replay:
             with self._trial():
                 outputs = torch.tensor([*map(float, run(_cloned(batch)))], device="cpu")
                 grads = [p.grad for p in self._model.parameters() if p.grad is not None]
@@ -173,15 +177,15 @@ class GraphedPass:
                 return True
         raise UnsupportedError("a replay differed from an ordinary pass")
 
-    def _watched(self, batch: Any) -> Outputs:
-        with watching(self._model) as watch:
-            return *self._run(batch), watch.alarm(self._device)
+    def _run_with_checks(self, batch: Any) -> Outputs:
+        with deferring_checks(self._model) as deferred:
+            return *self._run(batch), deferred.any_failed(self._device)
 
     @contextmanager
     def _trial(self) -> Iterator[None]:
-        """Around passes that start without gradients, and leave no trace."""
+        """Run passes from zero gradients, and then restore gradients, buffers and the RNG state."""
         grads = [(parameter, parameter.grad) for parameter in self._model.parameters()]
-        generators, start_over = RandomState([self._device]), mark(self._model)
+        generators, start_over = RngState([self._device]), mark(self._model)
         self._model.zero_grad()
         try:
             yield

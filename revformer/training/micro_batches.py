@@ -1,4 +1,4 @@
-"""Cut a run of examples into the batches of single passes."""
+"""Split a range of examples into micro-batches."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Measure what training a model takes, though it may be far too large to train here."""
+"""Measure the memory and FLOPs of training a model that may be far too large to train here."""
 
 import math
 import time
@@ -48,7 +48,7 @@ class Cost(NamedTuple):
         return Cost(*(factor * x for x in self))
 
     def towards(self, other: "Cost", share: float) -> "Cost":
-        """On the straight line through both, where 0 is this one and 1 the other."""
+        """Interpolate linearly, where 0 gives this cost and 1 the other."""
         return Cost(*(a + share * max(0, b - a) for a, b in zip(self, other, strict=True)))
 
     def with_forward_passes(self, count: float) -> "Cost":
@@ -157,7 +157,7 @@ class Curve:
 
 
 def doubling_sizes(rows: int, length: int) -> Iterator[Size]:
-    """Up to this one, first in the length and then in the rows."""
+    """Batch shapes that double up to this one, first in length and then in rows."""
     yield from ((1, -(-length // 2**n)) for n in reversed(range(31)) if length >> n >= 128 or not n)
     yield from ((min(rows, 2 << n), length) for n in range((rows - 1).bit_length()))
 
@@ -207,12 +207,12 @@ def optimizer_bytes(
 
 
 def least_seconds(work: Callable[[], Any], device: torch.device) -> float:
-    """Of two turns."""
-    wait, seconds = torch.get_device_module(device).synchronize, []
+    """The faster of two runs."""
+    sync, seconds = torch.get_device_module(device).synchronize, []
     for _ in range(2):
-        wait(device)
+        sync(device)
         began = time.perf_counter()
         work()
-        wait(device)
+        sync(device)
         seconds.append(time.perf_counter() - began)
     return min(seconds)

@@ -7,7 +7,7 @@ from torch import nn
 
 
 def mark(model: nn.Module) -> Callable[[], None]:
-    """Returns a function that drops all gradients, and turns the buffers back to what they are."""
+    """Return a function that drops all gradients, and restores the buffers as they are now."""
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     @torch.no_grad()

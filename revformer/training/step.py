@@ -15,7 +15,7 @@ from revformer.data.sampling import mix
 from revformer.errors import DivergedError
 from revformer.models.head import skipping_no_rows
 from revformer.reversible.auxiliary import auxiliary_losses
-from revformer.reversible.guards import Watch, watching
+from revformer.reversible.guards import DeferredChecks, deferring_checks
 from revformer.torch_private import foreach, is_sharded
 from revformer.training.config import TrainerConfig
 from revformer.training.distributed.parallel import ParallelModel
@@ -27,7 +27,7 @@ from revformer.training.limits import Progress
 from revformer.training.micro_batches import micro_batches
 from revformer.training.optim.config import OptimConfig
 from revformer.training.optim.optimizers import MakeOptimizers, Optimizers
-from revformer.training.overflow import answer_alarm, refit
+from revformer.training.overflow import handle_failed_checks, refit
 from revformer.training.rollback import mark
 from revformer.training.task import Task, loss_and_count
 
@@ -68,7 +68,7 @@ class Stepper:
         )
         agree_on_budget(model, world)
         self._graph = GraphedPass(model, world.device, self._pass) if is_graphed else None
-        with world.autocast(self.precision):  # which tells an optimizer the run's precision
+        with world.autocast(self.precision):  # from which an optimizer reads the precision
             self.optimizers = Optimizers(model, make_optimizers)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=self.precision == "fp16")
         self.fraction_bits: int | None = None  # once the range of the streams has been widened
@@ -76,15 +76,17 @@ class Stepper:
     def upcoming(self, progress: Progress) -> Iterator[range]:
         """The examples of this rank's micro-batches, from the next step to the end."""
         for step in itertools.islice(itertools.count(), progress.step, progress.limits.steps):
-            yield from (indices for _, indices, _ in self._deal(self._examples(step)))
+            yield from (indices for _, indices, _ in self._own_batches(self._examples(step)))
 
     def settle_buckets(self, step: int) -> None:
-        """DDP rearranges its buckets after one pass, and with them the order in which three or
-        more ranks add up. A throwaway pass keeps the first step after a restart like any other."""
+        """DDP rebuilds its buckets after the first backward pass, which changes the summation order
+        for three or more ranks. A throwaway pass makes the first step after a restart match an
+        unbroken run.
+        """
         if self.parallel.needs_every_parameter and self._world.size > 2:
             start_over = mark(self._model)
-            with watching(self._model) as watch:
-                self._accumulate(step, range(1), watch)
+            with deferring_checks(self._model) as deferred:
+                self._accumulate(step, range(1), deferred)
             start_over()
 
     def take(self, progress: Progress, signals: StopSignals) -> tuple[dict[str, float], int]:
@@ -97,24 +99,24 @@ class Stepper:
         row: dict[str, Any] = {}
         start_over, graph = mark(self._model), self._graph
         while True:
-            with watching(self._model) as watch:
-                own = self._accumulate(step, self._examples(step), watch, graph)
+            with deferring_checks(self._model) as deferred:
+                own = self._accumulate(step, self._examples(step), deferred, graph)
             shared = self._gradient_norm(), self.scaler.scale(world.scalar(1))
-            flags = watch.alarm(world.device), (received := signals.received) > 0, received
-            # The step's only wait for the device.
-            *sums, norm, scale, n_alarms, n_stopping, signal_sum, agreed_clock = world.sum(
+            flags = deferred.any_failed(world.device), (received := signals.received) > 0, received
+            # The step's only sync with the GPU.
+            *sums, norm, scale, n_failed, n_stopping, signal_sum, agreed_clock = world.sum(
                 [*own, *shared, *flags, clock]
             )
-            if not n_alarms:
+            if not n_failed:
                 break
             start_over()
-            if graph:  # which cannot say what went wrong, and knows only the present range
+            if graph:  # it cannot say which check failed, and has the old range built in
                 graph.discard()
                 graph = None
                 continue
-            if refit(self._model, world, watch):
+            if refit(self._model, world, deferred):
                 continue
-            if (fraction_bits := answer_alarm(self._model, world, watch)) is None:
+            if (fraction_bits := handle_failed_checks(self._model, world, deferred)) is None:
                 raise diverged(step + 1, "a stream holds inf or nan", self.precision)
             self.fraction_bits = row["train/fraction_bits"] = fraction_bits
         totals = _Totals(*sums)
@@ -132,21 +134,21 @@ class Stepper:
     def _examples(self, step: int) -> range:
         return range(step * self._config.batch_size, (step + 1) * self._config.batch_size)
 
-    def _deal(self, examples: range) -> list[tuple[int, range, bool]]:
+    def _own_batches(self, examples: range) -> list[tuple[int, range, bool]]:
         batches = micro_batches(self._task, self._config, examples, is_training=True)
-        return list(self._world.deal(batches, self.parallel.is_sharded))
+        return list(self._world.own_batches(batches, self.parallel.is_sharded))
 
     def _accumulate(
-        self, step: int, examples: range, watch: Watch, graph: GraphedPass | None = None
+        self, step: int, examples: range, deferred: DeferredChecks, graph: GraphedPass | None = None
     ) -> _Totals:
         """Run this rank's share of the examples forward and backward."""
-        world, shares = self._world, self._deal(examples)
+        world, shares = self._world, self._own_batches(examples)
         totals = _Totals(*[world.scalar(0)] * 4)
         for position, (number, indices, is_real) in enumerate(shares, 1):
             torch.manual_seed(mix(self._seed, step, number))
             batch = world.move(self._task.train_batch(indices))
             if graph and is_real:
-                terms = graph(batch, watch)
+                terms = graph(batch, deferred)
             else:
                 terms = self._pass(batch, is_real, is_last=position == len(shares))
             if is_real:
@@ -173,7 +175,9 @@ class Stepper:
         return _Totals(*(x.detach() if isinstance(x, Tensor) else x for x in terms))
 
     def _nominal_count(self) -> int:
-        """What the passes divide by, since a step's true count of terms is known only after."""
+        """The divisor of each micro-batch's loss. A step's true count of terms is known only at its
+        end.
+        """
         return self._config.batch_size * self._task.targets_per_example
 
     def _gradients(self) -> list[Tensor]:

@@ -34,7 +34,7 @@ def validate(
     batches = micro_batches(task, config, range(task.val_size()), is_training=False)
 
     def measure() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, indices, is_real in world.deal(batches, even):
+        for number, indices, is_real in world.own_batches(batches, even):
             torch.manual_seed(number)
             totals = task.measure(model, world.move(task.val_batch(indices)))
             if is_real and world.rank % world.sequence_ranks == 0:

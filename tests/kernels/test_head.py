@@ -32,7 +32,7 @@ def assert_like_whole_logits(is_trained, is_summed, change, dtype, error):
         return [losses.detach(), *grads]
 
     with torch.autocast(hidden.device.type, dtype, enabled=dtype != torch.float32):
-        options = {"may_wait": is_trained, "change": change}
+        options = {"may_sync": is_trained, "change": change}
         losses = tiled_losses(head, hidden.requires_grad_(), targets, is_summed, **options)
     got = results(losses, hidden, *head.parameters())
     exact = [
@@ -66,10 +66,10 @@ def test_only_scored_rows_are_multiplied_and_as_often_as_by_a_plain_head(
     head, targets = nn.Linear(4, 50).requires_grad_(is_trained), torch.arange(30)
     hidden, targets[12:] = torch.randn(30, 4, requires_grad=True), -100
     with FlopCounterMode(display=False) as counter:
-        tiled_losses(head, hidden, targets, is_summed, may_wait=False).sum().backward()
+        tiled_losses(head, hidden, targets, is_summed, may_sync=False).sum().backward()
     assert counter.get_total_flops() == products * 2 * 12 * 4 * 50
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        tiled_losses(head, hidden, targets, is_summed, may_wait=False)
+        tiled_losses(head, hidden, targets, is_summed, may_sync=False)
     assert counter.get_total_flops() == 2 * 12 * 4 * 50
 
 
@@ -78,7 +78,7 @@ def test_a_sure_prediction_keeps_its_small_gradient_in_bf16(is_trained):
     head, targets = nn.Linear(50, 50, bias=False).requires_grad_(is_trained), torch.arange(50)
     head.weight.data, hidden = torch.eye(50), (14 * torch.eye(50)).requires_grad_()
     with torch.autocast("cpu"):
-        loss = tiled_losses(head, hidden, targets, True, may_wait=False)
+        loss = tiled_losses(head, hidden, targets, True, may_sync=False)
     exact = hidden.double().softmax(1) - torch.eye(50)
     assert relative_error({0: torch.autograd.grad(loss, hidden)[0]}, {0: exact}) < 1e-2
 
@@ -106,7 +106,7 @@ def test_in_fp16_the_loss_scale_protects_the_gradients_as_with_whole_logits(
 
     exact, plain = gradients(whole, torch.bfloat16), gradients(whole, torch.float16)
     tiled = gradients(
-        lambda: tiled_losses(head, hidden, targets, True, may_wait=False), torch.float16
+        lambda: tiled_losses(head, hidden, targets, True, may_sync=False), torch.float16
     )
     for ours, theirs, true in zip(tiled, plain, exact, strict=True):
         errors = [((x - true).norm(dim=1) / true.norm(dim=1)).mean() for x in (ours, theirs)]
@@ -119,7 +119,7 @@ def test_a_small_loss_and_many_small_terms_are_not_lost_to_rounding(rival, monke
     monkeypatch.setitem(TILE, "cpu", 1 << 40)
     head, target = nn.Linear(1, 50_000, bias=False), torch.tensor([0])
     head.weight.data[:, 0] = torch.tensor([30.0, rival] + [13.0] * 49_998)
-    loss = tiled_losses(head, torch.ones(1, 1), target, True, may_wait=False)
+    loss = tiled_losses(head, torch.ones(1, 1), target, True, may_sync=False)
     exact = F.cross_entropy(head.weight.double().T, target)
     assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
 
@@ -129,7 +129,7 @@ def test_a_frozen_head_needs_no_memory_for_its_vocabulary():
         head, hidden = nn.Linear(4, size).requires_grad_(False), torch.randn(40, 4).requires_grad_()
         targets = torch.arange(40)
         return peak_tensor_bytes(
-            lambda: tiled_losses(head, hidden, targets, True, may_wait=False).backward()
+            lambda: tiled_losses(head, hidden, targets, True, may_sync=False).backward()
         )
 
     assert peak(2000) == peak(100)
@@ -137,16 +137,16 @@ def test_a_frozen_head_needs_no_memory_for_its_vocabulary():
 
 def test_nothing_to_score_gives_zeros_and_a_token_out_of_range_an_error():
     head, hidden = nn.Linear(4, 50), torch.randn(3, 4, requires_grad=True)
-    loss = tiled_losses(head, hidden, torch.full((3,), -100), True, may_wait=False)
+    loss = tiled_losses(head, hidden, torch.full((3,), -100), True, may_sync=False)
     assert_equal([loss, *torch.autograd.grad(loss, hidden)], [torch.zeros(()), torch.zeros(3, 4)])
     for token in -1, 50:
         with pytest.raises(IndexError):
-            tiled_losses(head, hidden, torch.tensor([1, token, 2]), True, may_wait=False)
+            tiled_losses(head, hidden, torch.tensor([1, token, 2]), True, may_sync=False)
 
 
 def test_tokens_that_are_ruled_out_and_nan_come_through(kernels):
     head, hidden, targets = nn.Linear(4, 77), torch.randn(30, 4), torch.arange(30)
     head.bias.data[35:], hidden[3] = -torch.inf, torch.nan
     expected = F.cross_entropy(head(hidden), targets, reduction="none")
-    losses = tiled_losses(head, hidden, targets, False, may_wait=False)
+    losses = tiled_losses(head, hidden, targets, False, may_sync=False)
     torch.testing.assert_close(losses, expected, equal_nan=True)

@@ -221,7 +221,7 @@ def test_in_a_rehearsal_a_llama_reads_no_value(tmp_path, monkeypatch):
     model = PretrainedLM(ModelConfig(pretrained=str(save_base(tmp_path)))).train()
     x, documents = torch.randint(9, (2, 12)), (torch.arange(12) // 5).expand(2, 12)
     outside, inside = [], []
-    for waits, context in (outside, nullcontext()), (inside, graphs._rehearsing()):
+    for waits, context in (outside, nullcontext()), (inside, graphs._warming_up()):
         with context, recorder.noting_waits(waits.append):
             for options in {}, {"documents": documents}:
                 model(x, targets=x, **options).backward()

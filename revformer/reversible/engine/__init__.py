@@ -1,1 +1,1 @@
-"""The one driver: it records calls, and runs them again when the backward pass needs them."""
+"""The driver: it records calls, and recomputes them when the backward pass needs their tensors."""

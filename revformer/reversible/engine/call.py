@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from revformer.reversible.replay.arguments import Arguments
 from revformer.reversible.replay.recipes import Recipes
-from revformer.reversible.replay.recording import Recording, take_turn, uncache_autocast
+from revformer.reversible.replay.recording import Recording, lock_rng, uncache_autocast
 from revformer.reversible.replay.repetition import Samples
 from revformer.reversible.replay.saved import FilledError, SavedTensors
 from revformer.reversible.replay.undo import undoing
@@ -48,14 +48,16 @@ class Call:
         is_brief: bool,
         like: "Call | None",
     ) -> tuple[Any, Samples]:
-        """Holds all arguments but `inputs`, and leaves the slots filled.
+        """Run the call and record it. All arguments but `inputs` are kept, and the slots are left
+        filled.
 
-        What is recorded alike in `like`, an earlier call of the same module, is shared.
+        `like` is an earlier call of the same module. Recorded state that equals its state is
+        shared.
         """
         self.arguments = Arguments(self.name, args, kwargs, inputs)
         tensors = self.arguments.tensors
         if self._is_alone:
-            take_turn()
+            lock_rng()
         uncache_autocast()
         self.recording = Recording(self.module, [x.device for x in tensors])
         self.saved.first_run(
@@ -63,15 +65,15 @@ class Call:
         )
         result = self.forward(*args, **kwargs)
         self.saved.finish()
-        self.arguments.settle()
-        self.recording.module_state.settle(like.recording.module_state if like else None)
+        self.arguments.end_first_run()
+        self.recording.module_state.end_first_run(like.recording.module_state if like else None)
         return result, samples
 
     @undoing
     def fill(
         self, inputs: Sequence[Tensor], choice: int, recipes: Recipes | None, may_end: bool
     ) -> tuple[Any, Samples]:
-        """Run again to fill the slots. With `may_end` that may be all, and the result is None."""
+        """Recompute to fill the slots. With `may_end`, stop at the last slot and return None."""
         x, args, kwargs = self.enter(inputs)
         self.saved.second_run(recipes, samples := Samples(x, choice), may_end)
         result = None
@@ -83,7 +85,7 @@ class Call:
 
     @undoing
     def rerun(self, inputs: Sequence[Tensor]) -> Any:
-        """Run again for the result. Gradients stay on, or PyTorch could choose other kernels."""
+        """Recompute for the result. Grad mode stays on, or PyTorch could choose other kernels."""
         _, args, kwargs = self.enter(inputs)
         SavedTensors(self.name, self._is_deep).first_run(None)
         result = self.forward(*args, **kwargs)
@@ -93,6 +95,6 @@ class Call:
     def enter(self, inputs: Sequence[Tensor]) -> tuple[Tensor | None, tuple, dict[str, Any]]:
         """Restore the conditions of the first run until `undoing` ends, and give its arguments."""
         if self._is_alone:
-            take_turn()
+            lock_rng()
         self.recording.restore()
         return self.arguments.get(inputs)

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from revformer.reversible.engine.call import Call
-from revformer.reversible.guards import Watch
+from revformer.reversible.guards import DeferredChecks
 from revformer.reversible.replay.recipes import Recipes
 from revformer.reversible.replay.recording import set_gradients
 from revformer.reversible.replay.repetition import Checksums, Repeats, checksum_of, not_repeated
@@ -29,16 +29,16 @@ Digest = Callable[[Any], Tensor | None]
 class Tape:
     """Belongs to one forward pass, never to a module. The slots in that pass's graph own it."""
 
-    def __init__(self, watch: Watch | None) -> None:
+    def __init__(self, deferred: DeferredChecks | None) -> None:
         self.calls: list[Call] = []
         self._checksums: list[Checksums | None] = []
-        self._repeats, self._lock = Repeats(watch), threading.RLock()
+        self._repeats, self._lock = Repeats(deferred), threading.RLock()
         self._filled: Call | None = None
 
     def _restore(self, index: int) -> None:
         """Get the inputs of call `index` back, and pass them to `_fill`."""
 
-    def _weigh(self, call: Call) -> None:
+    def _count_saved(self, call: Call) -> None:
         """Called after a first run, while its slots are still filled."""
 
     @undoing
@@ -60,7 +60,7 @@ class Tape:
         result, samples = call.first_run(
             args, kwargs, inputs, refill, recipes, not stays_filled, like
         )
-        self._weigh(call)
+        self._count_saved(call)
         report = digest(result)
         self.calls.append(call)
         self._checksums.append(
@@ -69,10 +69,11 @@ class Tape:
         return result
 
     def _on_arrival(self) -> Callable[..., None]:
-        """A hook that refills the latest call, for where the backward pass enters its graph.
+        """A hook that refills the latest call's slots when the backward pass enters its graph.
 
-        Waiting for its first empty slot would be too late for a sharded model: by then FSDP may
-        have released its weights, and DeepSpeed gathered ones that a second run would release.
+        Refilling at the first empty slot would be too late for a sharded model. By then FSDP may
+        have released the weights, and DeepSpeed may have gathered some that the recomputation would
+        release.
         """
         reference, index = weakref.ref(self), len(self.calls) - 1
 
@@ -90,7 +91,7 @@ class Tape:
         inputs: Sequence[Tensor],
         stays_filled: bool = False,
     ) -> Any:
-        """`_record`, for a call whose outputs go on into the graph as they are."""
+        """`_record`, and register the refill hook on the nodes of the outputs."""
         given = {x.grad_fn for x in tensors_in((args, kwargs))}
         result = self._record(call, args, kwargs, inputs, stays_filled=stays_filled)
         if not call.saved.is_empty:
@@ -111,7 +112,7 @@ class Tape:
                 self._empty_slots()
                 self._restore(index)
             if not is_backward:
-                self._repeats.judge()
+                self._repeats.check()
 
     def _fill(
         self,
@@ -129,7 +130,7 @@ class Tape:
         call, first = self.calls[index], self._checksums[index]
         result, samples = call.fill(inputs, first.choice if first else 0, recipes, digest is None)
         if not call.saved.is_filled:
-            self._repeats.judge(at_once=True)  # an earlier mismatch would be the cause of this one
+            self._repeats.check(at_once=True)  # an earlier mismatch would be the cause of this one
             raise not_repeated(call.name, "saved other tensors")
         self._filled = call
         report = None if result is None else (digest or checksum_of)(result)
@@ -138,7 +139,7 @@ class Tape:
             self._repeats.add(call.name, first, again)
 
     def _compare(self, index: int, result: Any) -> None:
-        """Have the result of a run that has filled no slots checked against the first."""
+        """Compare the result of a recomputation that filled no slots with the first run's."""
         if (first := self._checksums[index]) and (report := checksum_of(result)) is not None:
             pair = (Checksums(x, None, 0) for x in (first.report, report))
             self._repeats.add(self.calls[index].name, *pair)
@@ -154,4 +155,4 @@ def _end_pass(reference: "weakref.ref[Tape]", repeats: Repeats) -> None:
     if tape := reference():
         with tape._lock:
             tape._empty_slots()
-    repeats.judge()
+    repeats.check()

@@ -1,1 +1,1 @@
-"""Running a module a second time, to get back what its first run saved."""
+"""Recompute a module under the conditions of its first run, to get back the tensors it saved."""

@@ -14,14 +14,14 @@ _LEAVES = frozenset([Tensor, bool, int, float, str, type(None)])
 
 
 class _Input(NamedTuple):
-    """Stands for an argument that is handed in again for each further run."""
+    """A placeholder for an argument that the source supplies anew for each recomputation."""
 
     number: int
     requires_grad: bool
 
 
 class _Held(NamedTuple):
-    """A tensor without its graph, which would tie the call into a cycle that is never freed."""
+    """A detached tensor. With its graph, it would form a reference cycle that is never freed."""
 
     slot: Slot
     requires_grad: bool
@@ -43,14 +43,14 @@ _backups: "weakref.WeakValueDictionary[tuple[int, int], _Backup]" = weakref.Weak
 
 
 class Arguments:
-    """All arguments of the call `name` but its `inputs`. Call `settle` after the first run."""
+    """All arguments of a call but its `inputs`. Call `end_first_run` after the first run."""
 
     __slots__ = ("_changed", "_first", "_leaves", "_name", "_order", "_structure", "_versions")
 
     def __init__(self, name: str, args: tuple, kwargs: dict, inputs: Sequence[Tensor]) -> None:
         leaves = [*args, *kwargs.values()]
         self._structure: Any = (*kwargs,)
-        # Plain arguments are too common to pay for a walk through a tree.
+        # Most calls have only flat arguments, which need no pytree flattening.
         if not _LEAVES.issuperset(map(type, leaves)):
             leaves, self._structure = tree_flatten((args, kwargs))
         # One entry for each object: `nn.MultiheadAttention` branches on `key is value`.
@@ -70,10 +70,10 @@ class Arguments:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Until `settle`."""
+        """The tensor arguments. Only valid before `end_first_run`."""
         return [x for x, _ in self._versions]
 
-    def settle(self) -> None:
+    def end_first_run(self) -> None:
         """Note which tensors the call has changed in place: further runs get copies of those."""
         self._changed = [id(x) for x, count in self._versions if version(x) != count]
         self._versions = []

@@ -1,4 +1,4 @@
-"""The Python attributes of some modules as a call found them, with what their containers held."""
+"""A snapshot of some modules' Python attributes, and of the contents of their containers."""
 
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -24,7 +24,7 @@ _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}  # hooks, parameters a
 
 
 class Attributes:
-    """Create it before the first run, and call `settle` after.
+    """Create it before the first run, and call `end_first_run` after.
 
     Containers get their items back in place, so that all who share one still do.
     """
@@ -42,16 +42,18 @@ class Attributes:
                     plain[name] = value
                 elif _is_state(value):
                     self._others[number, name] = value
-        # Without items, a container only loses again what the second run does to it.
+        # If no copy of the items was kept, only the replay's changes are undone.
         self._contents: list[tuple[Any, list | None]] = []
         if self._others:
             containers = filter(_is_small_container, _walk(self._others.values()))
             self._contents = [(container, _items(container)) for container in containers]
 
-    def settle(self) -> None:
-        """Let go of all graphs, and of earlier results that the first run has replaced.
+    def end_first_run(self) -> None:
+        """Drop references to autograd graphs, and to earlier outputs that the first run has
+        replaced.
 
-        A module that keeps its latest output would otherwise keep every one, through the tapes.
+        Otherwise, a module that stores its latest output would keep all of them alive through the
+        tapes.
         """
         for (number, name), before in list(self._others.items()):
             now = self._live[number].get(name)
@@ -136,14 +138,14 @@ def _walk(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def _may_hold_graph(values: Iterable[Any]) -> bool:
-    """An object that cannot be looked into may."""
+    """Whether any value could keep an autograd graph alive. Opaque objects are assumed to."""
     return any(
         x.grad_fn is not None if isinstance(x, Tensor) else not _is_state(x) for x in _walk(values)
     )
 
 
 class _Detached:
-    """A tensor without its graph, which would tie the recording into a cycle for ever."""
+    """A detached tensor. With its graph, it would form a reference cycle that is never freed."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._original, self._data = weakref.ref(tensor), tensor.detach()

@@ -1,4 +1,4 @@
-"""What a module held when it was called, for a second run to see again."""
+"""A module's state at the time of a call, which is restored for the recomputation."""
 
 from typing import Any
 
@@ -27,11 +27,11 @@ _SMALL_BUFFER_BYTES = 64 * 1024
 class ModuleState:
     """The attributes, parameter objects and buffers of a module and all below it.
 
-    Create it before the first run and call `settle` after. Parameter values are not copied.
+    Create it before the first run and call `end_first_run` after. Parameter values are not copied.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        # DDP's flags follow the passes that have really run, so they must not be turned back.
+        # DDP's flags track the passes that have really run, so they must not be restored.
         modules = [m for m in submodules(module) if not isinstance(m, DistributedDataParallel)]
         self._buffers = [_Buffers(module) for module in modules if own_buffers(module)]
         self._parameters: list[tuple[dict[str, Any], str, Any, bool]] = [
@@ -51,13 +51,13 @@ class ModuleState:
         quantized = [p for p, _ in self._versions if p.element_size() == 1]
         self._attributes = Attributes([*modules, *quantized])
 
-    def settle(self, like: "ModuleState | None" = None) -> None:
-        """Let go of what the first run has shown to be of no use, and share what equals `like`."""
-        # Such as an embedding with `max_norm`, a module may change its own weights at every call.
+    def end_first_run(self, like: "ModuleState | None" = None) -> None:
+        """Drop copies that the first run has shown to be needless, and share what equals `like`."""
+        # A module may change its own weights at every call, as an embedding with `max_norm` does.
         self._versions = [(p, before) for p, before in self._versions if version(p) == before]
-        self._attributes.settle()
+        self._attributes.end_first_run()
         for buffers in self._buffers:
-            buffers.settle()
+            buffers.end_first_run()
         if like and self._attributes.equals(like._attributes):
             self._attributes = like._attributes
 
@@ -66,7 +66,7 @@ class ModuleState:
         return [p for p, before in self._versions if version(p) != before]
 
     def swap_in(self) -> None:
-        """Show the recorded state, and later undo whatever the second run does to it."""
+        """Restore the recorded state. When `undoing` ends, the current state comes back."""
         self._attributes.swap_in()
         for buffers in self._buffers:
             buffers.swap_in()
@@ -85,7 +85,7 @@ class ModuleState:
 
 
 class _Buffers:
-    """Those of one module, without its children's."""
+    """The buffers of one module, without its children's."""
 
     def __init__(self, module: nn.Module) -> None:
         self._table = own_buffers(module)
@@ -98,7 +98,7 @@ class _Buffers:
             if buffer is not None and not nn.parameter.is_lazy(buffer)
         }
 
-    def settle(self) -> None:
+    def end_first_run(self) -> None:
         for name, (copy, before) in list(self._copies.items()):
             is_changed = self._changes_unseen or version(self._buffers[name]) != before
             if not (is_changed or _is_small(copy)):
@@ -117,7 +117,8 @@ def _is_small(buffer: Tensor) -> bool:
 
 
 def _is_quantised(buffer: Tensor) -> bool:
-    """Such weights are not copied even for the length of a run. If one does change, the second run
-    gets a copy of its new value, and the checksums tell whether that mattered."""
+    """Quantized weights held as buffers are too large to copy. If one does change, the
+    recomputation sees its new value, and the checksums show whether that mattered.
+    """
     is_bytes = buffer.element_size() == 1 and buffer.dtype != torch.bool
     return (is_bytes or buffer.dtype == torch.int32) and not _is_small(buffer)

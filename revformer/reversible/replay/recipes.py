@@ -1,8 +1,9 @@
-"""Large activations that are cheaper to make once more than to hold.
+"""Large activations that are cheaper to recompute than to keep.
 
 A sublayer's input, its normalised form and the like are saved first and needed last, so they would
-sit through the sublayer's whole backward pass. A slot holds the recipe of such a tensor instead.
-A recipe repeats the same operation on the same bits, so it changes no result.
+stay in memory through the sublayer's whole backward pass. A slot holds a *recipe* instead: a
+function that recomputes the tensor. It repeats the same operation on the same bits, so it changes
+no result.
 """
 
 import threading
@@ -48,7 +49,7 @@ class _Recipe:
         self._made: Tensor | None = None
 
     def get(self, keep: bool) -> Tensor:
-        """What is kept lives as long as the slots that hold this recipe."""
+        """With `keep`, the tensor is cached for as long as a slot holds this recipe."""
         with torch.no_grad():
             made = self._make() if self._made is None else self._made
         self._made = made if keep else self._made
@@ -56,7 +57,7 @@ class _Recipe:
 
 
 class Recipes:
-    """Those of one run of a sublayer, by the storage of their tensors, so views are covered."""
+    """The recipes of one run of a sublayer. They are keyed by storage, so they cover views too."""
 
     def __init__(self) -> None:
         self._known: WeakKeyDictionary[Any, _Recipe] = WeakKeyDictionary()

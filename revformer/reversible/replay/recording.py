@@ -1,4 +1,4 @@
-"""Run a module a second time as it ran the first: same random numbers, precision and state."""
+"""Recompute a module as it first ran: with the same RNG state, autocast settings and attributes."""
 
 import ctypes
 import threading
@@ -22,13 +22,13 @@ from revformer.torch_private import (
     set_multithreading,
 )
 
-# Threads share the CPU's generator, so runs take turns. Kernel launches return at once, which
+# Threads share the CPU's RNG, so recorded calls hold a lock. Kernel launches return at once, which
 # leaves the devices of `DataParallel` working side by side.
-_turn = threading.RLock()
+_rng_lock = threading.RLock()
 
 
 class _ThreadState(threading.local):
-    replaying = has_turn = False
+    replaying = has_lock = False
     cpu_state: tuple[bytes, Any] = b"", None
 
 
@@ -43,13 +43,13 @@ def is_replaying() -> bool:
     return _thread.replaying
 
 
-class RandomState:
+class RngState:
     """The state of torch's default generators on the CPU and on `devices`."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         state = torch.default_generator.get_state()
-        contents = ctypes.string_at(state.data_ptr(), state.nbytes)  # no operator, for tracers
-        if contents != _thread.cpu_state[0]:  # 5 KB each, shared while nothing is drawn
+        contents = ctypes.string_at(state.data_ptr(), state.nbytes)  # calls no traceable op
+        if contents != _thread.cpu_state[0]:  # 5 KB each, so equal states are shared
             _thread.cpu_state = contents, state
         self._cpu = _thread.cpu_state[1]
         self._others = {}
@@ -58,8 +58,8 @@ class RandomState:
                 self._others[device] = torch.get_device_module(device).get_rng_state(device)
 
     def is_current(self) -> bool:
-        """Whether nothing has been drawn since."""
-        now = RandomState(self._others)
+        """Whether no random numbers have been drawn since this state was taken."""
+        now = RngState(self._others)
         pairs = zip(
             (self._cpu, *self._others.values()), (now._cpu, *now._others.values()), strict=True
         )
@@ -72,7 +72,7 @@ class RandomState:
 
 
 class _Modes(NamedTuple):
-    """PyTorch's switches that decide what an operation computes."""
+    """PyTorch's global settings that change what an operation computes."""
 
     autocast: tuple[tuple[str, bool, torch.dtype], ...]  # for each kind of device
     attention: tuple[bool, ...]
@@ -102,7 +102,7 @@ class Recording:
     def __init__(self, module: nn.Module, devices: Iterable[torch.device]) -> None:
         self.module_state = ModuleState(module)
         self._devices = (*self.module_state.devices.union(devices),)
-        self._random = RandomState(self._devices)
+        self._random = RngState(self._devices)
         self._modes = _Modes.now(_kinds_with_autocast(self._devices))
         self._default_device = default_device()
 
@@ -117,7 +117,7 @@ class Recording:
 
     def restore(self, is_replay: bool = True) -> None:
         """Return to the recorded conditions, with gradients on, until `undoing` ends."""
-        defer(RandomState(self._devices).restore)
+        defer(RngState(self._devices).restore)
         defer(setattr, _thread, "replaying", _thread.replaying)
         _thread.replaying |= is_replay
         set_gradients(True)
@@ -150,24 +150,24 @@ def uncache_autocast() -> None:
 
 @undoing
 def run_plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that keeps its activations, and must get the bits of one that is replayed."""
+    """Call without recording, but with the same bits as a recorded call."""
     uncache_autocast()
     return function(*args, **kwargs)
 
 
-def take_turn() -> None:
-    """Keep other threads from running recorded modules, until `undoing` ends."""
-    if not _thread.has_turn:
-        defer(_end_turn)
-        _turn.acquire()
-        _thread.has_turn = True
+def lock_rng() -> None:
+    """Keep other threads from running recorded calls, until `undoing` ends."""
+    if not _thread.has_lock:
+        defer(_unlock_rng)
+        _rng_lock.acquire()
+        _thread.has_lock = True
         # A backward pass inside the module would wait for a GPU's own thread, which may in turn
         # be waiting for this lock. So it runs on this thread.
         defer(set_multithreading, torch.autograd.is_multithreading_enabled())
         set_multithreading(False)
 
 
-def _end_turn() -> None:
-    _thread.has_turn = False
+def _unlock_rng() -> None:
+    _thread.has_lock = False
     with suppress(RuntimeError):  # it was never acquired
-        _turn.release()
+        _rng_lock.release()

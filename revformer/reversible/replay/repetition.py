@@ -1,8 +1,8 @@
-"""Tell whether two runs of a sublayer computed the same.
+"""Check that a recomputation gave the same values as the first run.
 
-The checksum of a step covers every bit of the output. But a gate of zero, as in ReZero or a fresh
-LoRA adapter, hides what the gradients are made of. So samples of the saved activations are compared
-too.
+The checksum of a call covers every bit of its output. But a zero gate, as in ReZero or a fresh LoRA
+adapter, hides the activations that the gradients depend on. So samples of the saved activations are
+compared too.
 """
 
 import weakref
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from revformer.errors import ReplayError
 from revformer.kernels.tables import table_scope
-from revformer.reversible.guards import Watch, check
+from revformer.reversible.guards import DeferredChecks, check
 from revformer.torch_private import after_backward, backward_id, base_of, is_plain, tensors_in
 
 _SIDE = 4  # a sample is a cube of numbers
@@ -35,7 +35,7 @@ class Samples:
         x = torch.empty(0) if x is None else x
         self._shape, self._device, self._scope = x.shape, x.device, table_scope()
         self.choice, self._is_choosing = choice or 0, choice is None
-        self.wanted = -1 if choice is None else choice  # a bit for each that `note` must see
+        self.wanted = -1 if choice is None else choice  # a bit for each tensor to sample
         self._latest = weakref.ref(x)  # a tensor is often saved twice in a row, or as several views
         self._taken: list[Tensor] = []
         self._unread: list[int] = []  # where `_taken` still has a whole tensor
@@ -89,8 +89,9 @@ def _cube(x: Tensor) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _cube_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Each dimension is cut evenly, and its index is spelt by as many of the cube's three indices
-    as it has room for. None if the dimensions are too small to use all three."""
+    """Strides that spread a cube's three indices evenly over a tensor. Each dimension takes as many
+    of the three as it has room for. None if the dimensions are too small to use all three.
+    """
     steps, digits = [0, 0, 0], 0
     for size, stride in zip(shape, strides, strict=True):
         room = sum(size >= _SIDE**power for power in (1, 2, 3))
@@ -112,7 +113,7 @@ def _places(scope: object, size: int, count: int, device: torch.device) -> Tenso
 
 
 class Checksums(NamedTuple):
-    """Of one run."""
+    """What one run leaves for the comparison."""
 
     report: Tensor  # its last number is the checksum of the output
     samples: Tensor | None
@@ -131,8 +132,8 @@ def checksum_of(result: Any) -> Tensor | None:
 class Repeats:
     """The checksums of both runs of each module, until the backward pass ends."""
 
-    def __init__(self, watch: Watch | None) -> None:
-        self._watch = watch
+    def __init__(self, deferred: DeferredChecks | None) -> None:
+        self._deferred = deferred
         self._pairs: dict[torch.device, list[tuple[str, Checksums, Checksums]]] = {}
         self._backward: int | None = None
 
@@ -147,15 +148,17 @@ class Repeats:
     def add(self, name: str, first: Checksums, again: Checksums) -> None:
         self._pairs.setdefault(first.report.device, []).append((name, first, again))
 
-    def judge(self, at_once: bool = False) -> None:
-        """All in one wait, which is left to the watch if there is one, unless `at_once`."""
+    def check(self, at_once: bool = False) -> None:
+        """Compare all pairs in one GPU sync. That is deferred if checks are, unless `at_once`."""
         for pairs in self._pairs.values():
-            _compare(pairs, None if at_once else self._watch)
-        # After an error they stay: what was rebuilt is spoilt, so another pass must fail too.
+            _compare(pairs, None if at_once else self._deferred)
+        # After an error they stay: the rebuilt inputs are wrong, so another pass must fail too.
         self._pairs.clear()
 
 
-def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch | None) -> None:
+def _compare(
+    repeats: Sequence[tuple[str, Checksums, Checksums]], deferred: DeferredChecks | None
+) -> None:
     names, *runs = zip(*repeats, strict=True)
     # In bytes: each run's checksum, and then each run's samples.
     sizes = [run.report.itemsize for run in runs[0]]
@@ -173,7 +176,7 @@ def _compare(repeats: Sequence[tuple[str, Checksums, Checksums]], watch: Watch |
         name = next(name for i, name in enumerate(names) if flags[i] or flags[len(names) + i])
         return not_repeated(name, "computed other values")
 
-    check(bits(runs[0]) != bits(runs[1]), explain, watch)
+    check(bits(runs[0]) != bits(runs[1]), explain, deferred)
 
 
 def not_repeated(name: str, symptom: str) -> ReplayError:

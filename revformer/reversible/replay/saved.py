@@ -25,8 +25,8 @@ from revformer.torch_private import (
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.run: _Run | None = None  # the innermost that is under way
-        self.depth = 0  # the number of runs under way
+        self.run: _Run | None = None  # the innermost active run
+        self.depth = 0  # the number of active runs
         self.is_storing = False
         self.retained: dict[int, weakref.ref[SavedTensors]] = {}  # the last refilled, by depth
 
@@ -39,14 +39,15 @@ class FilledError(Exception):
 
 
 def is_storing() -> bool:
-    """Whether every module should save its tensors as ordinary modules do."""
+    """Whether recomputation is off, so that all modules save their tensors as usual."""
     return not torch.is_grad_enabled() or _thread.is_storing or is_traced()
 
 
 def effective_memory(memory: str) -> str:
-    """Inside another module's run, which drops all saved tensors anyway, a module stores its own.
+    """The memory mode to use. Inside another recorded call, which drops all saved tensors anyway,
+    it is "store".
 
-    The exception is a run that is too deep for that, such as a whole model's on one slice.
+    The exception is a call that runs a whole model, as on one slice, which would store too much.
     """
     run = _thread.run
     return "store" if is_storing() or (run and not run.is_deep) else memory
@@ -76,10 +77,10 @@ def save(name: str, tensor: Tensor) -> "Slot":
 
 
 class Slot:
-    """Stands in the graph for one saved tensor.
+    """The placeholder that the autograd graph holds instead of one saved tensor.
 
-    The graph owns its slots, and the slots own whatever can refill them. So all is freed with
-    the graph, and a refilled tensor is freed as soon as its node has run.
+    The graph owns its slots, and the slots own whatever can refill them. So all is freed with the
+    graph, and a refilled tensor is freed as soon as its node has run.
     """
 
     __slots__ = ("__weakref__", "content", "name", "refill", "version")
@@ -89,7 +90,7 @@ class Slot:
     refill: Callable[[], None] | None
     version: int
 
-    def is_spoilt(self) -> bool:
+    def is_stale(self) -> bool:
         return isinstance(self.content, Tensor) and version(self.content) != self.version
 
     def unpack(self) -> Tensor:
@@ -107,7 +108,7 @@ class Slot:
 
 
 class _Run:
-    """While it lasts, all that autograd saves goes into `slots`, or new ones past their end."""
+    """While it is active, tensors that autograd saves go into `slots`, and then into new slots."""
 
     def __init__(
         self,
@@ -121,7 +122,7 @@ class _Run:
         self._name, self.is_deep, self._slots, self._refill = name, is_deep, iter(slots), refill
         self._recipes, self._samples = recipes, samples
         self.is_brief = False  # whether its slots are emptied as soon as it ends
-        self.enough: int | None = None  # slots, after which `save` ends the run
+        self.enough: int | None = None  # the count of slots at which `save` ends the run
         self.made: list[weakref.ref[Slot]] = []
         self.layout: list[tuple[torch.Size, torch.dtype]] = []
         self._outer, self._depth = _thread.run, _thread.depth
@@ -143,7 +144,7 @@ class _Run:
             slot = Slot()
             slot.name, slot.refill = self._name, self._refill
             self.made.append(weakref.ref(slot))
-        # Filled in a first run too, which may take gradients itself.
+        # Filled in a first run too, since the module may call autograd itself.
         if recipe := self._recipes and self._recipes.find(tensor):
             slot.content = recipe
         else:  # with its graph, a tensor closes a cycle that only emptying the slot breaks
@@ -207,14 +208,14 @@ class SavedTensors:
         self.is_filled = layout == self._layout
 
     def count_bytes(self, module: nn.Module) -> int:
-        """What the slots hold now, beyond the weights and buffers of `module`."""
+        """The bytes that the slots hold now, not counting the weights and buffers of `module`."""
         slots = (reference() for reference in self._slots)
         storages = storages_in([slot.content for slot in slots if slot])
         held_anyway = storages_in([*module.parameters(), *module.buffers()])
         return sum(storages[key].nbytes() for key in storages.keys() - held_anyway.keys())
 
     def hand_over(self) -> None:
-        """Leave what the slots hold to the enclosing run, which drops and refills it."""
+        """Move the slots' tensors to the enclosing recorded call, which drops and refills them."""
         for reference in self._slots:
             if (slot := reference()) and isinstance(slot.content, Tensor):
                 slot.content = save(self._name, slot.unpack()).unpack

@@ -1,7 +1,8 @@
-"""Changes to a thread's or a module's state that are undone on every way out of a function.
+"""Temporary changes to thread or module state, which are undone however a function exits.
 
-A `with` block cannot promise that: Ctrl-C may strike inside its `__enter__` or `__exit__`, and so
-leave gradients or saved-tensor hooks switched for the rest of the process.
+A `with` block cannot promise that: Ctrl-C may strike inside its `__enter__` or `__exit__`, and
+leave grad mode or saved-tensor hooks switched for the rest of the process. So the engine uses
+`defer` for such state, and where a helper's change must outlast the helper. Elsewhere, use `with`.
 """
 
 import threading

@@ -65,7 +65,7 @@ class Cached(Tape):
         return outputs
 
     def deliver(self, leaves: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Take the gradients of `leaves` to the weights. Returns those of the upstream tensors."""
+        """Backpropagate the gradients of `leaves` to the weights. Returns those of the inputs."""
         self.is_expected = False
         first_node = next_node_number()
         batch, results = self._run_with_graph()
@@ -81,8 +81,8 @@ class Cached(Tape):
             if copy.grad is not None
         ]
 
-    def judge(self) -> None:
-        self._repeats.judge()
+    def check(self) -> None:
+        self._repeats.check()
 
     @undoing
     def _run_with_graph(self) -> tuple[Any, list[Tensor]]:

@@ -1,8 +1,8 @@
-"""The source for calls that follow each other: a few snapshots, from which to run on.
+"""The source for consecutive calls: it keeps a few snapshots, and recomputes forward from them.
 
-A call joins a chain if it takes an output of that chain's latest call, unchanged. Such an input
-need not be held, since it comes back by running on from an earlier snapshot. Nothing else is
-assumed of a model, so a loop over one module makes a chain too.
+A call joins a chain if it takes an unchanged output of that chain's latest call. Such an input need
+not be kept, since it can be recomputed from an earlier snapshot. Nothing else is assumed of a
+model, so a loop over one module makes a chain too.
 """
 
 import warnings
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from revformer.errors import ConfigError
 from revformer.reversible.engine.call import Call
 from revformer.reversible.engine.tape import Tape
-from revformer.reversible.guards import Watch
+from revformer.reversible.guards import DeferredChecks
 from revformer.reversible.replay.saved import Slot, is_nested, save
 from revformer.reversible.replay.undo import defer, undoing
 from revformer.reversible.snapshots import Snapshots, fewest_for_one_repeat
@@ -32,11 +32,11 @@ _origins: "weakref.WeakKeyDictionary[Any, weakref.ref[Chain]]" = weakref.WeakKey
 
 @dataclass(eq=False)
 class Allowance:
-    """What a chain may hold. By default, the fewest snapshots for one more run of each call."""
+    """What a chain may keep. By default, enough to recompute each call only once more."""
 
-    snapshots: int | None = None  # beside a budget, the fewest
+    snapshots: int | None = None  # with a budget, the minimum
     budget: int | None = None  # in bytes
-    stacks: int = 1  # of the model, which share the budget for layers that keep their activations
+    stacks: int = 1  # how many stacks share the budget for layers that keep their activations
 
 
 class Chain(Tape):
@@ -45,13 +45,15 @@ class Chain(Tape):
     _snapshots: Snapshots[State]
     _chunks: ChunkTally  # of the latest call
 
-    def __init__(self, allowance: Allowance, expected: int, watch: Watch | None) -> None:
-        super().__init__(watch)
+    def __init__(
+        self, allowance: Allowance, expected: int, deferred: DeferredChecks | None
+    ) -> None:
+        super().__init__(deferred)
         self._allowance, self._expected = allowance, expected
         self._links: list[list[int]] = []  # which outputs of each call the next one takes
         self._ends: dict[tuple, tuple[int, Any]] = {}  # the latest outputs: numbers and storages
         self._largest_state = self._largest_call = self._kept = 0  # in bytes
-        self._largest_whole = 0  # of a call together with its chunks
+        self._largest_whole = 0  # a call's bytes together with its chunks'
         self._is_closed = False
 
     @staticmethod
@@ -88,7 +90,7 @@ class Chain(Tape):
             self._snapshots = Snapshots(_held(call, [x.detach().clone() for x in inputs]), 0)
         self._ends = {}
         may_keep = bool(self._allowance.budget) and not is_nested()
-        # Chunks are dropped one by one, so their fate is decided before the layer's size is known.
+        # Whether chunks keep their activations must be decided before the layer's size is known.
         self._chunks = ChunkTally(may_keep and bool(self.calls) and self._fits(self._largest_whole))
         count_chunks_in(self._chunks if may_keep else None)
         result = self._record_and_hook(call, args, kwargs, inputs, may_keep)
@@ -100,12 +102,12 @@ class Chain(Tape):
         return result
 
     def _number_of(self, x: Tensor) -> int | None:
-        """Among the outputs of the latest call."""
+        """The index of `x` among the outputs of the latest call, if it is one of them."""
         if not is_plain(x) or (found := self._ends.get(_identity(x))) is None:
             return None
         return found[0] if found[1]() is x.untyped_storage() else None
 
-    def _weigh(self, call: Call) -> None:
+    def _count_saved(self, call: Call) -> None:
         if not self._allowance.budget:
             return
         size = call.saved.count_bytes(call.module)
@@ -145,11 +147,11 @@ class Chain(Tape):
         self._fill(index, self._from_snapshots(index))
 
     def _close(self) -> None:
-        """No call joins after the backward pass has begun, since weights may change."""
+        """Accept no more calls once the backward pass has begun, since weights may then change."""
         if not (self._is_closed or self._allowance.snapshots or self._allowance.budget):
             self._snapshots.widen_for_one_repeat()
         self._is_closed, self._ends = True, {}
-        self._snapshots.forget(lambda state: any(slot.is_spoilt() for slot in state))
+        self._snapshots.forget(lambda state: any(slot.is_stale() for slot in state))
 
     def _from_snapshots(self, index: int) -> list[Tensor]:
         @undoing
@@ -164,7 +166,9 @@ class Chain(Tape):
 
 
 def gather(layer: Any, unless: nn.Module) -> None:
-    """Until `undoing` ends. FSDP2 gathers only the layer that the backward pass has reached."""
+    """All-gather a layer's weights until `undoing` ends. FSDP2 gathers only the layer that the
+    backward pass has reached.
+    """
     if layer is not unless and hasattr(layer, "unshard"):
         defer(layer.reshard)
         layer.unshard()
@@ -180,7 +184,7 @@ def _identity(x: Tensor) -> tuple:
 
 
 def _fills_its_storage(x: Tensor) -> bool:
-    """Then a copy has the same strides and alignment, and so gets the same kernels."""
+    """Whether a copy of `x` has the same strides and alignment, and so gets the same kernels."""
     return is_plain(x) and x.nbytes == x.untyped_storage().nbytes() and 0 not in x.stride()
 
 
@@ -193,6 +197,7 @@ def _is_spread(layer: nn.Module) -> bool:
 
 
 def _can_run_early(layer: nn.Module) -> bool:
-    """Before the backward pass reaches it. FSDP1 gathers no weights until then, and ZeRO 3 only
-    those of the layer's submodules."""
+    """Whether a layer can be recomputed before the backward pass reaches it. FSDP1 gathers no
+    weights until then, and ZeRO 3 only those of its submodules.
+    """
     return not (is_under_fsdp1(layer) or _is_under_zero3(layer.parameters(recurse=False)))

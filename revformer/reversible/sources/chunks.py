@@ -1,4 +1,4 @@
-"""The source for a function of rows that runs on a few at a time: the whole input, held once."""
+"""The source for a row-wise function that runs in chunks: it keeps the whole input once."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from revformer.reversible.auxiliary import on_share
 from revformer.reversible.engine.call import Call
 from revformer.reversible.engine.tape import Tape
-from revformer.reversible.guards import Watch
+from revformer.reversible.guards import DeferredChecks
 from revformer.reversible.replay.recording import run_plainly
 from revformer.reversible.replay.saved import is_storing, save
 from revformer.reversible.replay.undo import defer
@@ -44,14 +44,14 @@ def in_chunks(
     function: Callable[..., Tensor],
     tensors: Sequence[Tensor],
     count: int,
-    watch: Watch | None,
+    deferred: DeferredChecks | None,
 ) -> Tensor:
     """`function(*tensors)`, which uses `module`, on `count` chunks along dimension 0.
 
     The tensors are saved ahead of all chunks. So if the chunks come last in a rewound layer, its
     second run ends before them, and they too run only twice.
     """
-    run = function if is_storing() else Chunks(module, function, tensors, count, watch).add
+    run = function if is_storing() else Chunks(module, function, tensors, count, deferred).add
     chunks = zip(*(x.chunk(count) for x in tensors), strict=True)
     rows = len(tensors[0])
     return torch.cat([on_share(len(args[0]) / rows, run_plainly, run, *args) for args in chunks])
@@ -64,9 +64,9 @@ class Chunks(Tape):
         function: Callable[..., Tensor],
         tensors: Sequence[Tensor],
         count: int,
-        watch: Watch | None,
+        deferred: DeferredChecks | None,
     ) -> None:
-        super().__init__(watch)
+        super().__init__(deferred)
         self._call = f"A chunk of {type(module).__name__}", module, function
         self._whole, self._count = [save(self._call[0], x) for x in tensors], count
 
@@ -74,7 +74,7 @@ class Chunks(Tape):
         is_kept = bool(_thread.tally and _thread.tally.are_kept)
         return self._record_and_hook(Call(*self._call), args, {}, args, is_kept)
 
-    def _weigh(self, call: Call) -> None:
+    def _count_saved(self, call: Call) -> None:
         if _thread.tally:
             _thread.tally.size += call.saved.count_bytes(call.module)
 

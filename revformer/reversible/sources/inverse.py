@@ -1,8 +1,8 @@
-"""The source for invertible modules: each one's own inverse, for as long as that is accurate.
+"""The source for invertible modules: it calls each one's inverse, for as long as that is accurate.
 
-Rounding errors grow from one inverse to the next, at a rate that only the weights decide. So every
-rebuilt input is compared with a sketch of the true one. Where it has drifted, it is computed
-again from the start of the chain, as for ordinary layers.
+Rounding errors grow from one inverse to the next, by a factor that depends on the weights. So every
+rebuilt input is compared with a sketch of the true one. If it has drifted, it is recomputed from a
+snapshot, as for ordinary layers.
 """
 
 from collections import defaultdict
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from revformer.errors import InputTypeError, ReplayError
 from revformer.reversible.engine.call import Call
-from revformer.reversible.guards import Watch
-from revformer.reversible.replay.recording import RandomState, set_gradients
+from revformer.reversible.guards import DeferredChecks
+from revformer.reversible.replay.recording import RngState, set_gradients
 from revformer.reversible.replay.repetition import sample
 from revformer.reversible.replay.saved import Slot, save
 from revformer.reversible.replay.undo import defer, undoing
@@ -24,7 +24,7 @@ from revformer.reversible.snapshots import fewest_for_one_repeat
 from revformer.reversible.sources.chain import Allowance, Chain, gather
 from revformer.torch_private import has_values, never_compiled, remove_forward_hooks, tensors_in
 
-ALLOWANCE = Allowance(snapshots=1)  # of all invertible modules: the input of the first
+ALLOWANCE = Allowance(snapshots=1)  # a chain of invertible modules keeps only its first input
 
 _SKETCH_SIZE = 256
 
@@ -35,11 +35,11 @@ class InvertibleCall(Call):
     def __init__(
         self, name: str, module: nn.Module, run: Callable, undo: Callable, tolerance: float
     ) -> None:
-        draws = self._draws = Draws(module)
+        rng_states = self._rng_states = SubmoduleRngStates(module)
 
         @undoing
         def forward(*inputs: Tensor, **kwargs: Any) -> Any:
-            draws.record(inputs)
+            rng_states.record(inputs)
             result = run(*(x.clone() for x in inputs), **kwargs)
             as_tensors(result, f"{name} must return a tensor or a tuple of tensors")
             return result
@@ -54,7 +54,7 @@ class InvertibleCall(Call):
         """The inputs that came from the call before, or None if they have drifted."""
         _, args, kwargs = self.enter([sketch.blank() for sketch in self.sketches])
         set_gradients(False)
-        self._draws.replay()
+        self._rng_states.replay()
         result = self._undo(*(y.clone() for y in outputs), **kwargs)
         rebuilt = like_inputs(self.name, result, args)
         inputs = [sketch.laid_out(rebuilt[sketch.place]) for sketch in self.sketches]
@@ -67,8 +67,8 @@ class InvertibleCall(Call):
 class InverseChain(Chain):
     calls: list[InvertibleCall]  # type: ignore[assignment]
 
-    def __init__(self, watch: Watch | None) -> None:
-        super().__init__(ALLOWANCE, 0, watch)
+    def __init__(self, deferred: DeferredChecks | None) -> None:
+        super().__init__(ALLOWANCE, 0, deferred)
         self._latest: tuple[int, list[Tensor]] | None = None  # the inputs that were last restored
         self._is_invertible = True
 
@@ -106,11 +106,11 @@ class InverseChain(Chain):
         if not (self._is_invertible and self._latest and self._latest[0] > index):
             return None
         (position, inputs), self._latest = self._latest, None
-        if self._snapshots.forget_after(index) == index:  # which is both exact and at hand
+        if self._snapshots.forget_after(index) == index:  # a snapshot is exact, and free
             return None
         for number in reversed(range(index, position)):
             call = self.calls[number]
-            if any(slot.is_spoilt() for slot in call.others.values()):
+            if any(slot.is_stale() for slot in call.others.values()):
                 return None
             gather(call.module, unless=self.calls[index].module)
             outputs = dict(zip(self._links[number], inputs, strict=True))
@@ -156,26 +156,26 @@ class _Sketch:
         return logarithms.view(_SKETCH_SIZE, -1).sum(1)
 
 
-class Draws:
-    """The generators' state at each call of a submodule.
+class SubmoduleRngStates:
+    """The RNG state at each call of a submodule.
 
     An inverse calls the submodules in the opposite order, so one state for the whole call would
-    give each the other's dropout mask. Both methods last until `undoing` ends.
+    swap their dropout masks. The hooks of both methods last until `undoing` ends.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._states: dict[nn.Module, list[RandomState]] | None = None
+        self._states: dict[nn.Module, list[RngState]] | None = None
 
     def record(self, inputs: Sequence[Tensor]) -> None:
         """The first run's states count. Later runs are hooked too, since a module may compute in
         another way when it has hooks."""
-        states: dict[nn.Module, list[RandomState]] = defaultdict(list)
+        states: dict[nn.Module, list[RngState]] = defaultdict(list)
         self._states, devices = (
             states if self._states is None else self._states,
             {x.device for x in inputs},
         )
-        self._hook(lambda child, _: states[child].append(RandomState(devices)))
+        self._hook(lambda child, _: states[child].append(RngState(devices)))
 
     def replay(self) -> None:
         recorded = self._states or {}

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from revformer.errors import InputError, InputTypeError, StreamOverflowError
 from revformer.reversible.auxiliary import on_share
-from revformer.reversible.budget import Ledger
+from revformer.reversible.budget import ActivationBudget
 from revformer.reversible.engine.call import Call
 from revformer.reversible.engine.tape import Tape
 from revformer.reversible.grid import Grid, join, proxy_of
-from revformer.reversible.guards import Watch
+from revformer.reversible.guards import DeferredChecks
 from revformer.reversible.replay.recipes import Recipes
 from revformer.reversible.replay.recording import run_plainly
 from revformer.reversible.replay.saved import Slot, effective_memory, save
@@ -37,20 +37,24 @@ class Step(NamedTuple):
 
 class Streams(Tape):
     def __init__(
-        self, grid: Grid, memory: str, budget: int | None = None, watch: Watch | None = None
+        self,
+        grid: Grid,
+        memory: str,
+        budget: int | None = None,
+        deferred: DeferredChecks | None = None,
     ) -> None:
-        super().__init__(watch)
-        self.grid, self.memory, self._watch = grid, effective_memory(memory), watch
+        super().__init__(deferred)
+        self.grid, self.memory, self._deferred = grid, effective_memory(memory), deferred
         # "auto" is a reversible tape whose first calls keep what they saved.
-        self._ledger = Ledger(budget) if self.memory == "auto" else None
+        self._budget = ActivationBudget(budget) if self.memory == "auto" else None
         self.bits: list[Tensor] = []
         self._blanks: list[Tensor] = []
         self._steps: list[tuple[Step, slice | None]] = []  # of each call, with its chunk
         self._held_inputs: list[Slot] = []  # of each call, in checkpoint mode
         self._reports: list[tuple[str, Tensor]] = []
         self._final: list[Slot] = []  # the bits after the last step
-        self._position = 0  # the bits stand after this many calls
-        self.is_poisoned = False  # by a value that is not finite
+        self._position = 0  # how many calls have been applied to the bits
+        self.has_nonfinite = False
         self.has_rewound = False
 
     # The forward pass.
@@ -88,24 +92,24 @@ class Streams(Tape):
         return [self.grid.read(proxy, bits, self.grid.float_dtype) for proxy, bits in pairs]
 
     def finish(self, proxies: Sequence[Tensor]) -> list[Tensor]:
-        """Return the values, and judge the range tests of all steps in one wait for the device."""
+        """Return the streams as floats, and check the range of all steps in one GPU sync."""
         outputs, bits, reports = self.values(proxies), self.bits, self._reports
         self.bits, self._reports = [], []
-        is_rewound = self._ledger.close(bits) if self._ledger else self.memory == "reversible"
+        is_rewound = self._budget.close(bits) if self._budget else self.memory == "reversible"
         self._final = [save("the streams", stream) for stream in bits] if is_rewound else []
         if not reports or not has_values(outputs[0]):
             return outputs
         peaks = self.grid.peaks([report for _, report in reports])
-        if self._watch:
+        if self._deferred:
             unit = 2.0**self.grid.shift
-            self._watch.note_range(
+            self._deferred.note_range(
                 peaks / unit if self.grid.shift else peaks, self.grid.limit / unit
             )
             return outputs
         for (name, _), peak in zip(reports, peaks.tolist(), strict=True):
             if not math.isfinite(peak):
                 # A product makes the gradients NaN too, which is what GradScaler looks at.
-                self.is_poisoned = True
+                self.has_nonfinite = True
                 return [output * math.nan for output in outputs]
             if peak > self.grid.limit:
                 raise StreamOverflowError(
@@ -132,16 +136,16 @@ class Streams(Tape):
 
         if self.memory == "checkpoint":
             self._held_inputs.append(save(step.name, source_bits.clone()))
-        stays = self._ledger is not None and self._ledger.is_open
-        recipes = None if stays else self._recipes(x, source_bits)  # the streams will move on
+        stays = self._budget is not None and self._budget.is_open
+        recipes = None if stays else self._recipes(x, source_bits)  # the streams will change
         call = Call(step.name, step.sublayer, step.sublayer)
         update = self._record(call, (x,), dict(kwargs), (x,), add, recipes, stays)
         self._steps.append((step, chunk))
         return join(target, update, blank, chunk, step.sign, self._on_arrival())
 
-    def _weigh(self, call: Call) -> None:
-        if self._ledger:
-            self._ledger.enter(call.saved, call.module, self.bits)
+    def _count_saved(self, call: Call) -> None:
+        if self._budget:
+            self._budget.enter(call.saved, call.module, self.bits)
 
     def _add(self, name: str, bits: Tensor, sign: int, update: Any) -> Tensor | None:
         if not (isinstance(update, Tensor) and update.shape == bits.shape):
@@ -178,7 +182,7 @@ class Streams(Tape):
             self.bits = []
 
     def _cross(self, index: int, direction: int) -> None:
-        """Move the streams across a call."""
+        """Apply (direction 1) or undo (direction -1) one call on the streams."""
         self._run_again(index, *self._views(*self._steps[index]), direction)
         self._position += direction
 
@@ -190,7 +194,7 @@ class Streams(Tape):
             return self.grid.add(bits, update.detach(), step.sign, direction)
 
         x = self.grid.decode(source, step.dtype)
-        self._fill(index, (x,), add, self._recipes(x, source), not self.is_poisoned)
+        self._fill(index, (x,), add, self._recipes(x, source), not self.has_nonfinite)
 
 
 def _check_update(name: str, update: Any, shape: torch.Size) -> None:

@@ -27,7 +27,7 @@ class SpecialTokens(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """How a model's cost follows from that of a shallow one."""
+    """How to extrapolate the cost of a shallow copy (a stand-in) to the whole model."""
 
     layers: int
     period: int  # the fewest first layers that hold one of each kind
@@ -69,7 +69,7 @@ class Backbone(ABC):
 
     @staticmethod
     def layers(values: Mapping[str, Any]) -> Iterable[Layer]:
-        """Its defaults, and what it pins, for a run that has these values so far."""
+        """The defaults and fixed values that this backbone adds to a run with these values."""
         return ()
 
     @abstractmethod
@@ -136,7 +136,7 @@ class Backbone(ABC):
         """Ready to train, with random weights and only its first `depth` layers, or all."""
 
     def spent(self, share: float, layers: int) -> float:
-        """How far a run goes from one stage of the budget to the next, if it may go this share."""
+        """The part of `share` that a run can really spend between two stages of the budget."""
         return share
 
     @abstractmethod

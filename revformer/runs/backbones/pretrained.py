@@ -20,7 +20,7 @@ from revformer.errors import ConfigError
 from revformer.free_memory import free_memory
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.models.readouts import Readout, Tags
-from revformer.reversible.replay.undo import defer, undoing
+from revformer.patching import without_logs
 from revformer.reversible.snapshots import extra_passes, fewest_for_one_repeat
 from revformer.rewinding import rewind
 from revformer.runs.backbones.base import Backbone, Build, Depth, Labelled, Plan, SpecialTokens
@@ -168,7 +168,7 @@ class PretrainedBackbone(Backbone):
         return PretrainedWithHead(self.config.model, readout, self._placement)
 
     def prepare_for_training(self, model: Any, device: torch.device) -> list[Layer]:
-        """A user's task sees to its own model."""
+        """Probe and rewind the model. One that a user's task has built is left as it is."""
         from revformer.hf.body import Pretrained
         from revformer.runs.backbones.proving import freeze_unreached, take_leanest_way
 
@@ -185,7 +185,7 @@ class PretrainedBackbone(Backbone):
         return [Layer(Rank.DATA, "probes of the model", found)]
 
     def _rewind(self, base: Any) -> Any:
-        """Under `model.memory=store` too, whose bits are the same only with the same chunks."""
+        """Also for `model.memory=store`, which gives the same bits only with the same chunks."""
         from revformer.hf.stand_ins import layers_of
 
         if (config := self.config.model).memory == "auto":
@@ -265,14 +265,12 @@ class PretrainedBackbone(Backbone):
         held = min(count, config.snapshots or fewest_for_one_repeat(count))
         return Depth(count, period, held, extra_passes(count, held))
 
-    @undoing
+    @without_logs()  # `rewind` would describe it
     def stand_in(self, build: Build, device: torch.device, depth: int | None) -> nn.Module:
         from revformer.hf.fast import use_fast_paths
         from revformer.hf.heads import PretrainedWithHead
         from revformer.hf.pretrained import PretrainedLM
 
-        defer(logging.disable, logging.root.manager.disable)
-        logging.disable()  # `rewind` would describe it
         base, config = self._random_model(device, depth), self._model_config(depth)
         model: Any = (
             PretrainedWithHead(replace(config, head="mean"), Tags(2), base=base)
@@ -352,7 +350,9 @@ class PretrainedBackbone(Backbone):
 
     @cached_property
     def _default_targets(self) -> Any:
-        """As a shallow stand-in shows them, since the weights may not have been fetched."""
+        """LoRA's targets, found on a shallow stand-in, since the weights may not have been
+        downloaded.
+        """
         from revformer.hf.lora import ALL_LINEAR, default_targets
         from revformer.hf.stand_ins import shallowest
 
@@ -383,11 +383,11 @@ def _computes_in_bf16(values: Mapping[str, Any]) -> bool:
 
 
 def _lacks_its_gpu(values: Mapping[str, Any]) -> bool:
-    """As on a login node, where a run's settings can be shown though it could not start."""
+    """True on a login node, where a run's settings can be shown though it could not start."""
     return values["trainer.device"].startswith("cuda") and not torch.cuda.is_available()
 
 
 def _device(values: Mapping[str, Any]) -> torch.device:
-    """This rank's."""
+    """This rank's device."""
     device = pick_device(values["trainer.device"])
     return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device

@@ -13,7 +13,7 @@ from revformer.hf.body import Pretrained
 from revformer.hf.fast import use_fast_paths
 from revformer.hf.hub import gist
 from revformer.hf.probes import NOT_THE_MODELS, Gradients, fault_of, find_reach, sampled_gradients
-from revformer.reversible.replay.undo import defer, undoing
+from revformer.patching import without_logs
 from revformer.rewinding import remove_rewinding, rewind
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,9 @@ Rewind = Callable[[Any], Any]
 
 
 def freeze_unreached(model: Pretrained) -> bool:
-    """DDP would wait for their gradients. Returns whether the text decides what else is reached."""
+    """Freeze parameters that get no gradient, for which DDP would wait. Returns whether the set of
+    used parameters depends on the text, as with experts.
+    """
     reach = find_reach(model.base, {})
     trained = {name: p for name, p in model.base.named_parameters() if p.requires_grad}
     if not reach.parameters:
@@ -61,11 +63,8 @@ def take_leanest_way(model: Pretrained, rewind_as_asked: Rewind) -> None:
     )
 
 
-@undoing
+@without_logs()  # `rewind` would describe each attempt
 def _try(way: Callable[..., None], model: Pretrained, expected: Gradients) -> str:
-    defer(logging.disable, logging.root.manager.disable)
-    logging.disable()  # `rewind` would describe each attempt
-
     def attempt() -> Gradients:
         way(model, rewind)  # as a budget would let every layer of so small an input run once
         return sampled_gradients(model, partial(model.probe_loss, is_plain=False))

@@ -66,7 +66,7 @@ class Input(ABC):
 
     @classmethod
     def count_examples(cls, config: RunConfig, data: Opened) -> int:
-        """In an epoch, roughly, or 0 if they never repeat."""
+        """Roughly how many examples an epoch has, or 0 if they never repeat."""
         return 0
 
     @abstractmethod
@@ -98,7 +98,7 @@ class Input(ABC):
         return ""
 
     def training_length(self, indices: range) -> int:
-        """Of the rows into which these examples are cut, while the length grows."""
+        """The length of the rows into which these examples are cut, while the length grows."""
         data, step = self.config.data, indices[0] // self.config.trainer.batch_size
         return length_at(step, data.start_len or data.seq_len, data.seq_len, data.growth_steps or 1)
 
@@ -186,7 +186,7 @@ class Objective(ABC):
 
 
 class JoinedTask(Task):
-    """A subclass names its two parts and its defaults. The rest is what any task may have."""
+    """A built-in task. A subclass names its input, its objective and its default settings."""
 
     reads: ClassVar[type[Input]]
     learns: ClassVar[type[Objective]]
@@ -206,7 +206,7 @@ class JoinedTask(Task):
 
     @classmethod
     def completed(cls, config: RunConfig, data: Opened | None, scoring: Scoring) -> RunConfig:
-        """With all that follows from the data. Without any, the model's sizes are guessed."""
+        """The config, with all that follows from the data. Without data, sizes are guessed."""
 
         def backbone() -> Backbone:
             return backbone_of(config, cls.takes_pretrained_as)
@@ -299,7 +299,9 @@ class JoinedTask(Task):
 
 
 def _growth(config: RunConfig) -> dict[str, Any]:
-    """Its end is saved with the run, so that more steps make no jump."""
+    """The step at which the length stops growing is saved, so that extending the run does not move
+    it.
+    """
     data, trainer = config.data, config.trainer
     if not data.start_len or data.growth_steps:
         return {"model.grow_buckets": bool(data.start_len)}

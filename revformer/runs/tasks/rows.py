@@ -79,7 +79,7 @@ def check_row(config: RunConfig, count: int, place: str, is_new_run: bool = Fals
 
 
 def mean_hidden_states(model: Any, config: RunConfig, records: list[list[np.ndarray]]) -> Results:
-    """Over all rows of each record."""
+    """For each record, the mean of the hidden states over all its rows."""
     sums: list[Any] = [0.0] * len(records)
     rows = ((number, row) for number, own in enumerate(records) for row in own if len(row))
     for batch in batches(rows, config.trainer.micro_batch_size):
@@ -94,7 +94,7 @@ def mean_hidden_states(model: Any, config: RunConfig, records: list[list[np.ndar
 
 
 def room_in_row(config: RunConfig, tokenizer: Tokenizer) -> int:
-    """For a record's own tokens."""
+    """How many of a record's own tokens fit in a row, beside the special tokens."""
     return max(1, config.data.seq_len - sum(map(len, tokenizer.frame)))
 
 
@@ -104,7 +104,9 @@ def windows_of(tokens: np.ndarray, config: RunConfig, tokenizer: Tokenizer) -> l
 
 
 def framed(tokens: np.ndarray, tokenizer: Tokenizer, fill: int | None = None) -> np.ndarray:
-    """Between the tokens that a pretrained model expects, or with `fill` in their places."""
+    """Add the special tokens that a pretrained model expects around a text, or `fill` in their
+    places.
+    """
     if tokens.ndim > 1:
         return tokens
     before, after = (part if fill is None else [fill] * len(part) for part in tokenizer.frame)
@@ -121,7 +123,7 @@ def framed_pair(texts: Sequence[np.ndarray], length: int, tokenizer: Tokenizer) 
 
 
 def in_passes(rows: Sequence[np.ndarray], config: RunConfig) -> Iterator[list[int]]:
-    """The numbers of the rows that go through the model together, which are of like length."""
+    """Group the indices of rows of similar length into micro-batches."""
     trainer, order = config.trainer, sorted(range(len(rows)), key=lambda n: len(rows[n]))
     limits = trainer.micro_batch_size, trainer.micro_batch_tokens or math.inf
     return (order[x.start : x.stop] for x in within([len(rows[n]) for n in order], *limits))

@@ -18,7 +18,7 @@ from revformer.runs.backbones.base import Backbone, Labelled
 from revformer.runs.config import RunConfig
 from revformer.runs.layers import Layer, Rank
 
-_VALIDATIONS = 8  # in a run, and half of them without a better one end it
+_VALIDATIONS = 8  # in a run. It stops early after half as many without improvement
 _FEWEST_FOR_TEMPLATE = 100  # records
 
 
@@ -98,7 +98,7 @@ def _template_of(train: Split) -> list[int]:
 
 
 def _cadence(config: RunConfig, corpus: Corpus, most_warmup: float) -> dict[str, Any]:
-    """When the run validates and stops, and by what it tells its best checkpoint."""
+    """How often the run validates, when it stops early, and what picks its best checkpoint."""
     trainer, n_records = config.trainer, len(corpus.splits["train"].records)
     by_epochs = (trainer.max_epochs or math.inf) * n_records / trainer.batch_size
     steps = min(trainer.steps or math.inf, by_epochs)

@@ -28,15 +28,15 @@ class NgramTables(Callback):
 
     _epochs_left: int | None = None  # before the last step, rounded up
     _decision = -1, False  # a step, and whether the tables are cleared before the next
-    _has_pace = False  # whether that count went by the clock
+    _has_pace = False  # whether `_epochs_left` was estimated from the time limit
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Inside, the tables get gradients only for the rows that have been read, where that works.
+        """While this is active, the tables get sparse gradients, wherever those are supported.
 
-        Each is coalesced as it arrives. Otherwise their sum would grow with the batch. And its
-        values would be the very tensor that the other tables are still to get, which clipping
-        scales in place.
+        Each gradient is coalesced as it arrives, for two reasons. Their sum would otherwise grow
+        with the batch. And all tables would share one tensor of values, which clipping scales in
+        place.
         """
         with ExitStack() as undo:
             for table in self._tables if self._can_be_sparse() else ():
@@ -56,10 +56,10 @@ class NgramTables(Callback):
         return Event(CLEARED, "cleared the n-gram tables for a new epoch, so the loss jumps")
 
     def needs_validation(self, progress: Progress) -> bool:
-        """Before a clearing and, if tables are never cleared, before each text comes again."""
+        """True just before the tables are cleared or, if they never are, before each new epoch."""
         epoch, step = progress.limits.epoch, progress.step
-        is_watched = self.session.config.patience  # so that validation is frequent anyway
-        if self.session.optim.clear_ngrams or is_watched or not (self._tables and epoch >= 1):
+        has_patience = self.session.config.patience  # so that validation is frequent anyway
+        if self.session.optim.clear_ngrams or has_patience or not (self._tables and epoch >= 1):
             return self._will_clear(progress)
         return step // epoch < (step + 1) // epoch
 
@@ -77,8 +77,9 @@ class NgramTables(Callback):
         return self._decision[1]
 
     def _can_be_sparse(self) -> bool:
-        """FSDP, NCCL and graphs take no sparse gradients. The host would wait for a GPU to count
-        their rows, and in slices they would grow with the length of the sequence."""
+        """FSDP, NCCL and CUDA graphs take no sparse gradients. On a GPU, counting their rows would
+        need a sync, and in slices they would grow with the length of the sequence.
+        """
         model, world, config, _, make_optimizers = self.session
         is_sharded = world.size > 1 and config.strategy == "fsdp"
         is_sliced = any(isinstance(m, Stack) and m.slice_len for m in model.modules())
@@ -91,11 +92,12 @@ class NgramTables(Callback):
         left, epoch = progress.steps_left, progress.limits.epoch
         if left == math.inf:
             return False
-        if progress.has_steady_pace != self._has_pace:  # a count by other means is no progress
+        if progress.has_steady_pace != self._has_pace:  # the two estimates cannot be compared
             self._epochs_left, self._has_pace = None, progress.has_steady_pace
         before = self._epochs_left or math.ceil((left + 1) / epoch)
         self._epochs_left = math.ceil(left / epoch)
-        # As when a finished run is given more steps. Half-filled tables do about as much harm.
+        # A finished run that gets more steps is overdue. With under half an epoch left, clearing
+        # would do as much harm as it prevents.
         is_overdue = progress.step - self.state.get("cleared_at", 0) > math.ceil(epoch)
         return (is_overdue and left > epoch / 2) or 0 < self._epochs_left < before
 

@@ -23,9 +23,9 @@ _FREE = {"training", "f_chunks", "g_chunks", "fraction_bits", "exact"}
 
 
 def identify(model: nn.Module, task: object) -> dict[str, str]:
-    """What stands in for the config of a run from Python: classes and their plain attributes.
+    """Describe a run from Python, which has no config, by its classes and their plain attributes.
 
-    Numbered submodules share their keys, which keeps it short.
+    Numbered submodules share one key, which keeps the description short.
     """
     found: dict[str, list[str]] = defaultdict(list)
 
@@ -48,7 +48,7 @@ def identify(model: nn.Module, task: object) -> dict[str, str]:
 
 
 def identify_optimizers(groups: list[dict[str, Any]]) -> dict[str, str]:
-    """The plain settings of each group, such as its rate."""
+    """The plain settings of each parameter group, such as its learning rate."""
     return {
         f"optimizers.{number}.{name}": text
         for number, group in enumerate(groups)
@@ -66,7 +66,7 @@ def require_same_settings(
 
 
 def require_same_parts(checkpoint: Checkpoint, identity: dict[str, str], is_named: bool) -> None:
-    """An attribute may not matter, so whoever names the checkpoint gets only a warning."""
+    """A changed attribute may not matter, so an explicit `resume` gets only a warning."""
     saved = checkpoint.identity
     changes = [f"{k}={saved[k]} (not {v})" for k, v in identity.items() if saved.get(k, v) != v]
     if changes and not is_named:
@@ -87,7 +87,7 @@ def require_same_data(checkpoint: Checkpoint, fingerprint: str) -> None:
 def changed_settings(
     saved: dict[str, Any], settings: dict[str, Any], rules: Mapping[str, Rules], is_named: bool
 ) -> Iterator[str]:
-    """Those that make it another run. A key that is newer than the checkpoint had its default."""
+    """The changes that make it another run. A key that the checkpoint lacks had its default."""
     before = {key: rule.default for key, rule in rules.items()} | flatten(saved, rules)
     now = flatten(settings, rules)
     for key, value in before.items():

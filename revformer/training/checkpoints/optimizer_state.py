@@ -97,7 +97,7 @@ def load_optimizers(model: nn.Module, optimizers: Optimizers, checkpoint: Checkp
 
 
 def _uncast(loaded: Any, saved: Any) -> Any:
-    """Torch gives state the dtype of its parameter, and takes a string for a sequence."""
+    """Undo `load_state_dict`, which casts state to its parameter's dtype and splits up strings."""
     if not isinstance(saved, Tensor):
         return saved
     return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)

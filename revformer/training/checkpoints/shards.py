@@ -97,9 +97,8 @@ def gathered(tensor: Any) -> Tensor:
 
 
 def shard_like(parameter: Any, source: Tensor | StoredTensor) -> Tensor:
-    """This rank's rows of `source` if those are a sharded `parameter`'s rows, or else all.
-
-    They are if it has the parameter's shape, or one column.
+    """If `parameter` is sharded and `source` has a row for each of its rows, this rank's rows.
+    Otherwise all of `source`.
     """
     if not is_sharded(parameter) or is_sharded(source):
         return source[...]

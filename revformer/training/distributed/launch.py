@@ -121,7 +121,7 @@ def exit_now(status: int) -> NoReturn:
 
 
 def show_warnings() -> None:
-    """And on the first rank, our notes on what a command has chosen."""
+    """Log warnings on all ranks, and on the first rank also notes on what a command has chosen."""
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
     is_first = is_first_rank() and os.environ.get("LOCAL_RANK", "0") == "0"
     logging.getLogger("revformer").setLevel(logging.INFO if is_first else logging.WARNING)

@@ -34,7 +34,7 @@ def check_sequence_ranks(model: nn.Module, count: int) -> None:
 
 
 def agree_on_budget(model: nn.Module, world: World) -> None:
-    """Second runs hold collectives, so under `auto` all ranks must rewind the same sublayers."""
+    """Recomputation runs collectives, so under `auto` all ranks must recompute alike."""
     for stack in _stacks(model) if world.sequence_ranks > 1 else ():
         if stack.memory == "auto" and stack.memory_budget is None:
             stack.layers.memory_budget = f"{min(world.gather(default_budget(world.device)))}B"

@@ -43,7 +43,7 @@ def _watch(ended: threading.Event) -> None:
 
 
 def _hold_team(ended: threading.Event) -> None:
-    """A thread's team lives until that thread ends."""
+    """OpenMP keeps a thread's team of workers alive until that thread ends."""
     with suppress(OSError, AttributeError):  # this torch has another OpenMP
         library = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
         library.GOMP_parallel(library.getpid, None, len(os.sched_getaffinity(0)) + 1, 0)

@@ -65,18 +65,20 @@ class World:
 
     @property
     def replicas(self) -> int:
-        """The ranks, or groups of them, among which micro-batches are dealt."""
+        """The number of data-parallel replicas: ranks, or groups of ranks that share a sequence."""
         return self.size // self.sequence_ranks
 
     def sum(self, values: list[Any]) -> list[float]:
-        """Add up numbers or scalar tensors over the ranks, in double precision and in one wait."""
+        """Add up numbers or scalar tensors over the ranks, in double precision and with one GPU
+        sync.
+        """
         totals = torch.stack([self.scalar(value) for value in values])
         if self.size > 1:
             dist.all_reduce(totals)
         return totals.tolist()
 
     def scalar(self, value: Any) -> torch.Tensor:
-        """In double precision on the device. A number is filled in, since a copy would wait."""
+        """A float64 scalar on the device. A number is filled in, since a copy would sync."""
         if isinstance(value, torch.Tensor):
             return value.detach().to(self.device, torch.float64).reshape(())
         return torch.full((), float(value), dtype=torch.float64, device=self.device)
@@ -103,7 +105,7 @@ class World:
             raise failure
         return outcomes
 
-    def deal(self, batches: list[range], even: bool) -> Iterator[tuple[int, range, bool]]:
+    def own_batches(self, batches: list[range], even: bool) -> Iterator[tuple[int, range, bool]]:
         """Yield this rank's batches as (number, indices, is_real).
 
         Collective operations need every rank, so each gets at least one batch and, if `even`, as

@@ -1,4 +1,4 @@
-"""Optimizers, a file for each, and the schedule of their rates."""
+"""Optimizers, a file for each, and the schedule of their learning rates."""
 
 from revformer.registry import register_folder
 

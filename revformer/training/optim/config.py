@@ -36,9 +36,9 @@ class OptimConfig(Section):
         find_part("optimizer", self.name, "optim.name")
 
     def share_of_peak(self, step: int, steps: int | None, time_left: float = 1.0) -> float:
-        """Of the learning rate, for the update after `step` finished ones in a run of `steps`.
+        """The fraction of the peak learning rate, after `step` finished steps in a run of `steps`.
 
-        The decay follows the steps or the share of the time that is left, whichever is further on.
+        The decay follows the steps or the time that is left, whichever is further on.
         """
         end, left = steps if self.decay_steps is None else self.decay_steps, time_left
         if end is not None and end > self.warmup_steps:

@@ -71,7 +71,7 @@ class Muon(torch.optim.Muon):
 
 
 def _stacks(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Matrices that are alike share their launches."""
+    """Group matrices of one shape, dtype and device, so that they share kernel launches."""
     alike: dict[Any, list[Tensor]] = {}
     for weight in weights:
         alike.setdefault((weight.shape, weight.dtype, weight.device), []).append(weight)

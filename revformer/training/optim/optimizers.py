@@ -1,4 +1,4 @@
-"""Any torch optimizers, as the one that a run steps."""
+"""Several torch optimizers that a run steps together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -14,9 +14,9 @@ MakeOptimizers = Callable[[Any], Optimizer | Sequence[Optimizer]]
 
 
 class Optimizers:
-    """The rate that each group is built with is the peak of that group's schedule.
+    """The learning rate that a parameter group is built with is the peak of its schedule.
 
-    A group with `scheduled=False` keeps its rate.
+    A group with `scheduled=False` keeps a constant learning rate.
     """
 
     def __init__(self, model: nn.Module, make: MakeOptimizers) -> None:
@@ -45,13 +45,13 @@ class Optimizers:
         return [group for optimizer in self._all for group in optimizer.param_groups]
 
     def schedule(self, share: float) -> float:
-        """Set every group's rate to this share of its peak, and return the first."""
-        rates = []
+        """Set every group's learning rate to this fraction of its peak, and return the first."""
+        lrs = []
         for group, built in zip(self.groups, self.as_built, strict=True):
             if (peak := built.get("lr")) is not None:  # some optimizers find their own
-                rates.append(rate := float(peak) * (share if built.get("scheduled", True) else 1))
-                group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-        return rates[0] if rates else 0.0
+                lrs.append(lr := float(peak) * (share if built.get("scheduled", True) else 1))
+                group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
+        return lrs[0] if lrs else 0.0
 
 
 def _check_optimizer(optimizer: Any) -> None:

@@ -144,7 +144,7 @@ def test_a_trained_head_in_tiles_moves_about_as_much_as_whole_logits():
             gpu.clear()
             with torch.autocast("cuda", torch.bfloat16):
                 loss = (
-                    tiled_losses(head, x.requires_grad_(), targets, True, may_wait=False)
+                    tiled_losses(head, x.requires_grad_(), targets, True, may_sync=False)
                     if is_tiled
                     else cross_entropy(head(x.requires_grad_()), targets, "sum")
                 )

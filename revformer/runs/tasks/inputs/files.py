@@ -64,6 +64,6 @@ class Files(Input):
         return self.corpus.describe()
 
     def scored_share(self) -> float:
-        """Of the split, that `trainer.eval_tokens` allows."""
+        """The fraction of the split that `trainer.eval_tokens` allows to be scored."""
         size = len(self.scored.tokens)
         return min(1, (self.scoring.limit or size) / size)

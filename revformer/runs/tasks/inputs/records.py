@@ -38,7 +38,7 @@ class Records(Files):
         return len(data.corpus.splits["train"].records)
 
     def places(self, split: Split, records: Any) -> Sequence[Any]:
-        """Of the examples in these records."""
+        """Where each example lies in these records."""
         return records
 
     def lengths_at(self, split: Split, places: Any) -> np.ndarray:

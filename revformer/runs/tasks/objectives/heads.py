@@ -165,7 +165,7 @@ class WholeRecord(WithHead):
         return [self.rows_of(item.tokens)[0] for item in items]
 
     def _is_cut(self, tokens: Any) -> bool:
-        """Whether the model has not read all that sets this record apart."""
+        """Whether the model has left out a part of this record that could matter."""
         if isinstance(tokens, tuple):
             return sum(map(len, tokens)) > self._room
         if template := self.config.model.template:

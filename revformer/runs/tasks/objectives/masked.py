@@ -81,7 +81,9 @@ class MaskedTokens(Objective):
         return np.where(chosen, changed, row), np.where(chosen, row, IGNORED)
 
     def _replacements(self, rng: np.random.Generator, count: int, split: Split) -> np.ndarray:
-        """From another place in the data: a token that never occurs would give itself away."""
+        """Random tokens from elsewhere in the data. A token that never occurs would be easy to
+        spot.
+        """
         if self.config.task.replace_with == "vocabulary":
             return rng.integers(self.tokenizer.base_size, size=count)
         elsewhere = split.tokens[rng.integers(max(1, len(split.tokens) - count)) :][:count]

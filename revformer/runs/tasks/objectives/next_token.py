@@ -118,7 +118,7 @@ class NextTokens(Objective):
         ]
 
     def _position_bins(self) -> list[tuple[int, int]]:
-        """Of a window's positions, two for each doubling."""
+        """Bins for a window's positions, two for each doubling of the position."""
         data = self.config.data
         length = min(data.seq_len, math.prod(data.row_shape or [data.seq_len]))
         ends = (round(2 ** (n / 2)) for n in range(2 * length.bit_length() + 1))
@@ -209,7 +209,7 @@ def documents_of(tokens: Tensor, goal: Objective) -> dict[str, Tensor]:
 
 
 def sample_images(model: Any, shape: list[int], count: int, **sampling: Any) -> Any:
-    """A grid of them, from a model that was trained on the rows of an array."""
+    """A grid of images, from a model that was trained on the rows of an array."""
     start = torch.full((count, 1), model.tokenizer.separator)
     rows = model.generate(start, math.prod(shape), **sampling)[:, 1:]
     return image_grid(rows.cpu().numpy(), shape, model.tokenizer)
