@@ -9,7 +9,7 @@ PARALLEL := $(WORKERS) --dist loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 RUN := outputs/$(shell date +%Y-%m-%d/%H-%M-%S)
 
-.PHONY: train test test-slow test-serving test-torch test-gpu-offline gpu-check lint bench peers unsloth soup
+.PHONY: train test test-slow test-serving test-slurm test-torch test-gpu-offline gpu-check lint docs bench peers unsloth soup
 
 # Train a small Reformer on the built-in corpus, print a sample, and evaluate. ARGS adds overrides.
 train: $(VENV)/.base
@@ -26,6 +26,10 @@ test-slow: $(VENV)/.with-test $(VENV)/.with-wrappers
 # A tuned model in llama.cpp and Ollama. Later builds of llama.cpp come without its converter.
 test-serving: $(VENV)/.with-test $(VENV)/.with-serving $(VENV)/servers
 	SERVERS=$(VENV)/servers $(BIN)/pytest tests/hf/test_serving.py $(ARGS)
+
+# srun, a requeue and the submitit launcher, on a Slurm of one node that the tests start.
+test-slurm: $(VENV)/.with-test $(VENV)/slurm
+	SLURM_ROOT=$(VENV)/slurm $(BIN)/pytest tests/test_slurm.py $(ARGS)
 
 # The tests on another torch, in a venv of its own, as in `make test-torch TORCH=torch==2.10.0`.
 test-torch: $(VENV)/.with-uv
@@ -47,6 +51,14 @@ lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual with its API reference, in build/manual. A broken link is an error. The pages are
+# copied beside the files that they link to, so that their links are the same as in the repository.
+docs: $(VENV)/.with-docs
+	$(BIN)/python scripts/write_reference.py
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R *.md LICENSE docs examples benchmarks build/pages
+	$(BIN)/mkdocs build --strict
 
 # With AGAINST=COMMIT, the engine's figures are compared with that commit's.
 bench: peers
@@ -82,6 +94,16 @@ $(VENV)/triton: | $(VENV)/.base
 $(VENV)/servers: | $(VENV)/.base
 	$(CONDA_CREATE) $(abspath $@)/llama.cpp 'llama.cpp=7700=cpu*'
 	$(CONDA_CREATE) $(abspath $@)/ollama 'ollama=0.24.0=cpu*'
+
+# Debian's packages, only unpacked: that needs no root, and starts no service.
+$(VENV)/slurm: APT = apt-get -qq -o Dir::State::Lists=$(abspath $@).apt -o Dir::Cache::Archives=$(abspath $@).apt \
+	-o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache= -o Debug::NoLocking=1
+$(VENV)/slurm: | $(VENV)/.base
+	mkdir -p $@.apt/partial
+	$(APT) update
+	$(APT) install --download-only --reinstall --no-install-recommends \
+		slurmd slurmctld slurm-client slurm-wlm-basic-plugins munge
+	for package in $@.apt/*.deb; do dpkg-deb --extract $$package $@; done
 
 $(VENV)/.with-uv:
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)

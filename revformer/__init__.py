@@ -21,8 +21,10 @@ from revformer.models.attention.full import FullAttention
 from revformer.models.attention.local import LocalAttention
 from revformer.models.attention.lsh import LSHAttention
 from revformer.models.classifier import SequenceClassifier, SequenceRegressor, TokenTagger
+from revformer.models.config import ModelConfig
 from revformer.models.encoder_decoder import EncoderDecoder
 from revformer.models.language_model import DeltaLM, MaskedLM, PerformerLM, ReformerLM
+from revformer.models.options import ModelOptions
 from revformer.models.stack import Performer, Reformer
 from revformer.registry import register
 from revformer.reversible.auxiliary import add_auxiliary_loss, auxiliary_losses
@@ -65,6 +67,8 @@ __all__ = [
     "LSHAttention",
     "LocalAttention",
     "MaskedLM",
+    "ModelConfig",
+    "ModelOptions",
     "OptimConfig",
     "Performer",
     "PerformerLM",

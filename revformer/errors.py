@@ -2,31 +2,96 @@
 
 
 class RevformerError(Exception):
-    """Base class. The command-line tools print these without a traceback."""
+    """The base class of every error that revformer raises on purpose.
+
+    Its message names the cause and the fix. The commands print it without a traceback.
+
+    Examples:
+        >>> try:
+        ...     revformer.ReformerLM(dim=100, heads=8)
+        ... except revformer.RevformerError as error:
+        ...     print(error)
+        model.dim=100 is not a multiple of model.heads=8; use dim=96 or dim=104.
+    """
 
 
 class ConfigError(RevformerError, ValueError):
-    """A setting is misspelt, out of range or at odds with another."""
+    """A setting is misspelt, out of range or at odds with another.
+
+    A run that would not fit in memory is refused with this error too.
+
+    Examples:
+        >>> revformer.TrainerConfig(batch_size=0)
+        Traceback (most recent call last):
+        revformer.errors.ConfigError: ...
+    """
 
 
 class DataError(RevformerError, ValueError):
-    """A corpus is missing, unreadable or too short."""
+    """The data is missing, unreadable or too short.
+
+    The message names the file and, if it can, the line.
+
+    Examples:
+        >>> list(revformer.read_examples("absent.csv"))
+        Traceback (most recent call last):
+        revformer.errors.DataError: ...
+    """
 
 
 class CheckpointError(RevformerError, ValueError):
-    """A checkpoint is missing or damaged, cannot be written, or belongs to another run."""
+    """A checkpoint is missing or damaged, cannot be written, or belongs to another run.
+
+    It is also raised if a file changes while a model streams its weights from it.
+
+    Examples:
+        >>> revformer.load("absent")
+        Traceback (most recent call last):
+        revformer.errors.CheckpointError: ...
+    """
 
 
 class DivergedError(RevformerError, RuntimeError):
-    """The loss or the gradients are no longer finite."""
+    """The loss or the gradients are no longer finite.
+
+    The step is not taken, and earlier checkpoints are intact. Lower the learning rate.
+
+    Examples:
+        >>> task = revformer.DatasetTask([1.0], None, lambda model, _: (model.bias.sum() / 0, 1))
+        >>> revformer.Trainer(nn.Linear(1, 1), task, "diverged").fit()
+        Traceback (most recent call last):
+        revformer.errors.DivergedError: ...
+    """
 
 
 class StreamOverflowError(RevformerError, RuntimeError):
-    """A value left the range of the fixed-point streams."""
+    """A value has left the range of the fixed-point streams.
+
+    Lower `fraction_bits`, or normalise the input of each sublayer. Our `Trainer` widens the range
+    by itself.
+
+    Examples:
+        >>> block = revformer.ReversibleBlock(nn.Identity(), nn.Identity())
+        >>> revformer.ReversibleSequence([block] * 20)(torch.ones(1, 8))
+        Traceback (most recent call last):
+        revformer.errors.StreamOverflowError: ...
+    """
 
 
 class ReplayError(RevformerError, RuntimeError):
-    """A module did not repeat its forward pass, so its gradients would be wrong."""
+    """A module did not repeat its forward pass, so its gradients would be wrong.
+
+    Usual causes are random numbers from outside torch, and a weight that changes between the
+    forward and the backward pass.
+
+    Examples:
+        >>> block = revformer.ReversibleBlock(nn.Linear(8, 8), nn.Linear(8, 8))
+        >>> loss = revformer.ReversibleSequence([block])(torch.ones(1, 8)).sum()
+        >>> _ = nn.init.zeros_(block.f.weight)
+        >>> loss.backward()
+        Traceback (most recent call last):
+        revformer.errors.ReplayError: ...
+    """
 
 
 class InputError(RevformerError, ValueError):

@@ -15,14 +15,22 @@ _parts: dict[str, dict[str, Any]] = {kind: {} for kind in get_args(Kind)}
 
 
 def register(kind: Kind, name: str) -> Callable[[Factory], Factory]:
-    """Make the class or function below available to configs as `name`.
-
-    docs/extending.md has the details of each kind:
+    """A decorator that makes a class or a function available to configs under a name.
 
     - "attention", for `model.pattern`: `(config, index)` gives a module of `(x, mask=None)`.
     - "feed_forward", for `model.feed_forward`: `(config, index)` gives a module of `(x)`.
     - "optimizer", for `optim.name`: `(model, config)` gives one optimizer or a list.
     - "task", for `task.name`: `(config)` gives a `Task`, and `build_model(config)` its model.
+
+    Args:
+        kind: One of those four.
+        name: The value by which a config chooses the part.
+
+    Examples:
+        >>> @revformer.register("feed_forward", "one_layer")
+        ... def build(config, index):
+        ...     return nn.Linear(config.dim, config.dim)
+        >>> model = revformer.ReformerLM(dim=64, depth=2, heads=2, feed_forward="one_layer")
     """
     require_choice(get_args(Kind), kind=kind)
     if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name, re.ASCII)):

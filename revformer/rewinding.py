@@ -28,11 +28,12 @@ def rewind(
     snapshots: int | None = None,
     memory_budget: int | str | None = None,
 ) -> Model:
-    """Make `model` hold a few of its layers' inputs, and compute all else again when it is needed.
+    """Make `model` keep only a few of its layers' inputs, and recompute all other activations.
 
     The model is changed in place and returned. A second call replaces the first.
 
     Args:
+        model: Any module with a list of repeated layers, such as a transformers model.
         layers: By default the model's repeated layers. A module without any is itself the layer,
             as suits a cell that is applied in a loop.
         snapshots: How many layer inputs each stack holds. By default the fewest at which no layer
@@ -41,6 +42,11 @@ def rewind(
             or as in "2GiB". With what is left, the last layers keep their activations and run once.
             "auto" takes half of the memory that is free beside gradients and AdamW's state, but
             never fewer snapshots than the default.
+
+    Examples:
+        >>> layer = nn.TransformerEncoderLayer(64, 2, batch_first=True)
+        >>> model = revformer.rewind(nn.TransformerEncoder(layer, num_layers=6))
+        >>> model(torch.randn(2, 100, 64)).sum().backward()
     """
     if not isinstance(model, nn.Module):
         raise InputTypeError(f"rewind takes an nn.Module, not a {type(model).__name__}.")
@@ -87,8 +93,13 @@ def speed_up(
     changes the rounding. A few tokens first show which kernels give the model's own gradients.
 
     Args:
+        model: A transformers or peft model. It is changed in place and returned.
         snapshots: As for `rewind`, for the least memory.
         memory_budget: As for `rewind`, but by default "auto".
+
+    Examples:
+        >>> base = transformers.AutoModelForCausalLM.from_pretrained(name)
+        >>> model = revformer.speed_up(peft.get_peft_model(base, peft.LoraConfig()))
     """
     if not (isinstance(model, nn.Module) and _adapter_for(model) and hasattr(model, "config")):
         raise InputTypeError(
@@ -104,7 +115,15 @@ def speed_up(
 
 
 def undo_rewind(model: Model) -> Model:
-    """Leave `model` as it was before `rewind` or `speed_up`. Pending backward passes still work."""
+    """Take back `rewind` or `speed_up`. Backward passes that are still pending keep working.
+
+    Args:
+        model: It is changed in place and returned.
+
+    Examples:
+        >>> model = revformer.rewind(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+        >>> model = revformer.undo_rewind(model)
+    """
     remove_forwards(model, lambda _: True)
     return model
 

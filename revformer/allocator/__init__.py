@@ -23,6 +23,10 @@ def cpu_pool() -> Iterator[None]:
 
     Put it around a whole training loop. Tensors that are made inside stay valid afterwards. Where
     the pool cannot run, or with REVFORMER_POOL=0, this does nothing.
+
+    Examples:
+        >>> with revformer.cpu_pool():
+        ...     nn.Linear(512, 512)(torch.randn(1024, 512)).sum().backward()
     """
     pool = _library()
     if pool is None or not pool.open_pool():

@@ -39,10 +39,21 @@ class Example(dict[str, Any]):
 def read_examples(
     path: str | os.PathLike[str], *fields: str, format: str = "auto", encoding: str | None = None
 ) -> Iterator[Example]:
-    """Each record of a file, a folder or a glob, in any format that `data.path` takes.
+    """Read the records of any data that `data.path` takes, one at a time.
 
     Args:
-        fields: Those that every record must have. A CSV's header is found by them.
+        path: A file, a folder or a glob.
+        *fields: The fields that every record must have. A CSV's header is found by them.
+        format: As `data.format`, for files whose names and first bytes do not tell.
+        encoding: Of text files; UTF-8 by default.
+
+    Yields:
+        A dict of each record's fields. Its `place` names the file and the line.
+
+    Examples:
+        >>> _ = Path("pets.jsonl").write_text('{"text": "meow", "label": "cat"}')
+        >>> [record["label"] for record in revformer.read_examples("pets.jsonl", "label")]
+        ['cat']
     """
     reading = _AnyFields(format, encoding, wanted=fields)
     for record in records_in(find_files(os.fspath(path)), reading):

@@ -46,9 +46,9 @@ def stream(name: str | os.PathLike[str], *, auto_class: Any = None, **options: A
         The model, in evaluation mode. Only weights that the files lack, such as those of a new
         head, need gradients.
 
-    Example:
-        >>> model = revformer.stream("HuggingFaceTB/SmolLM2-135M-Instruct")
-        >>> model = revformer.rewind(peft.get_peft_model(model, peft.LoraConfig()))
+    Examples:
+        >>> base = revformer.stream(name)
+        >>> model = revformer.speed_up(peft.get_peft_model(base, peft.LoraConfig()), snapshots=8)
     """
     if auto_class is None:
         config = options.get("config") or AutoConfig.from_pretrained(name, **options)

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from revformer.attention.padding import as_mask
 from revformer.errors import ConfigError, InputError
 from revformer.models.config import ModelConfig
+from revformer.models.options import ModelOptions
 from revformer.models.readouts import Classes, Labels, Numbers, Readout, Tags, mean_of
 from revformer.models.signals import SignalEmbedding
 from revformer.models.stack import REFORMER
@@ -19,9 +21,9 @@ from revformer.models.token_model import TokenModel, token_embedding
 class ModelWithHead(TokenModel):
     """A stack, a linear head and a `Readout`. The options are the fields of `ModelConfig`."""
 
-    def __init__(self, readout: Readout, vocab_size: int, options: dict[str, Any]) -> None:
-        options = REFORMER | {"causal": False} | options
-        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **options))
+    def __init__(self, readout: Readout, vocab_size: int, options: ModelOptions) -> None:
+        settings = {**REFORMER, "causal": False, **options}
+        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **settings))
         if self.config.slice_len:
             raise ConfigError("Only language models train in slices; set model.slice_len to null.")
         if self.config.tie_embeddings:
@@ -86,11 +88,22 @@ class ModelWithHead(TokenModel):
 
 
 class SequenceClassifier(ModelWithHead):
-    """Gives logits [batch, classes], and takes targets [batch].
+    """Gives each sequence a class, or several labels.
+
+    It maps tokens `[batch, length]` to logits `[batch, classes]`, or with targets `[batch]` to the
+    loss. With the option `channels`, it takes measurements `[batch, time, channels]` in place of
+    tokens.
 
     Args:
         labels: The names of the classes, or their number.
-        multi_label: Each label is yes or no by itself, and targets are [batch, labels] of 0 and 1.
+        vocab_size: The number of token ids.
+        multi_label: Each label is yes or no by itself. Targets are then 0 or 1, as `[batch,
+            labels]`.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.SequenceClassifier(["spam", "ham"], dim=64, depth=2, heads=2)
+        >>> model(torch.randint(256, (3, 100)), targets=torch.tensor([0, 1, 1])).backward()
     """
 
     def __init__(
@@ -99,18 +112,29 @@ class SequenceClassifier(ModelWithHead):
         vocab_size: int = 256,
         *,
         multi_label: bool = False,
-        **options: Any,
+        **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__((Labels if multi_label else Classes)(labels), vocab_size, options)
 
 
 class SequenceRegressor(ModelWithHead):
-    """Gives numbers [batch, outputs], and takes targets of that shape.
+    """Gives each sequence one or more numbers.
+
+    It maps tokens `[batch, length]` to numbers `[batch, outputs]`, or with targets of that shape to
+    the loss. With the option `channels`, it takes measurements `[batch, time, channels]` in place
+    of tokens.
 
     Args:
         labels: The names of the outputs, or their number.
-        centre, spread: The targets' mean and standard deviation, for all or for each. The loss is
-            the squared error in units of `spread`.
+        vocab_size: The number of token ids.
+        centre: The mean of the targets, for all outputs or for each.
+        spread: Their standard deviation. The loss is the squared error in these units.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.SequenceRegressor(1, channels=3, dim=64, depth=2, heads=2)
+        >>> model(torch.randn(4, 100, 3)).shape
+        torch.Size([4, 1])
     """
 
     def __init__(
@@ -120,19 +144,32 @@ class SequenceRegressor(ModelWithHead):
         *,
         centre: float | Sequence[float] = 0.0,
         spread: float | Sequence[float] = 1.0,
-        **options: Any,
+        **options: Unpack[ModelOptions],
     ) -> None:
         super().__init__(Numbers(labels, centre, spread), vocab_size, options)
 
 
 class TokenTagger(ModelWithHead):
-    """Gives logits [batch, length, tags], and takes targets [batch, length], with -100 to ignore.
+    """Gives each token a tag.
+
+    It maps tokens `[batch, length]` to logits `[batch, length, tags]`, or with targets `[batch,
+    length]` to the loss. A target of -100 is ignored. With the option `channels`, it takes
+    measurements `[batch, time, channels]` in place of tokens.
 
     Args:
         labels: The names of the tags, or their number.
+        vocab_size: The number of token ids.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.TokenTagger(["O", "B-LOC", "I-LOC"], dim=64, depth=2, heads=2)
+        >>> model(torch.randint(256, (2, 100))).shape
+        torch.Size([2, 100, 3])
     """
 
-    def __init__(self, labels: int | Sequence[str], vocab_size: int = 256, **options: Any) -> None:
+    def __init__(
+        self, labels: int | Sequence[str], vocab_size: int = 256, **options: Unpack[ModelOptions]
+    ) -> None:
         super().__init__(Tags(labels), vocab_size, options)
 
 

@@ -6,21 +6,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from revformer.attention.padding import as_mask
 from revformer.kernels.linear import linear
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, decode, left_pad
+from revformer.models.options import ModelOptions
 from revformer.models.stack import REFORMER, Stack
 from revformer.models.token_model import TokenModel
 from revformer.reversible.budget import parse_budget
 
 
 class EncoderDecoder(TokenModel):
-    """Both sides share embeddings and the options, which are the fields of `ModelConfig`."""
+    """A sequence-to-sequence model: a reversible encoder, and a decoder that attends to it.
 
-    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
-        config = ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options)
+    It maps a source `[batch, source_length]` and the decoder's tokens `[batch, length]` to logits
+    `[batch, length, vocab_size]`. Both sides share the embeddings and the settings.
+
+    Args:
+        vocab_size: The number of token ids.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.EncoderDecoder(256, dim=64, depth=2, heads=2)
+        >>> source, target = torch.randint(256, (2, 50)), torch.randint(256, (2, 21))
+        >>> model(source, target[:, :-1], targets=target[:, 1:]).backward()
+        >>> model.generate(source, start_token=0, max_new_tokens=5).shape
+        torch.Size([2, 5])
+    """
+
+    def __init__(self, vocab_size: int = 256, **options: Unpack[ModelOptions]) -> None:
+        config = ModelConfig.from_options(vocab_size=vocab_size, **{**REFORMER, **options})
         super().__init__(replace(config, causal=False))
         self.decoder = Stack(replace(config, causal=True), cross_attention=True)
         self.head = self._output_layer(self.decoder)

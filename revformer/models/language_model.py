@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import InputError
@@ -13,6 +14,7 @@ from revformer.models.caches import Carry
 from revformer.models.config import ModelConfig
 from revformer.models.decoding import Sampling, at_last_token, decode, left_pad
 from revformer.models.head import IGNORED
+from revformer.models.options import ModelOptions
 from revformer.models.sequence_shard import SequenceShard
 from revformer.models.slices import Carries, continuing, in_slices
 from revformer.models.stack import DELTA, PERFORMER, REFORMER
@@ -36,14 +38,16 @@ class LanguageModel(TokenModel):
         *,
         documents: Tensor | None = None,
     ) -> Tensor:
-        """Return logits [batch, length, vocab_size] or, given `targets`, the loss in nats.
+        """Return logits `[batch, length, vocab_size]` or, given `targets`, the loss in nats.
 
         Args:
-            mask: True at real tokens.
-            targets: `targets[i]` is scored against `logits[i]`, unshifted. Targets of -100 and
-                targets at padding are ignored.
-            reduction: "mean", "sum", or "none" for [batch, length] with zeros where ignored.
-            documents: Integers as [batch, length]. Runs of equal ones do not see each other.
+            tokens: Integers of shape `[batch, length]`.
+            mask: `[batch, length]`, true at real tokens and false at padding.
+            targets: `[batch, length]`. Each is scored against the logits at its own position, so
+                shift them yourself. Targets of -100 and targets at padding are ignored.
+            reduction: "mean", "sum", or "none" for `[batch, length]` with zeros where ignored.
+            documents: Integers of shape `[batch, length]`. Each run of equal ones is a document,
+                and does not see the others.
         """
         mask = as_mask(mask, tokens.shape)
         if targets is not None and self._is_sliced(tokens):
@@ -115,12 +119,16 @@ class LanguageModel(TokenModel):
         """Return each row of the prompt followed by its new tokens.
 
         Args:
-            prompt: [batch, length] with an optional `mask`, or a list of prompts of any lengths,
-                which are padded on the left with zeros.
-            temperature: 0 always takes the likeliest token.
-            stop_token: A row repeats this token once it has drawn it, and generation ends when
-                all rows have.
-            seed: Draw from a generator of its own rather than torch's default one.
+            prompt: Tokens `[batch, length]`, or a list of prompts of any lengths, which are padded
+                on the left with zeros.
+            max_new_tokens: The most tokens to add to each row.
+            temperature: Divides the logits. 0 always takes the likeliest token.
+            mask: `[batch, length]`, true at the prompt's real tokens.
+            top_k: Sample only among this many of the likeliest tokens.
+            top_p: Sample only among the likeliest tokens that have this much probability together.
+            stop_token: A row repeats this token once it has drawn it. Generation ends when all
+                have.
+            seed: Sample from a generator with this seed, rather than from torch's default one.
         """
         prompt, mask = left_pad(prompt, mask, self._device())
         sampling = Sampling(temperature, top_k, top_p, stop_token, seed)
@@ -149,29 +157,90 @@ class LanguageModel(TokenModel):
 
 
 class ReformerLM(LanguageModel):
-    """LSH and local attention in turn. The options are the fields of `ModelConfig`."""
+    """A causal language model whose layers alternate LSH attention and local attention.
 
-    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
-        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **REFORMER | options))
+    It maps tokens `[batch, length]` to logits `[batch, length, vocab_size]`, or with `targets` to
+    the loss.
+
+    Args:
+        vocab_size: The number of token ids.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.ReformerLM(256, dim=64, depth=2, heads=2)
+        >>> tokens = torch.randint(256, (2, 100))
+        >>> model(tokens).shape
+        torch.Size([2, 100, 256])
+        >>> model(tokens[:, :-1], targets=tokens[:, 1:]).backward()
+    """
+
+    def __init__(self, vocab_size: int = 256, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **{**REFORMER, **options}))
 
 
 class PerformerLM(LanguageModel):
-    """FAVOR+ and local attention in turn. The options are the fields of `ModelConfig`."""
+    """A causal language model whose layers alternate FAVOR+ attention and local attention.
 
-    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
-        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **PERFORMER | options))
+    It maps tokens `[batch, length]` to logits `[batch, length, vocab_size]`, or with `targets` to
+    the loss.
+
+    Args:
+        vocab_size: The number of token ids.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.PerformerLM(256, dim=64, depth=2, heads=2)
+        >>> tokens = torch.randint(256, (2, 100))
+        >>> model(tokens).shape
+        torch.Size([2, 100, 256])
+        >>> model(tokens[:, :-1], targets=tokens[:, 1:]).backward()
+    """
+
+    def __init__(self, vocab_size: int = 256, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(
+            ModelConfig.from_options(vocab_size=vocab_size, **{**PERFORMER, **options})
+        )
 
 
 class DeltaLM(LanguageModel):
-    """The delta rule and local attention in turn. The options are the fields of `ModelConfig`."""
+    """A causal language model whose layers alternate the gated delta rule and local attention.
 
-    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
-        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **DELTA | options))
+    It maps tokens `[batch, length]` to logits `[batch, length, vocab_size]`, or with `targets` to
+    the loss.
+
+    Args:
+        vocab_size: The number of token ids.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.DeltaLM(256, dim=64, depth=2, heads=2)
+        >>> tokens = torch.randint(256, (2, 100))
+        >>> model(tokens).shape
+        torch.Size([2, 100, 256])
+        >>> model(tokens[:, :-1], targets=tokens[:, 1:]).backward()
+    """
+
+    def __init__(self, vocab_size: int = 256, **options: Unpack[ModelOptions]) -> None:
+        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **{**DELTA, **options}))
 
 
 class MaskedLM(LanguageModel):
-    """A language model that looks both ways. Give it targets of -100 wherever nothing is masked."""
+    """A language model that looks both ways, for filling in masked tokens.
 
-    def __init__(self, vocab_size: int = 256, **options: Any) -> None:
-        options = REFORMER | {"causal": False} | options
-        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **options))
+    It maps tokens `[batch, length]` to logits `[batch, length, vocab_size]`, or with `targets` to
+    the loss. Give it a target of -100 wherever nothing is masked.
+
+    Args:
+        vocab_size: The number of token ids, with one for the mask.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> model = revformer.MaskedLM(257, dim=64, depth=2, heads=2)
+        >>> tokens, is_masked = torch.randint(256, (2, 100)), torch.rand(2, 100) < 0.15
+        >>> targets = tokens.masked_fill(~is_masked, -100)
+        >>> model(tokens.masked_fill(is_masked, 256), targets=targets).backward()
+    """
+
+    def __init__(self, vocab_size: int = 256, **options: Unpack[ModelOptions]) -> None:
+        settings = {**REFORMER, "causal": False, **options}
+        super().__init__(ModelConfig.from_options(vocab_size=vocab_size, **settings))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from revformer.attention.padding import Packing, as_mask
 from revformer.errors import ConfigError, InputError
@@ -18,6 +19,7 @@ from revformer.models.caches import Carry, LayerCache
 from revformer.models.config import DEFAULT_MAX_LEN, ModelConfig
 from revformer.models.documents import Packed, check_documents, find_documents
 from revformer.models.layers import Sublayer
+from revformer.models.options import StackOptions
 from revformer.models.positions import AbsolutePositions, default_axial_shape
 from revformer.models.sequence_shard import SequenceShard
 from revformer.reversible.blocks import ReversibleSequence
@@ -218,19 +220,51 @@ class Stack(Adjustable):
 
 
 class Reformer(Stack):
-    """A stack of LSH and local attention. The options are the fields of `ModelConfig`."""
+    """A reversible stack of LSH and local attention, without embeddings or an output layer.
 
-    def __init__(self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Any) -> None:
-        options = REFORMER | options
-        super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **options))
+    It maps `[batch, length, dim]` to the same shape.
+
+    Args:
+        dim: The width of the input and the output.
+        depth: The number of reversible blocks.
+        heads: The number of attention heads.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> stack = revformer.Reformer(dim=64, depth=2, heads=2, causal=False)
+        >>> stack(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
+    """
+
+    def __init__(
+        self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Unpack[StackOptions]
+    ) -> None:
+        settings = {**REFORMER, **options}
+        super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **settings))
 
 
 class Performer(Stack):
-    """A stack of FAVOR+ and local attention. The options are the fields of `ModelConfig`."""
+    """A reversible stack of FAVOR+ and local attention, without embeddings or an output layer.
 
-    def __init__(self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Any) -> None:
-        options = PERFORMER | options
-        super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **options))
+    It maps `[batch, length, dim]` to the same shape.
+
+    Args:
+        dim: The width of the input and the output.
+        depth: The number of reversible blocks.
+        heads: The number of attention heads.
+        **options: The model's other settings. `ModelConfig` explains each.
+
+    Examples:
+        >>> stack = revformer.Performer(dim=64, depth=2, heads=2, causal=False)
+        >>> stack(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
+    """
+
+    def __init__(
+        self, dim: int = 512, depth: int = 6, heads: int = 8, **options: Unpack[StackOptions]
+    ) -> None:
+        settings = {**PERFORMER, **options}
+        super().__init__(ModelConfig.from_options(dim=dim, depth=depth, heads=heads, **settings))
 
 
 def _absolute_positions(config: ModelConfig) -> AbsolutePositions | None:

@@ -27,14 +27,20 @@ _thread = _ThreadState()
 
 @contextmanager
 def auxiliary_losses() -> Iterator[list[Tensor]]:
-    """Collect what modules pass to `add_auxiliary_loss` in this thread::
+    """Collect the losses that modules pass to `add_auxiliary_loss` in this thread.
 
-    with auxiliary_losses() as extra:
-        loss = criterion(model(x), y)
-    (loss + sum(extra)).backward()
+    A layer that runs in chunks gives a term for each chunk, weighted by its share of the positions.
+    So the sum does not depend on the number of chunks.
 
-    A layer that runs on a part of the positions at a time gives a term for each part, weighted by
-    its share. So the sum does not depend on how the work is cut.
+    Yields:
+        The list that receives the losses, each a scalar tensor.
+
+    Examples:
+        >>> layer = nn.Linear(8, 8)
+        >>> with revformer.auxiliary_losses() as extra:
+        ...     y = layer(torch.randn(2, 8))
+        ...     revformer.add_auxiliary_loss(y.square().mean())
+        >>> (y.sum() + sum(extra)).backward()
     """
     outer, losses = _thread.losses, list[Tensor]()
     try:
@@ -47,7 +53,21 @@ def auxiliary_losses() -> Iterator[list[Tensor]]:
 
 @never_compiled
 def add_auxiliary_loss(loss: Tensor) -> None:
-    """Hand a mean over the layer's positions to the innermost `auxiliary_losses`."""
+    """From inside a sublayer, add a term to the loss, such as a router's balancing term.
+
+    The innermost `auxiliary_losses` collects it; our `Trainer` opens one by itself. A call during
+    recomputation is ignored.
+
+    Args:
+        loss: A tensor of one number, which is a mean over the layer's positions.
+
+    Examples:
+        >>> class Penalised(nn.Linear):
+        ...     def forward(self, x):
+        ...         y = super().forward(x)
+        ...         revformer.add_auxiliary_loss(0.01 * y.square().mean())
+        ...         return y
+    """
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InputError(
             f"add_auxiliary_loss got {getattr(loss, 'shape', type(loss).__name__)}; pass a "

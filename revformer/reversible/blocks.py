@@ -36,17 +36,23 @@ STACK_MEMORY_MODES = (*MemoryMode.memory_modes, "auto")
 
 
 class ReversibleBlock(nn.Module):
-    """Two sublayers that update two streams in turn::
+    """Two sublayers that update two streams in turn, so that the inputs follow from the outputs.
 
-        y1 = x1 + f(x2)        x2 = y2 - g(y1)
-        y2 = x2 + g(y1)        x1 = y1 - f(x2)
+    The forward pass computes `y1 = x1 + f(x2)` and `y2 = x2 + g(y1)`. The backward pass gets the
+    inputs back as `x2 = y2 - g(y1)` and `x1 = y1 - f(x2)`. The streams may have any shape, usually
+    `[batch, length, dim]`. Put several blocks into a `ReversibleSequence`.
 
     Args:
-        f, g: Modules that return one tensor, which broadcasts to the stream that it is added to.
-        f_chunks, g_chunks: Run that sublayer on this many chunks of dimension -2, with only one
-            chunk's activations in memory. For sublayers that treat each position alone.
-            A function is asked for the number at each call. It gets a tensor with the shape and
-            device of the sublayer's input, but not with its values.
+        f: A module that returns one tensor, which broadcasts to the stream that it is added to.
+        g: Another such module.
+        f_chunks: Run `f` on this many chunks of dimension -2, with only one chunk's activations in
+            memory. `f` must treat each position independently. A function is asked for the number
+            at each call, and gets a tensor with the input's shape and device but not its values.
+        g_chunks: The same for `g`.
+
+    Examples:
+        >>> block = revformer.ReversibleBlock(nn.Linear(8, 8), nn.Linear(8, 8))
+        >>> y1, y2 = block(torch.randn(2, 5, 8), torch.randn(2, 5, 8))
     """
 
     def __init__(
@@ -118,20 +124,28 @@ class ReversibleBlock(nn.Module):
 
 
 class ReversibleSequence(MemoryMode, FixedPoint):
-    """A stack of reversible blocks that rebuilds its activations in the backward pass.
+    """A stack of reversible blocks, whose memory does not grow with their number.
+
+    It maps a tensor, or a pair of them, to the same shape. The backward pass rebuilds the
+    activations, and gives the gradients that stored ones would give, bit for bit.
 
     Args:
         blocks: The blocks in order. One that appears more than once has tied weights.
-        memory: "reversible" keeps only the final streams, "checkpoint" each sublayer's input,
-            and "store" all activations. "auto" stores as many sublayers as fit the budget, and
-            rewinds the rest. The choice changes time and memory, never a bit.
-        memory_budget: What one call and its backward pass may take for activations under "auto",
-            in bytes or as in "2GiB". By default, half of the memory that is free at the call.
-        fraction_bits: Streams hold multiples of `2**-fraction_bits`, of magnitude below
-            `2**(31 - fraction_bits)`.
+        memory: "reversible" keeps only the final streams, "checkpoint" each sublayer's input, and
+            "store" all activations. "auto" stores as many sublayers as fit the budget, and
+            recomputes the rest. The choice changes time and memory, never a result.
+        fraction_bits: Streams hold multiples of `2**-fraction_bits`, of magnitude below `2**(31 -
+            fraction_bits)`.
         exact: False gives float streams, of unlimited range, whose reversal is approximate.
-        layer_dropout: The chance of skipping each block in training. A skipped block's
-            parameters get zero gradients, so that distributed ranks stay in step.
+        layer_dropout: The chance of skipping each block in training. A skipped block's parameters
+            get zero gradients, so that distributed ranks stay in step.
+        memory_budget: The memory for activations under "auto", in bytes or as in "2GiB". By
+            default, half of the memory that is free at the call.
+
+    Examples:
+        >>> blocks = [revformer.ReversibleBlock(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(4)]
+        >>> stack = revformer.ReversibleSequence(blocks)
+        >>> stack(torch.randn(2, 5, 8)).sum().backward()
     """
 
     memory_modes = STACK_MEMORY_MODES

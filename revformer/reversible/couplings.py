@@ -33,10 +33,23 @@ class _Coupling(SelfInverting):
 
 
 class AdditiveCoupling(_Coupling, FixedPoint):
-    """`y1 = x1 + f(x2)` and `y2 = x2 + g(y1)` on the two halves of dimension `dim`.
+    """An invertible layer: `y1 = x1 + f(x2)` and `y2 = x2 + g(y1)` on the two halves of a tensor.
 
-    It runs on fixed-point streams, so its gradients equal those with stored activations bit for
-    bit. `g` is a copy of `f` by default. Keyword arguments go to both.
+    The output has the input's shape. Gradients equal those with stored activations, bit for bit.
+    Keyword arguments of a call go to both `f` and `g`.
+
+    Args:
+        f: Maps one half to the shape of the other.
+        g: The same; a copy of `f` by default.
+        dim: The dimension that is split.
+        memory: "reversible", "checkpoint" or "store", as in `ReversibleSequence`.
+        fraction_bits: As in `ReversibleSequence`.
+
+    Examples:
+        >>> coupling = revformer.AdditiveCoupling(nn.Conv2d(4, 4, 3, padding=1))
+        >>> x = torch.randn(2, 8, 16, 16)
+        >>> torch.allclose(coupling.inverse(coupling(x)), x, atol=1e-4)
+        True
     """
 
     def __init__(
@@ -103,13 +116,22 @@ class AdditiveCoupling(_Coupling, FixedPoint):
 
 
 class AffineCoupling(_Coupling):
-    """`y1 = x1 * exp(s) + t` with `(s, t) = f(x2)`, and likewise `y2` from `g(y1)`.
+    """An invertible layer for flows, which scales and shifts each half of a tensor by the other.
 
-    `f` and `g` return the pair, or one tensor with `s` and then `t` along `dim`. `max_log_scale`
-    bounds `s` softly.
+    It computes `y1 = x1 * exp(s) + t` with `(s, t) = f(x2)`, and likewise `y2` from `g(y1)`. The
+    output has the input's shape. Given a running log-determinant of shape `[batch]`, each direction
+    also returns it, with that of its own Jacobian added.
 
-    Given a running log-determinant of shape [batch], as in `y, log_det = coupling(x, log_det)`,
-    each direction adds that of its own Jacobian.
+    Args:
+        f: Returns the pair `(s, t)`, or one tensor with `s` and then `t` along `dim`.
+        g: The same; a copy of `f` by default.
+        dim: The dimension that is split.
+        memory: "reversible", "checkpoint" or "store", as in `Invertible`.
+        max_log_scale: A soft bound on `s`.
+
+    Examples:
+        >>> coupling = revformer.AffineCoupling(nn.Linear(4, 8))
+        >>> y, log_det = coupling(torch.randn(3, 8), torch.zeros(3))
     """
 
     def __init__(

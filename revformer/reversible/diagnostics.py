@@ -18,9 +18,18 @@ from revformer.torch_private import graph_leaves
 
 
 def unused_parameters(model: nn.Module, loss: Any) -> list[str]:
-    """Name the trainable parameters on which `loss`, a tensor or a nest of them, does not depend.
+    """Name the trainable parameters on which a loss does not depend, for which DDP would wait.
 
-    It walks the graph and computes nothing, so it can be called before `backward`.
+    It walks the autograd graph and computes nothing, so you can call it before `backward`.
+
+    Args:
+        model: The module whose parameters are looked for.
+        loss: A tensor, or tuples, lists and dicts of them.
+
+    Examples:
+        >>> model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2, bias=False)})
+        >>> revformer.unused_parameters(model, model["a"](torch.ones(2)).sum())
+        ['b.weight']
     """
     used = {id(leaf) for leaf in graph_leaves(loss)}
     return [n for n, p in model.named_parameters() if p.requires_grad and id(p) not in used]
@@ -51,10 +60,23 @@ class Verification:
 
 
 def verify(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verification:
-    """Compare the gradients of `loss_fn(model)` in reversible mode and with stored activations.
+    """Compare a model's gradients in reversible mode with those from stored activations.
 
-    Both runs see the same random numbers. Modes, buffers, `.grad` and the generators are left as
+    Both runs see the same random numbers. Modes, buffers, `.grad` and the RNG state are left as
     they were. Call it on the bare model, before DDP or FSDP wraps it.
+
+    Args:
+        model: A module with a `ReversibleSequence`, an `Invertible` or rewound layers.
+        loss_fn: Takes the model, calls it, and returns a scalar loss.
+
+    Returns:
+        A result that is true if all gradients are equal. Its `errors` has their relative errors.
+
+    Examples:
+        >>> block = revformer.ReversibleBlock(nn.Linear(8, 8), nn.Dropout(0.1))
+        >>> stack, x = revformer.ReversibleSequence([block] * 3), torch.randn(2, 5, 8)
+        >>> print(revformer.verify(stack, lambda model: model(x).square().mean()))
+        All 2 gradients equal the stored ones, bit for bit.
     """
     modes = {module: module.memory for module in model.modules() if isinstance(module, MemoryMode)}
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}

@@ -8,10 +8,17 @@ from torch import Tensor
 
 
 def gather_ranks(x: Tensor) -> Tensor:
-    """Join every rank's `x` along dimension 0, in the order of the ranks. Sizes may differ.
+    """Join every rank's tensor along dimension 0, in the order of the ranks, differentiably.
 
     After DDP's averaging, the gradients are those of the mean of the ranks' losses. That holds
-    whether each rank scores all pairs or only its own rows.
+    whether each rank scores all pairs or only its own rows. In a single process it returns `x`.
+
+    Args:
+        x: `[rows, ...]`. The number of rows may differ between ranks.
+
+    Examples:
+        >>> queries, own_passages = torch.randn(4, 16), torch.randn(4, 16)
+        >>> scores = queries @ revformer.gather_ranks(own_passages).T
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return x

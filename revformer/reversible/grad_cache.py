@@ -29,16 +29,24 @@ from revformer.torch_private import (
 
 
 class GradCache:
-    """Computes a loss over whole batches, and its gradients, in the memory of one chunk.
+    """Computes a contrastive loss over whole batches, and its gradients, in the memory of one
+    chunk.
 
     Args:
-        encoders: One for each input. The same module may stand several times; a single module
-            encodes all inputs. DDP modules reduce their gradients once a call.
-        chunk_size: Examples in a chunk, for all encoders or for each.
+        encoders: One for each input, mapping `[examples, ...]` to representations `[examples,
+            ...]`. The same module may stand several times, and a single module encodes all inputs.
+            DDP modules reduce their gradients once a call.
+        chunk_size: The examples in a chunk, for all encoders or for each.
         loss_fn: Takes the representations of each input, and returns a scalar.
         represent: Picks the representation from an encoder's output, if that is no tensor.
         gather: Give `loss_fn` the representations of all ranks, through `gather_ranks`.
         scaler: The `GradScaler` of fp16 training. Autocast is taken from around the call.
+
+    Examples:
+        >>> def in_batch(queries, passages):
+        ...     return F.cross_entropy(queries @ passages.T, torch.arange(len(queries)))
+        >>> cache = revformer.GradCache(nn.Linear(32, 16), 8, in_batch)
+        >>> loss = cache(torch.randn(64, 32), torch.randn(64, 32))  # fills .grad
     """
 
     def __init__(
@@ -75,7 +83,20 @@ class GradCache:
 
 
 def cached_forward(encoder: nn.Module, batch: Any, *, represent: Represent | None = None) -> Tensor:
-    """Encode one small batch, and keep no graph. Use the result in a loss for `cached_backward`."""
+    """Encode one small batch without keeping a graph, for a loss that goes to `cached_backward`.
+
+    Args:
+        encoder: Maps the batch to its representations.
+        batch: A tensor, a tuple of the encoder's arguments, or a dict of its keyword arguments. It
+            must stay unchanged until `cached_backward`.
+        represent: Picks the representations from the encoder's output, if that is no tensor.
+
+    Examples:
+        >>> encoder = nn.Linear(32, 16)
+        >>> parts = [revformer.cached_forward(encoder, torch.randn(8, 32)) for _ in range(4)]
+        >>> torch.cat(parts).shape
+        torch.Size([32, 16])
+    """
     out, *extra = Cached(encoder, represent).record(
         dict(batch) if isinstance(batch, Mapping) else batch
     )
@@ -85,7 +106,18 @@ def cached_forward(encoder: nn.Module, batch: Any, *, represent: Represent | Non
 
 
 def cached_backward(loss: Tensor, scaler: torch.amp.GradScaler | None = None) -> None:
-    """`loss.backward()`, continued through every `cached_forward` that `loss` depends on."""
+    """`loss.backward()`, continued through every `cached_forward` that the loss depends on.
+
+    Args:
+        loss: A scalar.
+        scaler: The `GradScaler` of fp16 training.
+
+    Examples:
+        >>> encoder = nn.Linear(32, 16)
+        >>> revformer.cached_backward(revformer.cached_forward(encoder, torch.randn(8, 32)).sum())
+        >>> encoder.weight.grad.shape
+        torch.Size([16, 32])
+    """
     leaves: dict[Cached, dict[int, Tensor]] = {}
     leaf: Any
     for leaf in graph_leaves(loss):

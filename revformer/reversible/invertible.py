@@ -33,16 +33,27 @@ class SelfInverting(MemoryMode):
 
 
 class Invertible(MemoryMode):
-    """Rebuilds the inputs of `module` from its outputs in the backward pass.
+    """Trains a module without keeping its input, by rebuilding that with the module's `inverse`.
 
-    `module.forward` and `module.inverse` map one or more tensors to one or more. Keyword
-    arguments condition both directions, and are kept.
+    Memory is saved where several invertible modules follow each other directly.
 
     Args:
+        module: Its `forward` and `inverse` map one or more tensors to one or more. Keyword
+            arguments condition both directions, and are kept.
         memory: "reversible" keeps no input that another invertible module has made, but for the
             last one's. "checkpoint" keeps the inputs, and "store" all activations.
-        tolerance: The relative error of a rebuilt input above which it is computed again from
-            earlier ones instead; 3e-6 by default.
+        tolerance: The relative error of a rebuilt input above which it is recomputed from earlier
+            ones instead; 3e-6 by default.
+
+    Examples:
+        >>> class Shift(nn.Linear):
+        ...     def forward(self, x):
+        ...         return x + self.bias
+        ...
+        ...     def inverse(self, y):
+        ...         return y - self.bias
+        >>> layers = nn.Sequential(*(revformer.Invertible(Shift(8, 8)) for _ in range(4)))
+        >>> layers(torch.randn(2, 8)).sum().backward()
     """
 
     def __init__(
@@ -89,8 +100,27 @@ def call_invertibly(
 def check_inverse(module: Any, *inputs: Tensor, tolerance: float = 1e-4, **kwargs: Any) -> float:
     """Raise `ReplayError` unless `module.inverse(module(*inputs))` gives the inputs back.
 
-    Submodules draw the same random numbers in both directions, as under `Invertible`. Returns the
-    largest relative error, and leaves the module and the generators as they were.
+    Submodules draw the same random numbers in both directions, as under `Invertible`. The module
+    and the RNG state are left as they were.
+
+    Args:
+        module: A module with an `inverse` method.
+        *inputs: Tensors to try it on.
+        tolerance: The largest relative error that passes.
+        **kwargs: Passed to both directions.
+
+    Returns:
+        The largest relative error.
+
+    Examples:
+        >>> class Shift(nn.Linear):
+        ...     def forward(self, x):
+        ...         return x + self.bias
+        ...
+        ...     def inverse(self, y):
+        ...         return y - self.bias
+        >>> revformer.check_inverse(Shift(8, 8), torch.randn(2, 8)) < 1e-6
+        True
     """
     _require_inverse(module)
     name = type(module).__name__

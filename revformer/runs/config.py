@@ -19,32 +19,56 @@ from revformer.training.reporting.wandb import WandbConfig
 
 @dataclass
 class TaskConfig(Section):
-    """docs/configuration.md explains each field."""
+    """The `task.*` keys: what a run learns from its data."""
 
     _prefix = "task."
 
     name: str = "lm"
+    """The task: one of the `task` group, or one that you have registered."""
     mask_rate: float = 0.15
+    """For `mlm`, the share of tokens that are masked."""
     replace_with: str = setting("data", Rules(choices=("data", "vocabulary")))
+    """For `mlm`, where the random replacements come from."""
     eval_examples: int = setting(1000, Rules(least=1, resume="free"))
+    """The fewest labelled or generated examples to validate on."""
     source_field: str = setting("source", Rules(is_text=True))
+    """For `seq2seq`, the field of the input."""
     target_field: str = setting("target", Rules(is_text=True))
+    """For `seq2seq`, the field of the output."""
     label_field: str = setting("label", Rules(is_text=True))
+    """The field that holds a record's label or tags."""
     labels: list[str] | None = setting(None, Rules(is_derived=True))
+    """The names of the classes, tags or outputs. They follow from the data."""
     options: dict[str, Any] = setting({})
+    """Settings for your own task."""
     pairs: int = setting(16, Rules(least=1, most=2**16))
+    """For `recall`, the number of keys and values."""
     pair_span: float = setting(0.0, Rules(least=0, most=1))
+    """For `recall`, the first share of a sequence, in which the pairs lie."""
     query_span: float = setting(0.5, Rules(least=0, most=1))
+    """For `recall`, the last share of a sequence, in which the queries lie."""
     label_fields: list[str] | None = None
+    """A field for each of several numbers or labels."""
     scaling: list[list[float]] | None = setting(None, Rules(is_derived=True))
+    """The means and the standard deviations of the numbers to predict, from the training split."""
     multi_label: bool = False
+    """Whether each label is yes or no by itself. It follows from the data."""
     threshold: float = setting(0.3, Rules(least=0, most=1, resume="free"))
+    """The probability above which one of several labels is predicted."""
     means: list[float] | None = setting(None, Rules(is_derived=True, resume="free"))
+    """For the baseline: how common each label is in training, or the mean of each number."""
     smoothing: float = setting(0.0, Rules(is_probability=True))
+    """Label smoothing: the share of a target that is spread over all classes."""
     objective: str = setting("loss", Rules(choices=("loss", "error"), resume="by request"))
+    """What the best checkpoint has least of. `error` is one minus the accuracy or the F1, and is
+    chosen for classes and tags.
+    """
     tagged_tokens: str = setting("last", Rules(choices=("last", "ends", "all")))
+    """The tokens of a word that learn its tag."""
     tags_words: bool = setting(False, Rules(resume="free"))
+    """Whether `predict` splits a text into words, rather than characters."""
     overlap: float = setting(0.0, Rules(least=0, most=0.9))
+    """The share that a tagger's windows have in common. A tagger takes 0.25."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,10 +102,15 @@ class RunConfig(Section):
     optim: OptimConfig = field(default_factory=OptimConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     seed: int = 0
+    """Decides the initial weights, the order of the data and the dropout masks."""
     resume: str | None = setting(None, Rules(is_text=True, resume="free"))
+    """A run or a checkpoint to continue."""
     init_from: str | None = setting(None, Rules(is_text=True, resume="by request"))
+    """A run or a checkpoint whose weights start a new run."""
     dry_run: bool = False
+    """Only estimate the memory and the time."""
     imports: list[str] = setting([], Rules(resume="free"))
+    """Modules or `.py` files that register your own parts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -30,8 +30,14 @@ def load(
         path: A checkpoint, or a run directory, which means the checkpoint that did best on
             validation.
         best: False takes a run's newest checkpoint.
+        device: Where the model goes.
         model: Receives the weights. Needed when the model was built in Python, since a checkpoint
             names no class to import.
+
+    Examples:
+        >>> model = revformer.load("run")
+        >>> tokens = model.generate([model.tokenizer.prompt("import ")], max_new_tokens=20)
+        >>> text = model.tokenizer.decode(tokens[0])
     """
     checkpoint = open_checkpoint(Path(path), best)
     if model is None:

@@ -174,7 +174,7 @@ def _tuning(path: str, stated: dict[str, Any]) -> Iterator[Layer]:
     was_tuned = saved["init_from"] or backbone_class(saved).has_weights
     lr = saved["optim.lr"] * (1 if was_tuned else TUNING_SHARE)
     # The tables hold what the source has learnt.
-    yield Layer(Rank.TUNING, reason, {"optim.lr": rate, "optim.clear_ngrams": False})
+    yield Layer(Rank.TUNING, reason, {"optim.lr": lr, "optim.clear_ngrams": False})
     if stated.get("task.name", saved["task.name"]) == saved["task.name"]:
         yield Layer(Rank.TUNING, reason, {"trainer.eval_at_start": True})
     if saved["data.separator"] and not stated.get("data.separator"):

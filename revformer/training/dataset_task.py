@@ -25,15 +25,23 @@ from revformer.training.task import Task
 class DatasetTask(Task):
     """Trains on `train` in a new order in each epoch, and validates on all of `val`.
 
-    The generators of torch, NumPy and Python are seeded for each example. So random augmentation
-    is the same with any number of workers and ranks, and after a resume.
+    The generators of torch, NumPy and Python are seeded for each example. So random augmentation is
+    the same with any number of workers and ranks, and after a resume.
 
     Args:
-        train, val: Anything with a length and integer indices. `val` may be None.
+        train: Anything with a length and integer indices.
+        val: The same, or None.
         loss: `loss(model, batch)` returns the summed loss and the number of terms in that sum.
         collate: Makes a batch from a list of examples; torch's `default_collate` by default.
         workers: Processes on each rank that load training batches ahead.
         fingerprint: Identifies the data. By default, its lengths and a few examples do.
+
+    Examples:
+        >>> def loss(model, batch):
+        ...     errors = model(batch[0]) - batch[1]
+        ...     return errors.square().sum(), errors.numel()
+        >>> data = torch.utils.data.TensorDataset(torch.randn(64, 8), torch.randn(64, 1))
+        >>> task = revformer.DatasetTask(data, data, loss)
     """
 
     _loader: "_Loader | None" = None

@@ -12,13 +12,23 @@ from revformer.errors import InputTypeError, UnsupportedError
 
 
 class Task(ABC):
-    """Supplies batches and a loss. A batch is a tensor, or tuples, lists and dicts of them.
+    """What the `Trainer` needs to know of a problem: its batches and its loss.
+
+    A batch is a tensor, or tuples, lists and dicts of them.
 
     Attributes:
         objective: The metric, lower being better, that picks the best checkpoint and ranks sweeps.
         fingerprint: Identifies the data. A run refuses to resume when it has changed.
         targets_per_example: A rough count, which keeps fp16 gradients in range from the start.
         progress_unit: What the loss counts, as the progress line calls it.
+
+    Examples:
+        >>> class Sums(revformer.Task):
+        ...     def train_batch(self, indices):
+        ...         return torch.randn(len(indices), 8)
+        ...
+        ...     def loss(self, model, x):
+        ...         return (model(x)[:, 0] - x.sum(1)).square().sum(), len(x)
     """
 
     objective = "loss"

@@ -75,14 +75,30 @@ _WELL_ABOVE = 0.02  # of the best score, by which a run's last one is worth a re
 
 
 class Trainer:
-    """Trains any model on any `Task`, on one process or many.
+    """Trains any model on any `Task`, on one process or many, and resumes exactly.
 
     Args:
-        directory: Receives metrics.jsonl and checkpoints/. If it already holds checkpoints of
-            this same run, training continues from the newest.
+        model: Any module. It has the trained weights afterwards.
+        task: Supplies the batches and the loss.
+        directory: Receives metrics.jsonl and checkpoints/. If it already holds checkpoints of this
+            same run, training continues from the newest.
+        config: The run's length, batch sizes and devices.
+        optim: The optimizer and the schedule of its learning rate.
         optimizers: Makes one torch optimizer, or a list, from the model on its device. It replaces
-            `optim.name`. Each group's own rate is the peak of the schedule in `optim`.
+            `optim.name`. Each group's own learning rate is the peak of the schedule in `optim`.
+        seed: Decides the order of the examples and the random numbers of each step.
+        wandb: Whether and where to log to wandb.
         settings: Further JSON values that define the run. They are saved and compared with it.
+
+    Examples:
+        >>> def loss(model, batch):
+        ...     errors = model(batch[0]) - batch[1]
+        ...     return errors.square().sum(), errors.numel()
+        >>> data = torch.utils.data.TensorDataset(torch.randn(64, 8), torch.randn(64, 1))
+        >>> task = revformer.DatasetTask(data, data, loss)
+        >>> config = revformer.TrainerConfig(steps=10)
+        >>> metrics = revformer.Trainer(nn.Linear(8, 1), task, "linear", config).fit()
+        linear: 9 parameters...
     """
 
     def __init__(
@@ -118,6 +134,7 @@ class Trainer:
         On SIGTERM or Ctrl-C this saves a checkpoint and raises `SystemExit`.
 
         Args:
+            resume: A run or a checkpoint to continue, if it is not in the directory.
             began: The `time.time()` from which `max_minutes` counts, if that is before this call.
         """
         self._began, self._limits = began or time.time(), Limits(self.config, self.task)

@@ -28,6 +28,8 @@ def names():
 def _describe(name, value):
     if not inspect.isclass(value):
         return {name: _arguments(value)}
+    if issubclass(value, dict):  # a TypedDict
+        return {name: [f"*{key}=" for key in value.__annotations__]}
     if issubclass(value, Exception):
         return {f"{name} is a {base.__name__}": [] for base in value.__mro__[1:]}
     own = [base for base in value.__mro__ if base.__module__.startswith("revformer")]

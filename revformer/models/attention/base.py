@@ -22,20 +22,34 @@ from revformer.reversible.replay.recipes import rebuildable
 
 
 class SelfAttention(nn.Module):
-    """What all kinds share: a short convolution, projections, rotary positions and padding.
+    """The base class of attention layers: it adds projections, rotary positions and padding.
+
+    It maps `[batch, length, dim]` to the same shape. A subclass defines `attend`, which works on
+    whole sequences, and may offer more:
+
+    - If it can continue from a state that earlier tokens have left, it defines `step` instead. It
+      then has a cache for generation, and trains in slices.
+    - If its state grows with the length, `remember` and `attend_next` give it a cache.
+    - A subclass that redefines `attend` inherits neither, since they would compute its parent's
+      attention. `can_cache = True` or `can_slice = True` says that they still apply.
+    - `can_split = True` says that it treats all heads alike, so ranks may share them out.
+    - `attend_packed` keeps documents apart on a GPU without a sync.
 
     Args:
-        head_dim: `dim // heads` by default.
+        dim: The width of the input and the output.
+        heads: The number of heads.
+        head_dim: The size of a head; `dim // heads` by default.
+        causal: Whether a token sees only earlier ones.
         rotary: Whether queries and keys get rotary positions.
-        conv_taps: The width of a depthwise convolution before the projections; 0 for none.
+        conv_taps: The width of a depthwise convolution before the projections, or 0 for none.
+        attn_dropout: Dropout on the attention weights.
 
-    A kind defines `attend`, on whole sequences. If it can go on from what earlier tokens have left,
-    it defines `step` instead, and so has a cache and trains in slices. A kind with a growing memory
-    gets a cache from `remember` and `attend_next`. A subclass that redefines `attend` inherits
-    neither, since they would compute its parent's attention; `can_cache = True` or
-    `can_slice = True` in its body says that they still apply. `can_split = True` says that it
-    treats all heads alike, so that ranks that share a sequence may each give it some of them. A
-    kind with `attend_packed` keeps documents apart on a GPU without the host's help.
+    Examples:
+        >>> class Plain(revformer.SelfAttention):
+        ...     def attend(self, heads, mask, dropout):
+        ...         return F.scaled_dot_product_attention(*heads, is_causal=True)
+        >>> Plain(64, heads=2)(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
     """
 
     projections = 3  # queries, keys and values

@@ -14,7 +14,22 @@ from revformer.models.layers import trusted
 
 @trusted
 class CrossAttention(nn.Module):
-    """Softmax attention from each token of `x` to all real tokens of `context`."""
+    """Softmax attention from each token of `x` to all real tokens of a `context`.
+
+    It maps `x` of shape `[batch, length, dim]` and a context `[batch, other_length, dim]` to the
+    shape of `x`. `context_mask` is true at the context's real tokens.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of heads.
+        head_dim: The size of a head; `dim // heads` by default.
+        attn_dropout: Dropout on the attention weights.
+
+    Examples:
+        >>> layer = revformer.CrossAttention(64, heads=2)
+        >>> layer(torch.randn(2, 10, 64), context=torch.randn(2, 100, 64)).shape
+        torch.Size([2, 10, 64])
+    """
 
     def __init__(
         self, dim: int, heads: int = 8, *, head_dim: int | None = None, attn_dropout: float = 0.0

@@ -1,7 +1,6 @@
 """The kind `delta`."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,17 +25,33 @@ _FORGET_ALL = -104.0
 
 @trusted
 class DeltaAttention(SelfAttention):
-    """The gated delta rule. It needs no positions.
+    """The gated delta rule: each head reads and corrects a memory of fixed size, in linear time.
 
     A token's key is the query of the token before it, plus a projection of its own that starts
-    small. So from the first step, a query finds what followed a like context earlier on.
+    small. So from the first step, a query finds what followed a similar context earlier on. It
+    needs no positions.
 
     With `causal=False`, a second scan reads each row backwards, with the same projections. Half of
     a head's channels get the sum of the two, and half the difference, which tells left from right.
 
+    It maps `[batch, length, dim]` to the same shape, and takes a `mask` that is true at real
+    tokens.
+
     Args:
+        dim: The width of the input and the output.
+        heads: The number of heads.
         gate_noise: The standard deviation of noise on the gates' logits, in training. A gate that
             must stay shut then learns to do so with a margin, which holds at greater lengths.
+        head_dim: The size of a head; `dim // heads` by default.
+        causal: Whether a token sees only earlier ones.
+        rotary: Whether queries and keys get rotary positions.
+        conv_taps: The width of a depthwise convolution before the projections, or 0 for none.
+        attn_dropout: Dropout on the attention weights.
+
+    Examples:
+        >>> layer = revformer.DeltaAttention(64, heads=2)
+        >>> layer(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
     """
 
     can_split = True
@@ -48,9 +63,20 @@ class DeltaAttention(SelfAttention):
         *,
         rotary: bool = False,
         gate_noise: float = 2.0,
-        **options: Any,
+        head_dim: int | None = None,
+        causal: bool = True,
+        conv_taps: int = 0,
+        attn_dropout: float = 0.0,
     ) -> None:
-        super().__init__(dim, heads, rotary=rotary, **options)
+        super().__init__(
+            dim,
+            heads,
+            head_dim=head_dim,
+            causal=causal,
+            rotary=rotary,
+            conv_taps=conv_taps,
+            attn_dropout=attn_dropout,
+        )
         self.can_pack &= self.causal
         require_at_least(0, gate_noise=gate_noise)
         self.gate_noise = gate_noise

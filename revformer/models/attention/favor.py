@@ -19,7 +19,29 @@ from revformer.registry import register
 
 @trusted
 class FavorAttention(SelfAttention):
-    """Performer attention. Its features change only through `redraw_features`."""
+    """Performer attention (FAVOR+): an estimate of softmax attention, in linear time.
+
+    It maps `[batch, length, dim]` to the same shape, and takes a `mask` that is true at real
+    tokens.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of heads.
+        n_features: The number of random features. More give a closer estimate.
+        feature_map: "softmax", or "relu" for the Performer's generalised attention.
+        redraw_every: The steps between new features, which `redraw_features` draws. 0 is never.
+        seed: Decides the features.
+        head_dim: The size of a head; `dim // heads` by default.
+        causal: Whether a token sees only earlier ones.
+        rotary: Whether queries and keys get rotary positions.
+        conv_taps: The width of a depthwise convolution before the projections, or 0 for none.
+        attn_dropout: Dropout on the attention weights.
+
+    Examples:
+        >>> layer = revformer.FavorAttention(64, heads=2, n_features=32)
+        >>> layer(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
+    """
 
     features: Tensor
     can_split = True
@@ -33,9 +55,21 @@ class FavorAttention(SelfAttention):
         feature_map: str = "softmax",
         redraw_every: int = 0,
         seed: int = 0,
-        **options: Any,
+        head_dim: int | None = None,
+        causal: bool = True,
+        rotary: bool = True,
+        conv_taps: int = 0,
+        attn_dropout: float = 0.0,
     ) -> None:
-        super().__init__(dim, heads, **options)
+        super().__init__(
+            dim,
+            heads,
+            head_dim=head_dim,
+            causal=causal,
+            rotary=rotary,
+            conv_taps=conv_taps,
+            attn_dropout=attn_dropout,
+        )
         require_at_least(1, n_features=n_features)
         require_at_least(0, redraw_every=redraw_every)
         require_choice(FEATURE_MAPS, feature_map=feature_map)
@@ -98,10 +132,18 @@ class FavorAttention(SelfAttention):
 
 
 def redraw_features(model: nn.Module, step: int) -> None:
-    """Give every FAVOR+ layer in `model` the features of optimizer step `step`.
+    """Give every FAVOR+ layer in `model` the random features of an optimizer step.
 
-    Call it before each step. The features depend only on the layer and on
-    `step // redraw_every`, so all ranks agree, and so does a resumed run.
+    In your own loop, call it before each step. The features depend only on the layer and on `step
+    // redraw_every`, so all ranks agree, and so does a resumed run.
+
+    Args:
+        model: Any module that has `FavorAttention` layers.
+        step: The number of optimizer steps so far.
+
+    Examples:
+        >>> layer = revformer.FavorAttention(64, heads=2, redraw_every=1000)
+        >>> revformer.redraw_features(layer, step=1000)
     """
     for module in model.modules():
         if isinstance(module, FavorAttention):

@@ -11,7 +11,25 @@ from revformer.registry import register
 
 @trusted
 class FullAttention(SoftmaxAttention):
-    """Softmax attention to every token."""
+    """Softmax attention to every token. Its time is quadratic in the length, and its memory linear.
+
+    It maps `[batch, length, dim]` to the same shape, and takes a `mask` that is true at real
+    tokens.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of heads.
+        head_dim: The size of a head; `dim // heads` by default.
+        causal: Whether a token sees only earlier ones.
+        rotary: Whether queries and keys get rotary positions.
+        conv_taps: The width of a depthwise convolution before the projections, or 0 for none.
+        attn_dropout: Dropout on the attention weights.
+
+    Examples:
+        >>> layer = revformer.FullAttention(64, heads=2)
+        >>> layer(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
+    """
 
     can_cache = can_split = True
 

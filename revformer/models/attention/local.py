@@ -19,12 +19,50 @@ from revformer.registry import register
 
 @trusted
 class LocalAttention(SoftmaxAttention):
-    """Softmax attention to the tokens less than `window` away."""
+    """Softmax attention to nearby tokens.
+
+    It maps `[batch, length, dim]` to the same shape, and takes a `mask` that is true at real
+    tokens.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of heads.
+        window: A token sees those that are less than this far away.
+        head_dim: The size of a head; `dim // heads` by default.
+        causal: Whether a token sees only earlier ones.
+        rotary: Whether queries and keys get rotary positions.
+        conv_taps: The width of a depthwise convolution before the projections, or 0 for none.
+        attn_dropout: Dropout on the attention weights.
+
+    Examples:
+        >>> layer = revformer.LocalAttention(64, heads=2, window=16)
+        >>> layer(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
+    """
 
     can_split = True
 
-    def __init__(self, dim: int, heads: int = 8, *, window: int = 128, **options: Any) -> None:
-        super().__init__(dim, heads, **options)
+    def __init__(
+        self,
+        dim: int,
+        heads: int = 8,
+        *,
+        window: int = 128,
+        head_dim: int | None = None,
+        causal: bool = True,
+        rotary: bool = True,
+        conv_taps: int = 0,
+        attn_dropout: float = 0.0,
+    ) -> None:
+        super().__init__(
+            dim,
+            heads,
+            head_dim=head_dim,
+            causal=causal,
+            rotary=rotary,
+            conv_taps=conv_taps,
+            attn_dropout=attn_dropout,
+        )
         require_at_least(1, window=window)
         self.window = window
 

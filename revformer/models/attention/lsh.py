@@ -23,10 +23,32 @@ from revformer.torch_private import constant_when_compiled
 
 @trusted
 class LSHAttention(SelfAttention):
-    """Reformer attention. Rotations are fresh in training, and fixed by `seed` in evaluation.
+    """Reformer attention: a query sees the keys that hash into its bucket.
 
-    `n_buckets` follows from `max_len` by default, never from the length of an input. Only in
-    training, `grow_buckets` gives shorter inputs fewer in proportion, so that buckets are as full.
+    The random rotations of the hash are fresh in training, and fixed in evaluation.
+
+    It maps `[batch, length, dim]` to the same shape, and takes a `mask` that is true at real
+    tokens.
+
+    Args:
+        dim: The width of the input and the output.
+        heads: The number of heads.
+        n_hashes: The rounds of hashing. More rounds find more matches, and take more time.
+        bucket_size: A query sees the latest `1.5 * bucket_size` keys of its bucket.
+        n_buckets: By default it follows from `max_len`, never from the length of an input.
+        max_len: The length for which the buckets are sized. Longer inputs work too.
+        grow_buckets: In training, give shorter inputs fewer buckets, so that those are as full.
+        seed: Decides the rotations in evaluation.
+        head_dim: The size of a head; `dim // heads` by default.
+        causal: Whether a token sees only earlier ones.
+        rotary: Whether queries and keys get rotary positions.
+        conv_taps: The width of a depthwise convolution before the projections, or 0 for none.
+        attn_dropout: Dropout on the attention weights.
+
+    Examples:
+        >>> layer = revformer.LSHAttention(64, heads=2, bucket_size=16, max_len=128)
+        >>> layer(torch.randn(2, 100, 64)).shape
+        torch.Size([2, 100, 64])
     """
 
     projections = 2  # shared queries and keys, and values
@@ -43,9 +65,21 @@ class LSHAttention(SelfAttention):
         max_len: int = DEFAULT_MAX_LEN,
         grow_buckets: bool = False,
         seed: int = 0,
-        **options: Any,
+        head_dim: int | None = None,
+        causal: bool = True,
+        rotary: bool = True,
+        conv_taps: int = 0,
+        attn_dropout: float = 0.0,
     ) -> None:
-        super().__init__(dim, heads, **options)
+        super().__init__(
+            dim,
+            heads,
+            head_dim=head_dim,
+            causal=causal,
+            rotary=rotary,
+            conv_taps=conv_taps,
+            attn_dropout=attn_dropout,
+        )
         require_at_least(1, n_hashes=n_hashes, bucket_size=bucket_size, max_len=max_len)
         self.n_hashes, self.bucket_size, self.seed = n_hashes, bucket_size, seed
         self.n_buckets = default_n_buckets(max_len, bucket_size) if n_buckets is None else n_buckets

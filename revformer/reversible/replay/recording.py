@@ -36,9 +36,16 @@ _thread = _ThreadState()
 
 
 def is_replaying() -> bool:
-    """Whether the calling module is in its second run, where it should skip side effects.
+    """Whether the calling module is being recomputed for the backward pass.
 
-    Its output must not depend on the answer.
+    Use it to skip side effects, such as logging. The module's output must not depend on the answer.
+
+    Examples:
+        >>> class Logged(nn.Linear):
+        ...     def forward(self, x):
+        ...         if not revformer.is_replaying():
+        ...             print("largest input:", x.abs().max().item())
+        ...         return super().forward(x)
     """
     return _thread.replaying
 

@@ -18,18 +18,29 @@ _PATIENCE = 60  # seconds for the last uploads, which must not hold up a requeue
 
 @dataclass
 class WandbConfig(Section):
-    """docs/configuration.md explains each field."""
+    """The `wandb.*` keys. Nothing is sent unless `mode` is "online".
+
+    Examples:
+        >>> wandb = revformer.WandbConfig(mode="offline", project="long-context")
+    """
 
     _prefix = "wandb."
     _resume = "free"
 
     mode: str = setting("disabled", Rules(choices=("disabled", "offline", "online")))
+    """Whether and how to log to wandb."""
     project: str = setting("revformer", Rules(is_text=True))
+    """The wandb project."""
     entity: str | None = None
+    """The wandb user or team."""
     name: str | None = setting(None, Rules(is_text=True))
+    """The run's name. A sweep sets it."""
     group: str | None = setting(None, Rules(is_text=True))
+    """The run's group. A sweep sets it."""
     tags: list[str] = setting([])
+    """The run's tags."""
     system_stats: bool = False
+    """Also log system statistics. To get them, wandb probes cloud metadata addresses."""
 
 
 class WandbLogger:
