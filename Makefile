@@ -55,7 +55,7 @@ lint: $(VENV)/.with-test $(VENV)/.with-lint
 # The manual with its API reference, in build/manual. A broken link is an error. The pages are
 # copied beside the files that they link to, so that their links are the same as in the repository.
 docs: $(VENV)/.with-docs
-	$(BIN)/python scripts/write_reference.py
+	$(BIN)/python docs/reference/write.py
 	rm -rf build/pages && mkdir -p build/pages
 	cp -R *.md LICENSE docs examples benchmarks build/pages
 	$(BIN)/mkdocs build --strict

@@ -311,6 +311,7 @@ WAYS = {
     **{
         f"LoRA, {d}": {"model.lora_rank": 8, "model.base_dtype": d} for d in ("bf16", "int8", "nf4")
     },
+    "LoRA, on disk": {"model.lora_rank": 8, "model.weights": "disk"},
 }
 
 

@@ -1,4 +1,4 @@
-# docs/configuration.md explains every key. This file states no value of a run: what nobody states
+# docs/reference/keys.md explains every key. This file states no value of a run: what nobody states
 # is decided in revformer/runs/resolve.py.
 defaults:
   - schema
@@ -48,4 +48,4 @@ hydra:
       Groups and their choices (write +experiment=NAME and +sweep=NAME with the plus):
 
       $APP_CONFIG_GROUPS
-      --cfg job prints every setting, and docs/configuration.md explains them.
+      --cfg job prints every setting, and docs/reference/keys.md explains them.

@@ -2,13 +2,14 @@
 
 import ast
 import re
+import runpy
 
 import revformer
 from revformer.runs.config import RULES
 from tests.released import interface
 from tests.tiny_runs import ROOT
 
-PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
+PAGES = {page: page.read_text() for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))}
 MANUAL = {page: text for page, text in PAGES.items() if page.name != "CHANGELOG.md"}
 CODE = [
     code for text in MANUAL.values() for code in re.findall(r"```.*?```|`.+?`", text, re.DOTALL)
@@ -21,17 +22,15 @@ def found_in_code(pattern):
     return matches
 
 
-def test_the_tables_of_keys_list_each_key_under_its_own_section():
-    intro, *sections = PAGES[ROOT / "docs/configuration.md"].split("\n## ")
-    listed = {key for key in RULES if f"`{key}`" in intro and "." not in key}
-    for section in sections:
-        first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
-        listed |= {f"{section.split()[0]}.{name}" for name in re.findall(r"`(\w+)`", first_cells)}
-    assert listed == RULES.keys()
+def test_the_table_of_keys_is_up_to_date_and_whole():
+    page = runpy.run_path(ROOT / "docs/reference/write.py")["page"]()
+    assert page == PAGES[ROOT / "docs/reference/keys.md"], "run `make docs`"
+    assert {*re.findall(r"(?m)^\| `(.+?)`", page)} == RULES.keys()
 
 
-def test_every_public_name_is_shown():
-    assert set(revformer.__all__) - found_in_code(r"\w+") == set()
+def test_every_public_name_is_in_the_api_reference():
+    listed = re.findall(r"::: revformer\.(\w+)", PAGES[ROOT / "docs/reference/api.md"])
+    assert sorted(listed) == sorted(revformer.__all__)
 
 
 def test_the_keys_names_flags_and_experiments_that_are_shown_exist():
@@ -60,19 +59,3 @@ def test_the_classes_and_methods_that_explain_the_engine_exist():
                 }
     named = set(re.findall(r"`([A-Z][a-z]\w+(?:\.\w+)?)`", PAGES[ROOT / "docs/engine.md"]))
     assert named - defined - set(revformer.__all__) == {"GradScaler"}
-
-
-def test_links_lead_to_a_file_and_a_heading():
-    links = [
-        (p, link) for p, text in PAGES.items() for link in re.findall(r"\]\((?!http)(.+?)\)", text)
-    ]
-    assert links
-    for page, link in links:
-        path, _, anchor = link.partition("#")
-        target = (page.parent / path).resolve() if path else page
-        assert target.exists(), link
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", PAGES[target], re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
-            ], link

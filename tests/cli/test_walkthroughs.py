@@ -8,9 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
-from revformer.runs.backbones.tokenizers import named_tokenizer
 from tests.data.files import as_fasta, save
-from tests.support import sample_text, write_tokenizer
 from tests.tiny_runs import ROOT, TINY, command
 
 
@@ -47,13 +45,13 @@ def test_from_fasta_to_predictions(tmp_path):
 
 
 @pytest.mark.slow
-def test_from_token_ids_to_generated_text(tmp_path):
-    tokenizer = named_tokenizer(write_tokenizer(tmp_path))
-    for name, size in ("train", 9000), ("val", 900):
-        ids = tokenizer.encode(sample_text(size, seed=size))
-        np.array(ids, "<u2").tofile(tmp_path / f"{name}.bin")
-    sweep, scores, text = follow("From token ids to generated text", tmp_path)
-    assert re.search(r"^1 .*finished +sweep/1", sweep, re.MULTILINE)
-    assert "bpb" in scores
-    assert text.startswith("The")  # the blank after it is the model's to write
-    assert len(text) > 20
+def test_from_signals_to_predictions(tmp_path):
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=220)
+    x = 50 * rng.normal(size=(220, 30, 3)) + 100 * y[:, None, None]
+    np.savez(tmp_path / "signals.npz", x=x[:200], y=y[:200])
+    np.save(tmp_path / "new.npy", x[200:])
+    _, scores, _ = follow("Signals", tmp_path, "trainer.steps=30")
+    assert "accuracy" in scores
+    rows = map(json.loads, (tmp_path / "answers.jsonl").read_text().splitlines())
+    assert [int(row["label"]) for row in rows] == y[200:].tolist()

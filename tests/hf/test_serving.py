@@ -16,6 +16,7 @@ import torch
 
 import revformer
 from revformer.hf.export import export_transformers
+from tests.cli.test_tutorials import commands_in
 from tests.hf.test_finetune import finetune, turns, write_chats
 from tests.hf.tiny import download
 from tests.tiny_runs import free_port, wait_for
@@ -43,8 +44,8 @@ def tuned(tmp_path_factory):
     return folder, answer
 
 
-def ask(command, before=(), env=None):
-    """Starts a server on loopback, runs the command `before`, and returns the reply."""
+def ask(command, before=(), env=None, cwd=None):
+    """Starts a server on loopback, runs the commands `before`, and returns the reply."""
     address = f"127.0.0.1:{(port := free_port())}"
     closed = dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY"], f"http://127.0.0.1:{free_port()}")
     env = os.environ | closed | {"OLLAMA_HOST": address, "NO_PROXY": "127.0.0.1"} | (env or {})
@@ -57,8 +58,8 @@ def ask(command, before=(), env=None):
     with subprocess.Popen([str(x).format(port=port) for x in command], env=env) as server:
         try:
             wait_for(is_up)
-            if before:
-                subprocess.run(before, env=env, check=True)
+            for earlier in before:
+                subprocess.run(earlier, env=env, cwd=cwd, check=True, stdin=subprocess.DEVNULL)
             request = {"model": "tuned", "messages": [{"role": "user", "content": QUESTION}]}
             body = json.dumps(request | {"temperature": 0, "max_tokens": 20}).encode()
             headers = {"Content-Type": "application/json"}
@@ -79,6 +80,6 @@ def test_llama_cpp_answers_as_the_run_does_and_stops(tuned):
 
 def test_ollama_answers_as_the_run_does_and_stops(tuned):
     folder, answer = tuned
-    create = [OLLAMA, "create", "tuned", "-f", folder / "merged/Modelfile"]
+    shown = [[OLLAMA, *x[1:]] for x in commands_in("finetune", folder) if x[0] == "ollama"]
     env = {"HOME": str(folder), "OLLAMA_NO_CLOUD": "1", "OLLAMA_CONTEXT_LENGTH": "256"}
-    assert ask([OLLAMA, "serve"], create, env) == (answer, "stop")
+    assert ask([OLLAMA, "serve"], shown, env, folder) == (answer, "stop")
