@@ -8,11 +8,10 @@ exclude_docs: |
   /docs/reference/write.py
 
 theme:
-  name: material
-  font: false # or each page would fetch some
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  highlightjs: false # or each page would fetch it
 
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, toc: { permalink: true }]
+markdown_extensions: [pymdownx.highlight: { noclasses: true }, pymdownx.superfences, toc: { permalink: true }]
 
 validation:
   anchors: warn

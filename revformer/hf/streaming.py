@@ -69,16 +69,21 @@ def leaving_weights(cache: Path | None = None) -> Iterator[None]:
     Its own steps run on them: renaming, casting and tying only change their descriptions. What it
     has to compute goes to a folder in `cache`.
     """
-    load_files, models = PreTrainedModel._load_pretrained_model, []
+    load_files, models = PreTrainedModel._load_pretrained_model, list[Any]()
 
-    def load_streamed(model: Any, _: Any, files: list[str], how: Any, *rest: Any) -> Any:
-        quantization = how.hf_quantizer and how.hf_quantizer.quantization_config.to_dict()
+    def load_streamed(
+        model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **options: Any
+    ) -> Any:
+        if state_dict is not None or model in models:  # the second load is that of an adapter
+            return load_files(model, state_dict, checkpoint_files, load_config, **options)
+        quantizer = load_config.hf_quantizer
+        quantization = quantizer and quantizer.quantization_config.to_dict()
         if not can_stream(quantization):
             raise ConfigError(
                 f"{model.name_or_path} is quantized in a form that cannot stay on disk. Load it "
                 "into memory, or take the model before its quantization."
             )
-        paths = [Path(file).absolute() for file in files]
+        paths = [Path(file).absolute() for file in checkpoint_files]
         tensors = {key: x for path in paths for key, x in open_tensors(path).items()}
         key = file_stats(paths), quantization and quantization | {"llm_int8_skip_modules": None}
         conversions = Conversions(model, key, cache)
@@ -89,7 +94,7 @@ def leaving_weights(cache: Path | None = None) -> Iterator[None]:
             # It would reserve a GPU's memory for all the weights.
             replaced(modeling_utils, "caching_allocator_warmup", lambda *_: None),
         ):
-            return load_files(model, tensors, files, how, *rest)
+            return load_files(model, tensors, checkpoint_files, load_config, **options)
 
     with replaced(PreTrainedModel, "_load_pretrained_model", staticmethod(load_streamed)):
         yield

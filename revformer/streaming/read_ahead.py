@@ -32,13 +32,16 @@ class _Reader:
             return
         step, self._current = 1 if index > self._current else -1, index
         wanted = [n for n in (index, index + step, index - step) if 0 <= n < len(self._layers)]
+        for _, task in self._recent:
+            if task.done() and not task.cancelled():
+                task.result()  # raises what went wrong there
         asked = {n for n, task in self._recent if n in wanted or not task.cancel()}
         for n in (n for n in wanted if n not in asked):
             self._recent.append((n, self._thread.submit(_ask_for, self._layers[n])))
 
 
 def _ask_for(layer: Sequence[Stored]) -> None:
-    """Touches a byte in each block. Errors are left to the operation that needs the weights."""
+    """Touching one byte of a block makes the system read all of it."""
     for stored in layer:
         piece = _PIECE // stored.dtype.itemsize
         for first in range(0, stored.count, piece):

@@ -346,6 +346,17 @@ def test_a_gpu_gets_the_same_bits(kind, tmp_path):
     assert_same(*(step(revformer.rewind(adapted(model)), device="cuda") for model in models))
 
 
+def test_an_adapters_folder_streams_its_base(tmp_path):
+    model = adapted(revformer.stream(saved(tmp_path))).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    again, tokens = (
+        revformer.stream(tmp_path / "adapter", auto_class=CAUSAL),
+        torch.tensor([[5, 6]]),
+    )
+    assert streamed_bytes(again)
+    assert_same(again(tokens).logits, model(tokens).logits)
+
+
 def test_only_a_new_head_needs_gradients(tmp_path):
     auto = tf.AutoModelForSequenceClassification
     model = revformer.stream(saved(tmp_path), auto_class=auto, num_labels=3)
