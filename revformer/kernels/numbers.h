@@ -1,4 +1,4 @@
-// What all C++ kernels share: they read and write fp32 or bf16, and compute in fp32.
+// What all C++ kernels share: they read and write fp32 or bf16, and add up in fp32.
 
 #pragma once
 

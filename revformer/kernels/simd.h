@@ -111,10 +111,31 @@ inline float dot(const float* a, const float* b, int64_t width) {
   return sum_lanes(products);
 }
 
+// Lanes that hold two bf16 numbers each, and the instruction that adds up both of their products.
+#if defined(__AVX512BF16__) && defined(__AVX512BW__)
+constexpr bool HAS_PAIRS = true;
+inline Floats pair_neighbours(const float* from) {  // of 2 * LANES numbers
+  return (Floats)_mm512_cvtne2ps_pbh(at(from + LANES), at(from));
+}
+inline Floats pair(Floats lower, Floats upper) {
+  const Words places = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001;
+  const __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(upper, lower);
+  return (Floats)_mm512_permutexvar_epi16((__m512i)(places + (LANES << 16)), halves);
+}
+inline Floats add_pairs(Floats sum, Floats a, Floats b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool HAS_PAIRS = false;
+inline Floats pair_neighbours(const float*) { __builtin_trap(); }
+inline Floats pair(Floats, Floats) { __builtin_trap(); }
+inline Floats add_pairs(Floats, Floats, Floats) { __builtin_trap(); }
+#endif
+
 // C[m][n] (+)= sum over i of A[m * a_m + i * a_i] * B[i][n], for m in whole blocks of ROWS and n in
 // whole blocks of TILE. The rows of B and of C are `stride` apart. With RESUME, the sums go on
-// from C term by term.
-template <bool ADD, bool RESUME = false>
+// from C term by term. With PAIRS, each number of A and B is a pair.
+template <bool ADD, bool RESUME = false, bool PAIRS = false>
 void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c, int64_t rows,
               int64_t width, int64_t depth, int64_t stride) {
   for (int64_t m = 0; m < rows; m += ROWS)
@@ -130,9 +151,10 @@ void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c
         const Floats b0 = at(b + i * stride + n), b1 = at(b + i * stride + n + LANES);
 #pragma GCC unroll 8
         for (int r = 0; r < ROWS; r++) {
-          const Floats x = splat(a[(m + r) * a_m + i * a_i]);
-          left[r] += x * b0;
-          right[r] += x * b1;
+          const float* from = a + (m + r) * a_m + i * a_i;
+          const Floats x = PAIRS ? (Floats)(Words{} + same_bits<uint32_t>(*from)) : splat(*from);
+          left[r] = PAIRS ? add_pairs(left[r], x, b0) : left[r] + x * b0;
+          right[r] = PAIRS ? add_pairs(right[r], x, b1) : right[r] + x * b1;
         }
       }
 #pragma GCC unroll 8
@@ -148,17 +170,6 @@ template <bool ADD>
 void multiply(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c, int64_t rows,
               int64_t width, int64_t depth) {
   multiply<ADD>(a, a_m, a_i, b, c, rows, width, depth, width);
-}
-
-// As `multiply<false>` and with its rounding, for a B of so many rows that it outgrows the first
-// cache. All of C's blocks take their turn on one stretch of B.
-inline void multiply_deep(const float* a, int64_t a_m, int64_t a_i, const float* b, float* c,
-                          int64_t rows, int64_t width, int64_t depth) {
-  const int64_t stretch = std::max<int64_t>(16, 4096 / width);
-  multiply<false>(a, a_m, a_i, b, c, rows, width, std::min(depth, stretch));
-  for (int64_t i = stretch; i < depth; i += stretch)
-    multiply<false, true>(a + i * a_i, a_m, a_i, b + i * width, c, rows, width,
-                          std::min(depth - i, stretch), width);
 }
 
 // to[n][m] = from[m][n], for sizes that are multiples of 4.

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from revformer.attention import favor, full, local, lsh
+from revformer.kernels.band import band_attention
+from revformer.kernels.band.spec import Band, naive_band_attention
 from revformer.kernels.favor.spec import naive_favor_attention
 
 KINDS = ["full", "local", "lsh", "softmax", "relu"]
@@ -103,6 +105,27 @@ def test_half_precision_stays_near_the_naive_twin(kind, causal, dtype, kernels, 
     expected = output_and_gradients(naive, [x.double() for x in inputs], weights)
     for a, b in zip(got, expected, strict=True):
         assert (a - b).norm() < 0.04 * b.norm()
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(("window", "dim"), [(131, 7), (300, 40), (517, 128)])
+def test_a_band_of_hundreds_of_keys_matches_the_naive_one(window, dim, dtype, error, device):
+    *inputs, weights = torch.randn(4, 1, 2, 517, dim).to(dtype)
+    given = (torch.rand(1, 2, 2, 517) < 0.8).int(), Band(2, window, 3, True, 0, dim**-0.5)
+    got = output_and_gradients(lambda *x: band_attention(*x, *given), inputs, weights)
+    exact = [x.double() for x in inputs]
+    expected = output_and_gradients(lambda *x: naive_band_attention(*x, *given), exact, weights)
+    for a, b in zip(got, expected, strict=True):
+        assert (a - b).norm() < error * b.norm()
+
+
+def test_in_bf16_no_bit_of_an_output_depends_on_where_later_tokens_are_sorted():
+    inputs, band = torch.randn(3, 1, 2, 300, 32).bfloat16(), Band(4, 90, 0, True)
+    buckets = torch.randint(4, (1, 2, 1, 300))
+    expected = band_attention(*inputs, buckets, band)[:, :, :200]
+    for _ in range(4):
+        buckets[..., 200:].random_(4)
+        assert torch.equal(band_attention(*inputs, buckets, band)[:, :, :200], expected)
 
 
 @pytest.mark.parametrize("causal", [True, False])

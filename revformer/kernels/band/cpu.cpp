@@ -5,6 +5,7 @@
 // rounding.
 
 #include "../heads.h"
+#include "products.h"
 
 struct Problem : Shape {  // mirrors the structure in cpu.py
   int64_t rounds, n_buckets, before, after, include_self, dropout_threshold;
@@ -16,6 +17,8 @@ struct Problem : Shape {  // mirrors the structure in cpu.py
 
 namespace {
 
+constexpr int64_t STRETCH = 128;  // keys at a time in the backward pass
+
 // One thread's work space, for one head at a time. Keys, values and their gradients are held for a
 // window that slides along the sorted order, so they stay in the cache at any length.
 class Head {
@@ -26,12 +29,13 @@ class Head {
         width(round_up(p.dim, TILE)),
         most_keys(std::min(p.length, p.before + p.after + TILE) + ROWS),
         capacity(std::min(p.length + ROWS, 3 * most_keys)),
-        order(p.length), starts(p.n_buckets + 1),
+        products(p.q.is_bf16 && p.v.is_bf16, width), order(p.length), starts(p.n_buckets + 1),
         keys(capacity * width), values(capacity * width), inverse_norms(capacity),
         grad_keys(backward * capacity * width), grad_values(backward * capacity * width),
         delta(backward * p.length), divisors(!backward * p.length),
-        queries(TILE * width), grads(TILE * width), columns(TILE * width), result(TILE * width),
-        weights(most_keys * TILE), grad_weights(backward * most_keys * TILE),
+        queries(TILE * width), grads(TILE * width), columns(TILE * width),
+        grad_columns(TILE * width), result(TILE * width),
+        weights((backward ? STRETCH : most_keys) * TILE), grad_weights(backward * STRETCH * TILE),
         out(backward ? Rows{} : p.out, p.length), grad_q(p.grad_q, p.length),
         grad_k(p.grad_k, p.length), grad_v(p.grad_v, p.length) {}
 
@@ -43,9 +47,10 @@ class Head {
       sort(round);
       for (int64_t first = 0; first < count; first += TILE) {
         begin_tile(first);
+        products.plain<false>(band(keys), width, columns, weights, n_keys, TILE, p.dim);
         alignas(64) float peaks[TILE], totals[TILE];
         for (int lane = 0; lane < TILE; lane += LANES) exponentiate(lane, peaks, totals);
-        multiply_deep(weights, 1, TILE, band(values), result, TILE, width, n_keys);
+        products.transposed(weights, band(values), result, n_keys);
         merge(first, peaks, totals);
       }
     }
@@ -66,17 +71,17 @@ class Head {
       sort(round);
       for (int64_t first = 0; first < count; first += TILE) {
         begin_tile(first);
-        load_tile(p.grad, first, 1, grads);
-        multiply<false>(band(values), width, 1, columns, grad_weights, n_keys, TILE, p.dim);
+        load_tile(p.grad, first, 1, grads, grad_columns);
         alignas(64) float shifts[TILE] = {}, deltas[TILE] = {};
         for (int64_t i = 0; i < n_queries; i++) {
           shifts[i] = logsumexp[order[first + i]];
           deltas[i] = delta[order[first + i]];
         }
-        for (int lane = 0; lane < TILE; lane += LANES) differentiate(lane, shifts, deltas);
-        multiply<true>(weights, TILE, 1, grads, band(grad_values), n_keys, width, TILE);
-        multiply<true>(grad_weights, TILE, 1, queries, band(grad_keys), n_keys, width, TILE);
-        multiply_deep(grad_weights, 1, TILE, band(keys), result, TILE, width, n_keys);
+        const int64_t begin = low, end = low + n_keys;
+        for (low = begin; low < end; low += STRETCH) {
+          n_keys = std::min(STRETCH, end - low);
+          backward_through_keys(shifts, deltas);
+        }
         for (int64_t i = 0; i < n_queries; i++)
           grad_q.add(head, order[first + i], result + i * width, p.scale);
       }
@@ -91,6 +96,16 @@ class Head {
   }
 
  private:
+  // For one stretch of the tile's keys, so that all five products find it in the cache.
+  void backward_through_keys(const float* shifts, const float* deltas) {
+    products.plain<false>(band(keys), width, columns, weights, n_keys, TILE, p.dim);
+    products.plain<false>(band(values), width, grad_columns, grad_weights, n_keys, TILE, p.dim);
+    for (int lane = 0; lane < TILE; lane += LANES) differentiate(lane, shifts, deltas);
+    products.transposed(grad_weights, band(keys), result, n_keys);
+    products.plain<true>(weights, TILE, grads, band(grad_values), n_keys, width, TILE);
+    products.plain<true>(grad_weights, TILE, queries, band(grad_keys), n_keys, width, TILE);
+  }
+
   void begin_head(HeadIndex index) {
     head = index;
     logsumexp = p.logsumexp + head * p.length;
@@ -113,7 +128,7 @@ class Head {
     base = loaded = retired = 0;
   }
 
-  // Find the keys that the tile's queries see, and put their logits in weights[key][query].
+  // Load the tile's queries, and the keys that they see.
   void begin_tile(int64_t first) {
     n_queries = std::min<int64_t>(TILE, count - first);
     for (int64_t i = 0; i < TILE; i++) {
@@ -128,9 +143,9 @@ class Head {
     low = from[0];
     n_keys = to[n_queries - 1] - low;
     slide();
-    load_tile(p.q, first, p.scale, queries);
+    load_tile(p.q, first, p.scale, queries, columns);
     prefetch(first + TILE);
-    multiply<false>(band(keys), width, 1, columns, weights, n_keys, TILE, p.dim);
+    std::fill_n(+result, TILE * width, 0.f);
   }
 
   // Make the window hold the tile's keys, and the rows that round them up to a block.
@@ -227,7 +242,8 @@ class Head {
   // The keys from `begin` to `end` are all that the queries in these lanes can see.
   std::pair<int64_t, int64_t> keys_of(int lane) const {
     if (lane >= n_queries) return {0, 0};
-    return {from[lane] - low, to[std::min<int64_t>(lane + LANES, n_queries) - 1] - low};
+    const int64_t begin = from[lane], end = to[std::min<int64_t>(lane + LANES, n_queries) - 1];
+    return {std::clamp<int64_t>(begin - low, 0, n_keys), std::clamp<int64_t>(end - low, 0, n_keys)};
   }
 
   void clear_outside(float* tile, int lane, int64_t begin, int64_t end) const {
@@ -291,22 +307,24 @@ class Head {
     return select(mixed >= int32_t(p.dropout_threshold), splat(p.dropout_scale), Floats{});
   }
 
-  // Load the tile's rows of `factor * x`, and their transpose into `columns`.
-  void load_tile(const Rows& x, int64_t first, float factor, float* rows) {
+  // Load the tile's rows of `factor * x`, and their transpose.
+  void load_tile(const Rows& x, int64_t first, float factor, float* rows, float* transposed) {
     for (int64_t i = 0; i < n_queries; i++) x.load(head, order[first + i], rows + i * width);
     std::fill(rows + n_queries * width, rows + TILE * width, 0.f);
     if (factor != 1)
       for (int64_t i = 0; i < TILE * width; i += LANES) at(rows + i) *= factor;
-    transpose(rows, width, columns, TILE, TILE, width);
+    transpose(rows, width, transposed, TILE, TILE, width);
   }
 
   const Problem& p;
   const bool is_backward;
   const int64_t width, most_keys, capacity;
+  const Products products;
   std::vector<int32_t> order, starts;
   Buffer keys, values, inverse_norms, grad_keys, grad_values;     // for the window
   Buffer delta, divisors;                                         // for all tokens
-  Buffer queries, grads, columns, result, weights, grad_weights;  // for one tile
+  Buffer queries, grads, columns, grad_columns, result;           // for one tile
+  Buffer weights, grad_weights;                                   // [key][query]
   const Sums out, grad_q, grad_k, grad_v;
   const int32_t* buckets = nullptr;
   float* logsumexp = nullptr;
