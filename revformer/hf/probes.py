@@ -31,6 +31,7 @@ _SAMPLED = 256  # numbers of each gradient
 NOT_THE_MODELS = MemoryError, torch.OutOfMemoryError, CheckpointError
 
 Gradients = dict[str, Tensor]
+Faults = dict[str, str]  # a sentence for each thing that is wrong, by its name
 
 
 def probe_tokens(model: Any) -> Tensor:
@@ -183,24 +184,25 @@ def sampled_gradients(
     return found | {"the loss": value.detach().double().cpu()}
 
 
-def fault_of(model: nn.Module, attempt: Callable[[], Gradients], expected: Gradients) -> str:
-    """How `attempt` fails or differs from what is `expected`, or "" if it is only by rounding."""
+def faults_of(model: nn.Module, attempt: Callable[[], Gradients], expected: Gradients) -> Faults:
+    """How `attempt` fails, or differs by more than rounding from what is `expected`."""
     try:
         got = attempt()
     except NOT_THE_MODELS:
         raise
     except Exception as failure:
-        return f"a pass fails ({gist(failure)})"
+        return dict.fromkeys([*expected, "the loss"], f"a pass fails ({gist(failure)})")
     if not expected:
-        return ""
+        return {}
     tolerance = 0.25 if is_coarse(model) else 2e-3
     # A gradient that should be zero, as that of a key's bias, consists of rounding alone.
     floor = torch.stack([x.norm() for x in expected.values() if x.dim()]).mean() / 10
+    faults = {}
     for name, x in reversed(expected.items()):
         error = (got.get(name, 0) - x).norm() / (x.norm() + floor * x.dim())
         if not error <= tolerance:
-            return f"{f'the gradient of {name}' if x.dim() else name} is {error:.1%} off"
-    return ""
+            faults[name] = f"{f'the gradient of {name}' if x.dim() else name} is {error:.1%} off"
+    return faults
 
 
 def is_coarse(model: nn.Module) -> bool:

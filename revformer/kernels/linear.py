@@ -62,7 +62,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
         and (rows := x.numel() // x.shape[-1]) >= 256
-        and _onednn_is_faster()
+        and mkl_is_slow()
         and kernels_are_on()
         and x.dtype == weight.dtype == torch.float32
         and rows * weight.numel() >= 2**23
@@ -117,7 +117,8 @@ def _as_rows(image: Tensor, leading: torch.Size) -> Tensor:
 
 
 @cache
-def _onednn_is_faster() -> bool:
+def mkl_is_slow() -> bool:
+    """Whether this is an AMD processor with AVX-512, where oneDNN can take its place."""
     capabilities: dict[str, Any] = dict(getattr(torch.cpu, "get_capabilities", dict)())
     is_amd = "AMD" in capabilities.get("cpu_name", "")
     return is_amd and capabilities.get("avx512_f", False) and torch.backends.mkldnn.is_available()

@@ -1,6 +1,7 @@
 """Our CPU kernels inside transformers' models. The oracle is the same model without them."""
 
 import copy
+import itertools
 import logging
 
 import peft
@@ -11,10 +12,11 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 import revformer
 from benchmarks.measuring import peak_tensor_bytes
+from revformer.hf.fast import use_fast_paths
 from revformer.hf.fast.attention import band_of
 from revformer.kernels.band.spec import Band, naive_band_attention
 from revformer.reversible import chunking
-from revformer.reversible.forwards import forwards_of
+from revformer.reversible.forwards import Forward, forwards_of
 from revformer.reversible.layers import rewound_layers
 from tests.hf import tiny
 from tests.hf.shrinking import tiny_config
@@ -59,8 +61,8 @@ CASES = {
     "llama": ({"num_key_value_heads": 1}, "band_attention rms_norm swiglu_apart"),
     "gpt_oss": ({"sliding_window": 9, "rank": None}, "band_attention"),
     "gemma3_text": ({"sliding_window": 9, "rank": None}, "band_attention rms_norm"),
-    "qwen3_5_text": ({}, "delta_rule rms_norm"),
-    "qwen3_next": ({"rank": None}, "delta_rule"),
+    "qwen3_5_text": ({}, "delta_rule short_convolution band_attention rms_norm"),
+    "qwen3_next": ({"rank": None}, "delta_rule short_convolution"),
     "llama4_text": ({"attention_chunk_size": 16, "rank": None}, "band_attention"),
     "gemma2": ({"sliding_window": 9}, "rms_norm"),  # whose attention caps its logits
 }
@@ -159,6 +161,25 @@ def test_a_path_that_gives_other_gradients_is_left_out_and_the_others_stay(monke
     assert "keeps its own code for attention" in caplog.text
     assert relative_error(*(outcome(model, batch("plain"))[1] for model in (fast, plain))) < 1e-4
     assert "revformer::rms_norm" in operators_of(fast, batch("plain"))
+
+
+@pytest.mark.parametrize("spoilt", [["q_proj", "k_proj"], ["q_proj", "q_proj"]])
+def test_in_bf16_a_path_is_left_out_only_if_it_spoils_the_same_gradient_twice(spoilt, monkeypatch):
+    def install(model):
+        name = spoilt[next(passes) % 2]
+        Tripling(model.model.model.layers[0].self_attn.get_submodule(name).lora_B.default)
+
+    class Tripling(Forward):
+        is_fast_path = True
+
+        def run(self, x):
+            weight = self.module.weight
+            return torch.nn.functional.linear(x, weight + 2 * (weight - weight.detach()))
+
+    passes = itertools.count()
+    monkeypatch.setattr("revformer.hf.fast.PATHS", {"tripling": install})
+    use_fast_paths(model := build("llama").bfloat16())
+    assert any(map(forwards_of, model.modules())) == (spoilt[0] != spoilt[1])
 
 
 def test_a_loaded_model_keeps_every_path_when_its_mode_changes(tmp_path):

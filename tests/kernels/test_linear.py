@@ -9,7 +9,7 @@ from revformer.kernels.linear import linear
 
 @pytest.fixture(autouse=True)
 def _as_on_amd(monkeypatch):
-    monkeypatch.setattr("revformer.kernels.linear._onednn_is_faster", lambda: True)
+    monkeypatch.setattr("revformer.kernels.linear.mkl_is_slow", lambda: True)
 
 
 def test_it_matches_the_matrix_product():

@@ -4,7 +4,6 @@ The model describes its mask by a function. Where that shows each token one run 
 as with causality, windows, padding and packed documents, no mask of the length squared is made.
 """
 
-import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -14,10 +13,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from revformer.hf.fast.functions import file_of, is_hybrid
 from revformer.kernels.band import backends
 from revformer.kernels.band.grouped import grouped_attention
 from revformer.kernels.band.spec import Band
 from revformer.kernels.layout import result_dtype
+from revformer.kernels.linear import mkl_is_slow
 from revformer.reversible.forwards import Forward
 from revformer.torch_private import is_traced
 
@@ -29,7 +30,9 @@ _UNSUPPORTED = "softcap", "position_bias", "output_attentions", "head_mask"
 def install(model: nn.Module) -> None:
     parts = (m for m in model.modules() if isinstance(m, PreTrainedModel))
     for part in parts:
-        if part.is_backend_compatible() and part.config._attn_implementation in _NAMES:
+        # Hybrids take any attention function, but do not say so because of their other layers.
+        takes_ours = part.is_backend_compatible() or is_hybrid(file_of(part))
+        if takes_ours and part.config._attn_implementation in _NAMES:
             _OwnAttention(part)
 
 
@@ -131,7 +134,7 @@ def _attend(original: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return out.transpose(1, 2).contiguous(), None
         args = tuple(mask.dense if x is mask else x for x in args)
         kwargs = {name: mask.dense if x is mask else x for name, x in kwargs.items()}
-    own = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    own = file_of(module).get("eager_attention_forward")
     return AttentionInterface().get_interface(original, own)(module, *args, **kwargs)  # type: ignore[arg-type]
 
 
@@ -140,10 +143,11 @@ def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: BandMask, options: dict
         return False
     if not (q.shape[2:] == k.shape[2:] == v.shape[2:] and backends.take(q, k, v)):
         return False
-    # For plain causal attention, PyTorch is the faster where it has instructions for 16 bits, or
-    # where one head's keys outgrow the cache.
     is_plain = mask.buckets is None and options.get("s_aux") is None and not options.get("dropout")
-    return not is_plain or (q.dtype == torch.float32 and q.shape[2] * q.shape[3] <= 2**18)
+    if not is_plain or mkl_is_slow():
+        return True
+    # PyTorch's kernel rests on MKL, and is the faster in 16 bits or once keys outgrow the cache.
+    return q.dtype == torch.float32 and q.shape[2] * q.shape[3] <= 2**18
 
 
 for _original, _name in _NAMES.items():

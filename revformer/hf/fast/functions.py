@@ -1,4 +1,4 @@
-"""Rotary positions and the gated delta rule, for which transformers has no setting.
+"""Rotary positions, the gated delta rule and its convolution: transformers has no setting for them.
 
 A model calls them as functions of its own file. Those are replaced while one of its layers runs.
 """
@@ -9,9 +9,11 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
+from revformer.kernels import convolution
 from revformer.kernels.delta import delta_rule
 from revformer.kernels.delta.spec import Rule
 from revformer.reversible.forwards import Forward
@@ -20,10 +22,25 @@ from revformer.reversible.trials import noise_like
 from revformer.torch_private import is_traced
 
 _DELTA_RULE, _ROTARY = "torch_chunk_gated_delta_rule", "apply_rotary_pos_emb"
+_CONVOLUTION = "causal_conv1d_fn"
+
+
+def file_of(module: nn.Module) -> dict[str, Any]:
+    """The global names of the file that defines its class."""
+    return vars(sys.modules[type(module).__module__])
+
+
+def is_hybrid(file: dict[str, Any]) -> bool:
+    return _DELTA_RULE in file
 
 
 def install_delta_rule(model: nn.Module) -> None:
-    _install(model, _DELTA_RULE, _delta_rule, lambda file: _DELTA_RULE in file)
+    _install(model, _DELTA_RULE, _delta_rule, is_hybrid)
+
+
+def install_convolution(model: nn.Module) -> None:
+    """Only beside the delta rule, whose kernel takes the tokens in the same layout."""
+    _install(model, _CONVOLUTION, _convolution, lambda f: is_hybrid(f) and _CONVOLUTION in f)
 
 
 def install_rotary(model: nn.Module) -> None:
@@ -44,9 +61,8 @@ def _turns_halves(function: Any) -> bool:
 
 def _install(model: nn.Module, name: str, ours: Callable, suits: Callable[[dict], bool]) -> None:
     for module in model.modules():
-        file = type(module).__module__
-        if isinstance(module, GradientCheckpointingLayer) and suits(vars(sys.modules[file])):
-            _Replacing(module, file, name, ours)
+        if isinstance(module, GradientCheckpointingLayer) and suits(file_of(module)):
+            _Replacing(module, name, ours)
 
 
 class _Replacing(Forward):
@@ -54,9 +70,9 @@ class _Replacing(Forward):
 
     is_fast_path = True
 
-    def __init__(self, module: nn.Module, file: str, name: str, ours: Callable) -> None:
+    def __init__(self, module: nn.Module, name: str, ours: Callable) -> None:
         super().__init__(module)
-        self._file, self._name, self._ours = file, name, ours
+        self._name, self._ours = name, ours
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         is_plain = torch.compiler.is_compiling() or is_traced()
@@ -64,7 +80,7 @@ class _Replacing(Forward):
 
     @undoing
     def _with_ours(self, /, *args: Any, **kwargs: Any) -> Any:
-        names = vars(sys.modules[self._file])
+        names = file_of(self.module)
         defer(names.update, {self._name: names[self._name]})
         names[self._name] = partial(self._ours, names[self._name])
         return self.inner(*args, **kwargs)
@@ -80,6 +96,17 @@ def _delta_rule(original: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *
     out, state = delta_rule(Rule._make([*inputs, None if state is None else state.float()]))
     out = out.transpose(1, 2) * q.shape[3] ** -0.5
     return out, state if given.get("output_final_state") else None
+
+
+def _convolution(original: Callable[..., Any], *args: Any, **given: Any) -> Any:
+    """The input is [batch, dim, length], as a view. Ours spares the copies that transpose it."""
+    is_usual = given.get("dilation", 1) == 1 and given.get("seq_idx") is None
+    if not (is_usual and len(args) == 3 and args[2] is None and given.get("activation") == "silu"):
+        return original(*args, **given)
+    x, weight = args[0].mT, args[1].T
+    if not (x.is_cpu and convolution.backends.take(x, weight)):
+        return original(*args, **given)
+    return F.silu(convolution.short_convolution(x, weight, len(weight) - 1, x.dtype, None)).mT
 
 
 def _rotary(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

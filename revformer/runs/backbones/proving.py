@@ -12,7 +12,7 @@ from revformer.hf.attention import keep_attention_fused
 from revformer.hf.body import Pretrained
 from revformer.hf.fast import use_fast_paths
 from revformer.hf.hub import gist
-from revformer.hf.probes import NOT_THE_MODELS, Gradients, fault_of, find_reach, sampled_gradients
+from revformer.hf.probes import NOT_THE_MODELS, Gradients, faults_of, find_reach, sampled_gradients
 from revformer.patching import without_logs
 from revformer.rewinding import remove_rewinding, rewind
 
@@ -69,7 +69,7 @@ def _try(way: Callable[..., None], model: Pretrained, expected: Gradients) -> st
         way(model, rewind)  # as a budget would let every layer of so small an input run once
         return sampled_gradients(model, partial(model.probe_loss, is_plain=False))
 
-    return fault_of(model, attempt, expected)
+    return next(iter(faults_of(model, attempt, expected).values()), "")
 
 
 def _in_chunks(model: Pretrained, rewinding: Rewind) -> None:
