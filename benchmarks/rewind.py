@@ -9,7 +9,7 @@ The workload is SmolLM2-135M with LoRA of rank 8 on all linear layers. The suite
     hybrid     a step of a small Qwen3.5, against transformers' own delta rule
     process    our trainer from start to exit, beside TRL
     head       the time of the head in tiles, against one that makes whole logits
-    fits       the longest rows of larger models, as the dry run predicts them
+    fits       the memory of larger models, as the dry run predicts it
 
 Contestants take turns. Each memory figure is from a process of its own.
 """
@@ -316,29 +316,23 @@ WAYS = {
 
 
 def fits(flags: argparse.Namespace) -> None:
-    """In bf16, with 15% to spare, and 0.5 GiB left to a GPU's driver or to PyTorch on a CPU."""
-    rows, lengths = [], [2**n for n in range(9, 18)]
-    for name, (dim, width, depth, heads, key_heads, size, is_tied) in SHAPES.items():
+    """The GiB that the dry run predicts in bf16, for weights with their training state, and for
+    LoRA's activations on one row of 4,096 tokens."""
+    columns = []
+    for dim, width, depth, heads, key_heads, size, is_tied in SHAPES.values():
         with tempfile.TemporaryDirectory() as folder:
             transformers.LlamaConfig(
                 hidden_size=dim, intermediate_size=width, num_hidden_layers=depth, vocab_size=size,
                 num_attention_heads=heads, num_key_value_heads=key_heads, dtype="bfloat16",
                 tie_word_embeddings=is_tied,
             ).save_pretrained(folder)  # fmt: skip
-            for way, keys in WAYS.items():
-                stated = {"model.pretrained": folder, "trainer.precision": "bf16"} | keys
-                stated |= {"model.memory": "reversible"}
-                need = Need(resolve(Request(stated, {}, {})), lengths[-1], torch.device("cpu"), 1)
-                is_hopeless = need.state > 24 * 2**30
-                needs = {
-                    n: need.state + (not is_hopeless and need.activations((1, n))) for n in lengths
-                }
-                longest = [
-                    max((n for n in needs if 1.15 * needs[n] <= (gib - 0.5) * 2**30), default=None)
-                    for gib in (8, 16, 24)
-                ]
-                rows.append([name, way, f"{needs[512] / 2**30:.1f}", *longest])
-    print(table(["model", "", "GiB at 512 tokens", "8 GB", "16 GB", "24 GB"], rows))
+            stated = {"model.pretrained": folder, "trainer.precision": "bf16"}
+            stated |= {"model.memory": "reversible"}
+            configs = (resolve(Request(stated | keys, {}, {})) for keys in WAYS.values())
+            needs = [Need(config, 4096, torch.device("cpu"), 1) for config in configs]
+            sizes = *(need.state for need in needs), needs[-1].activations()
+            columns.append([f"{size / 2**30:.1f}" for size in sizes])
+    print(table(["", *SHAPES], [*map(list, zip([*WAYS, "activations"], *columns, strict=True))]))
 
 
 if __name__ == "__main__":
