@@ -68,7 +68,7 @@ def test_load_init_from_and_the_score_of_a_run_are_of_the_best_checkpoint(
     assert caplog.text.count("The newest is step 6.") == 1
     by_name = revformer.load(folder / f"checkpoints/step-{best:08}")
     assert_equal(first.state_dict(), by_name.state_dict())
-    keys = f"init_from={folder}", "optim.lr=0", "trainer.steps=1"
+    keys = f"init_from={folder}", "optim.lr=0", "trainer.steps=1", "trainer.precision=fp32"
     assert run(configure(*keys), tmp_path / "best") == min(column(folder, "val/bpb"))
     command("revformer.train", *keys, "--last", "hydra.run.dir=last", cwd=tmp_path)
     assert_equal(weights(tmp_path / "last"), last.state_dict())
@@ -77,7 +77,8 @@ def test_load_init_from_and_the_score_of_a_run_are_of_the_best_checkpoint(
 
 def test_a_run_from_anothers_weights_never_opens_worse_than_it_began(worsening, tmp_path):
     tuned = tmp_path / "tuned"
-    run(configure(f"init_from={worsening[0]}", "optim.lr=0.1", "trainer.steps=6"), tuned)
+    keys = "optim.lr=0.1", "trainer.steps=6", "trainer.precision=fp32"
+    run(configure(f"init_from={worsening[0]}", *keys), tuned)
     assert min(column(tuned, "val/bpb")) > evaluate(worsening[0], EvaluationOptions())["bpb"]
     assert (
         evaluate(tuned, EvaluationOptions())["bpb"]
