@@ -16,7 +16,7 @@ from revformer.hf.attention import keep_attention_fused
 from revformer.hf.hub import Source, gist
 from revformer.hf.lora import default_targets, with_lora
 from revformer.hf.probes import outputs_of, probe_tokens
-from revformer.hf.quantized import drop_unused_inputs, keep_trainable, restore_layers_read_directly
+from revformer.hf.quantized import drop_unused_inputs, restore_layers_read_directly
 from revformer.hf.weights import Kind, Placement, load_weights
 from revformer.models.config import ModelConfig
 from revformer.reversible.guards import Guarded
@@ -42,7 +42,6 @@ class Pretrained(Guarded, ABC):
             (base, []) if base else load_weights(self.source, config, self.placement, kind)
         )
         self.complete_settings(self.base.config)
-        keep_trainable(self.base)
         keep_attention_fused(self.base)
         drop_unused_inputs(self.base)
         self._require_text_alone()

@@ -17,6 +17,7 @@ from revformer.allocator import keep_pool_open
 from revformer.data.prepared import file_stats
 from revformer.errors import ConfigError
 from revformer.hf.converted import Conversions
+from revformer.hf.quantized import keep_trainable
 from revformer.hf.tensor_files import open_tensors
 from revformer.patching import replaced
 from revformer.streaming.read_ahead import read_ahead
@@ -99,6 +100,7 @@ def leaving_weights(cache: Path | None = None) -> Iterator[None]:
     with replaced(PreTrainedModel, "_load_pretrained_model", staticmethod(load_streamed)):
         yield
     for model in models:
+        keep_trainable(model)  # repacking would also bring the weights into memory
         _plan_reading(model)
 
 

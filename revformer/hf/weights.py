@@ -23,6 +23,7 @@ from transformers import (
 from revformer.allocator import cpu_pool
 from revformer.errors import ConfigError
 from revformer.hf.hub import Source
+from revformer.hf.quantized import keep_trainable
 from revformer.hf.streaming import leaving_weights
 from revformer.models.config import QUANTIZED, ModelConfig
 from revformer.patching import replaced
@@ -107,7 +108,7 @@ class Kind(NamedTuple):
         if getattr(model, "pooler", None) is not None:
             model.pooler = None
         has_both = hasattr(model, "encoder") and hasattr(model, "decoder")
-        return model.get_encoder() if has_both else model
+        return model.get_encoder() if has_both and model.config.is_encoder_decoder else model
 
 
 def has_native_head(config: Any, is_per_token: bool) -> bool:
@@ -158,6 +159,7 @@ def load_weights(
             f"model.pretrained={source.name} is quantized in a form through which transformers "
             "cannot train; take the model before its quantization, with model.base_dtype=nf4."
         )
+    keep_trainable(model)
     model = kind.trimmed(model)
     model.name_or_path = model.config.name_or_path = source.name  # not the cache's folder
     prefix = f"{model.base_model_prefix}." if kind.settings else ""

@@ -47,8 +47,9 @@ def base(tmp_path_factory):
     ],
 )
 def test_a_narrow_run_follows_a_wide_one_and_resumes_exactly_and_exports(
-    keys, base, tmp_path, device
+    keys, base, tmp_path, device, monkeypatch
 ):
+    monkeypatch.setattr("revformer.hf.fast.attention.mkl_is_slow", lambda: True)  # ours, in bf16
     keys, data = [*keys.split(), f"trainer.device={device}"], write_text(tmp_path)
     wide = [key for key in keys if key.startswith(("model.lora_rank", "trainer."))]
     with torch.device("cpu"):
@@ -177,6 +178,18 @@ def test_peft_loads_the_adapter_and_a_checkpoint_holds_nothing_else(
         assert not torch.allclose(loaded(tokens).logits, revformer.load(tmp_path / "run")(tokens))
 
 
+def test_no_command_lets_bitsandbytes_repack_a_base(base, tmp_path, monkeypatch):
+    """As it would on a processor with bf16, for a kernel that rounds differently."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    keys = "model.lora_rank=2", "model.base_dtype=nf4"
+    finetune(tmp_path / "run", base, write_text(tmp_path), *LEARNING, *keys)
+    assert export_peft(revformer.load(tmp_path / "run"), tmp_path / "out") == 0
+    nf4 = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    streamed = revformer.stream(base, quantization_config=nf4)
+    streamed(torch.arange(9)[None])
+    revformer.rewind(streamed)  # which refuses repacked weights
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("key", ["model.base_dtype=nf4", "model.trained_tokens=[1,2]"])
 def test_the_command_exports_an_adapter(key, base, tmp_path):
@@ -234,7 +247,8 @@ def test_a_run_that_cannot_fit_is_told_what_would_before_any_weight_is_read(tmp_
     with pytest.raises(ConfigError, match=r"needs about 1\d\d\.\d GiB") as refusal:
         finetune(tmp_path / "run", folder, data)
     offers = [line.split()[:-2] for line in str(refusal.value).splitlines()[1:]]
-    assert offers == [["model.lora_rank=8", f"model.base_dtype={d}"] for d in ("int8", "nf4")]
+    narrow = (["model.lora_rank=8", f"model.base_dtype={d}"] for d in ("int8", "nf4"))
+    assert offers == [["model.lora_rank=8"], *narrow]  # the first keeps the weights on disk
     shown = str(dry_run.estimate(configure(*settings(folder, data))))
     assert "8,030,261,248 parameters" in shown
     assert "DOES NOT FIT" in shown

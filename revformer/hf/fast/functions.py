@@ -26,8 +26,8 @@ _CONVOLUTION = "causal_conv1d_fn"
 
 
 def file_of(module: nn.Module) -> dict[str, Any]:
-    """The global names of the file that defines its class."""
-    return vars(sys.modules[type(module).__module__])
+    """The global names of the file that defines its `forward`. Its class may be one of FSDP's."""
+    return vars(sys.modules[type(module).forward.__module__])
 
 
 def is_hybrid(file: dict[str, Any]) -> bool:

@@ -283,6 +283,12 @@ class PretrainedBackbone(Backbone):
         PretrainedBackbone(every_layer, self.role)._rewind(model.base)
         return model.to(device)
 
+    def prepare_for_scoring(self, model: Any, device: torch.device) -> None:
+        from revformer.hf.fast import use_fast_paths
+
+        if self.config.model.fast_kernels:  # so that it rounds as the run's validation did
+            use_fast_paths(model.base)
+
     def spent(self, share: float, layers: int) -> float:
         return math.floor(share * layers) / layers
 
