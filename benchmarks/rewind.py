@@ -309,14 +309,15 @@ WAYS = {
     "all weights": {},
     "all weights, adamw8bit": {"optim.name": "adamw8bit"},
     **{
-        f"LoRA, {d}": {"model.lora_rank": 8, "model.base_dtype": d} for d in ("bf16", "int8", "nf4")
+        f"LoRA, {d}": {"model.lora_rank": 8, "model.base_dtype": d}
+        for d in ("fp32", "bf16", "int8", "nf4")
     },
     "LoRA, on disk": {"model.lora_rank": 8, "model.weights": "disk"},
 }
 
 
 def fits(flags: argparse.Namespace) -> None:
-    """The GiB that the dry run predicts in bf16, for weights with their training state, and for
+    """The GiB that the dry run predicts in fp32, for weights with their training state, and for
     LoRA's activations on one row of 4,096 tokens."""
     columns = []
     for dim, width, depth, heads, key_heads, size, is_tied in SHAPES.values():
@@ -326,7 +327,7 @@ def fits(flags: argparse.Namespace) -> None:
                 num_attention_heads=heads, num_key_value_heads=key_heads, dtype="bfloat16",
                 tie_word_embeddings=is_tied,
             ).save_pretrained(folder)  # fmt: skip
-            stated = {"model.pretrained": folder, "trainer.precision": "bf16"}
+            stated = {"model.pretrained": folder, "trainer.precision": "fp32"}
             stated |= {"model.memory": "reversible"}
             configs = (resolve(Request(stated | keys, {}, {})) for keys in WAYS.values())
             needs = [Need(config, 4096, torch.device("cpu"), 1) for config in configs]

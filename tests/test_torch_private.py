@@ -251,7 +251,11 @@ def _with_duals(module, x):
         (lambda module, x: torch.compile(module, backend="eager")(x), (False, False)),
         (lambda module, x: torch.vmap(module)(x), (True, False)),
         (_with_duals, (True, False)),
-        (lambda module, x: torch.jit.trace(module, x, check_trace=False), (True, True)),
+        pytest.param(
+            lambda module, x: torch.jit.trace(module, x, check_trace=False),
+            (True, True),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has none"),
+        ),
         (lambda module, x: torch.export.export(module, (x,)), (True, True)),
     ],
     ids=["eager", "compile", "vmap", "forward AD", "trace", "export"],
