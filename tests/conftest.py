@@ -25,7 +25,10 @@ def pytest_sessionstart(session):
         from multiprocessing import forkserver
 
         launch.START_METHOD = "forkserver"
-        forkserver.set_forkserver_preload(["torch._dynamo", "revformer.cli.train", "pytest"])
+        modules = ["torch._dynamo", "revformer.cli.train", "pytest"]
+        if session.config.getoption("markexpr") == "slow":  # where many load a pretrained model
+            modules.append("peft")
+        forkserver.set_forkserver_preload(modules)
         forkserver.ensure_running()
 
 

@@ -241,16 +241,17 @@ def test_long_rows_of_documents_need_no_mask_of_the_length_squared(base):
 def test_a_run_that_cannot_fit_is_told_what_would_before_any_weight_is_read(tmp_path, monkeypatch):
     folder, data = save_base(tmp_path / "base"), write_text(tmp_path)
     (folder / "model.safetensors").unlink()
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-    tf.LlamaConfig(**sizes, vocab_size=128_256, num_key_value_heads=8).save_pretrained(folder)
-    monkeypatch.setattr(dry_run, "free_memory", lambda device: 16 * 2**30)
-    with pytest.raises(ConfigError, match=r"needs about 1\d\d\.\d GiB") as refusal:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    sizes |= {"vocab_size": 128_256, "num_key_value_heads": 8, "tie_word_embeddings": True}
+    tf.LlamaConfig(**sizes).save_pretrained(folder)
+    monkeypatch.setattr(dry_run, "free_memory", lambda device: 4 * 2**30)
+    with pytest.raises(ConfigError, match=r"needs about (18|19|20)\.\d GiB") as refusal:
         finetune(tmp_path / "run", folder, data)
     offers = [line.split()[:-2] for line in str(refusal.value).splitlines()[1:]]
     narrow = (["model.lora_rank=8", f"model.base_dtype={d}"] for d in ("int8", "nf4"))
     assert offers == [["model.lora_rank=8"], *narrow]  # the first keeps the weights on disk
     shown = str(dry_run.estimate(configure(*settings(folder, data))))
-    assert "8,030,261,248 parameters" in shown
+    assert "1,235,814,400 parameters" in shown
     assert "DOES NOT FIT" in shown
     assert " ".join(offers[0]) in shown
     with pytest.raises(ConfigError, match="cannot be loaded"):  # which it gets to only now
