@@ -5,11 +5,13 @@ site_dir: build/manual
 use_directory_urls: false # so that it opens from the disk
 exclude_docs: |
   __pycache__/
-  /docs/reference/write.py
+  /docs/reference/*.py
 
 theme:
   name: readthedocs
   highlightjs: false # or each page would fetch it
+
+extra_css: [docs/tables.css]
 
 markdown_extensions: [pymdownx.highlight: { noclasses: true }, pymdownx.superfences, toc: { permalink: true }]
 
@@ -25,7 +27,8 @@ plugins:
         python:
           paths: [.]
           options:
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { returns_multiple_items: false, returns_named_value: false, warn_missing_types: false }
+            extensions: [docs/reference/defaults.py]
             filters: ["^(forward|inverse|generate|hidden_states|__call__)$"]
             heading_level: 3
             inherited_members: true

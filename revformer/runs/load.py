@@ -26,6 +26,9 @@ def load(
 ) -> Any:
     """Return the model in a checkpoint, in evaluation mode and with its `tokenizer` attached.
 
+    The tokenizer has `encode(text)`, which gives a list of ids, `prompt(text)`, which gives those
+    to generate from, and `decode(ids)`. A classifier or a tagger names its logits in `labels`.
+
     Args:
         path: A checkpoint, or a run directory, which means the checkpoint that did best on
             validation.
