@@ -10,6 +10,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -101,6 +102,7 @@ def requeue(slurm, job, interrupt):
     interrupt()
     wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job))
     wait_for(lambda: "JobState=PENDING" in slurm("scontrol", "show", "job", job))
+    time.sleep(2)  # the node refuses a start in the second in which it revoked the old ones
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
