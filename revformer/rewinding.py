@@ -156,7 +156,7 @@ def _describe(stack: list[nn.Module], snapshots: int | None, budget: int | str |
     layers = f"{len(stack)} x {kinds}" if len(stack) > 1 else once
     if budget:
         size = f"{budget / 2**20:,.0f}MiB" if isinstance(budget, int) else budget
-        return f"{layers}, except those whose activations fit in {size}"
+        return f"{layers} except those whose activations fit in {size}"
     if not snapshots and len(stack) == 1:
         return f"{layers} from snapshots that grow with the square root of the calls"
     count = snapshots or fewest_for_one_repeat(len(stack))

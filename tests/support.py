@@ -9,6 +9,10 @@ from torch import nn
 
 from revformer import ReversibleBlock, ReversibleSequence
 
+needs_jit_trace = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it"
+)
+
 
 def slow(*values):
     """Parameters that run under `make test-slow`."""

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from revformer import torch_private as private
 from revformer.training.distributed.launch import launch
+from tests.support import needs_jit_trace
 
 
 def leaf():
@@ -254,7 +255,7 @@ def _with_duals(module, x):
         pytest.param(
             lambda module, x: torch.jit.trace(module, x, check_trace=False),
             (True, True),
-            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has none"),
+            marks=needs_jit_trace,
         ),
         (lambda module, x: torch.export.export(module, (x,)), (True, True)),
     ],

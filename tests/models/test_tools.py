@@ -15,6 +15,7 @@ from tests.support import (
     assert_modes_agree,
     grads,
     make_stack,
+    needs_jit_trace,
     relative_error,
     with_filled_tables,
 )
@@ -66,7 +67,7 @@ def test_a_strict_export_gives_the_same_logits():
 
 
 @pytest.mark.parametrize("model", [ReformerLM, MaskedLM])
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
+@needs_jit_trace
 @pytest.mark.slow
 def test_a_saved_trace_takes_other_tokens_and_sizes(model, tmp_path):
     kinds = KINDS[: 4 + (model is ReformerLM)]
