@@ -18,6 +18,7 @@ from revformer.hf.logits import Logits, defer_logits
 from revformer.hf.quantized import drop_unused_inputs, keep_trainable
 from revformer.hf.rows import DROPOUT, has_dropout, may_split, on_rows
 from revformer.hf.trl import narrow_tiles, restore_tiles
+from revformer.kernels.layout import result_dtype
 from revformer.kernels.linear import is_bare
 from revformer.reversible.chunking import count_chunks
 from revformer.reversible.forwards import Forward, remove_forwards
@@ -32,7 +33,8 @@ LAYER_CLASS = GradientCheckpointingLayer
 # In multiples of the hidden states. About eight tensors of this size exist at once in an MLP.
 _CHUNK_SIZE = 0.5
 # On a CPU, a chunk has at least the rows that the usual one has at this width, which are 512. Each
-# chunk reads all the weights again, and with fewer rows that would show in the time.
+# chunk reads all the weights again, and with fewer rows that would show in the time. In 16 bits,
+# twice the rows take the same memory and about the same time.
 _WIDE = 2048
 
 # Names only nominate a module. Whether it treats each position alone is tried at its first call.
@@ -134,7 +136,8 @@ class _SplitMlp(Forward):
     def _count(self, x: Tensor) -> int:
         widths = (getattr(m, "out_features", getattr(m, "nf", 0)) for m in self.module.modules())
         width = max(widths)
-        count = count_chunks(x, width, _CHUNK_SIZE, max(_CHUNK_SIZE, width * x.is_cpu / _WIDE))
+        least = width / _WIDE * (2 if result_dtype(x).itemsize == 2 else 1) if x.is_cpu else 0
+        count = count_chunks(x, width, _CHUNK_SIZE, max(_CHUNK_SIZE, least))
         return count if count > 1 and may_split(self.module, self.inner, x) else 1
 
 

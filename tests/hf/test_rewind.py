@@ -88,19 +88,36 @@ def test_the_layers_of_each_architecture_form_a_chain(name):
     assert max(Counter(runs).values()) >= 3
 
 
-@pytest.mark.parametrize(("name", "runs_of_a_piece"), [("llama", 2), ("gemma2", 3)])
-def test_an_mlp_runs_in_pieces_and_no_third_time_if_it_comes_last(name, runs_of_a_piece):
+def note_pieces(mlp):
+    """Returns a list that gets the rows of each call. A hook would keep the MLP whole."""
+
     class Noting(nn.SiLU):
         def forward(self, x):
             sizes.append(x.shape[:-1].numel())
             return super().forward(x)
 
-    model, sizes = build(name), []
-    model.model.layers[2].mlp.act_fn = Noting()
+    mlp.act_fn, sizes = Noting(), []
+    return sizes
+
+
+@pytest.mark.parametrize(("name", "runs_of_a_piece"), [("llama", 2), ("gemma2", 3)])
+def test_an_mlp_runs_in_pieces_and_no_third_time_if_it_comes_last(name, runs_of_a_piece):
+    model = build(name)
+    sizes = note_pieces(model.model.layers[2].mlp)
     run(rewind(model, snapshots=99), batch_for(name))
     sizes.clear()
     run(model, batch_for(name))
     assert sizes == [3 * 24 // 6] * 6 * runs_of_a_piece
+
+
+@pytest.mark.parametrize(("is_narrow", "piece"), [(False, 512), (True, 1024)])
+def test_a_wide_mlp_keeps_enough_rows_in_a_piece(is_narrow, piece, monkeypatch):
+    monkeypatch.setitem(chunking.USUAL_CHUNK, "cpu", 1 << 20)
+    model = build("llama", intermediate_size=2048, num_hidden_layers=1)
+    sizes = note_pieces(model.model.layers[0].mlp)
+    with torch.autocast("cpu", enabled=is_narrow):
+        rewind(model, snapshots=1)(torch.zeros(64, 32, dtype=torch.long))
+    assert sizes[-2048 // piece :] == [piece] * (2048 // piece)
 
 
 @pytest.mark.slow
