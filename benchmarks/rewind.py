@@ -210,7 +210,7 @@ def unsloth(flags: argparse.Namespace) -> None:
     print(table(["", "seconds", "speed against Unsloth", "MiB"], rows))
 
 
-def time_hybrid(length: int, repeats: int) -> list[list[float]]:
+def time_hybrid(length: int, repeats: int, dtype: torch.dtype) -> list[list[float]]:
     """A quarter of the width of Qwen3.5-0.8B, with one period of its layers."""
     config = transformers.Qwen3_5TextConfig(
         vocab_size=4096, hidden_size=256, intermediate_size=896, num_hidden_layers=4,
@@ -218,17 +218,20 @@ def time_hybrid(length: int, repeats: int) -> list[list[float]]:
         linear_num_value_heads=4,
     )  # fmt: skip
     base, tokens = transformers.Qwen3_5ForCausalLM(config), torch.randint(4096, (1, length))
-    plain = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).train()
+    lora = peft.LoraConfig(r=8, target_modules="all-linear")
+    plain = peft.get_peft_model(base.to(dtype), lora).train()
 
     def step(model: nn.Module) -> None:
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
 
     steps = [partial(step, model) for model in (plain, revformer.speed_up(deepcopy(plain)))]
     return [[*map(seconds, steps)] for _ in range(1 + repeats)][1:]
 
 
 def hybrid(flags: argparse.Namespace) -> None:
-    rounds = in_fresh_process(time_hybrid, flags.tokens, flags.repeats)
+    rounds = in_fresh_process(time_hybrid, flags.tokens, flags.repeats, getattr(torch, flags.dtype))
     times = (f"{median(side):.2f}" for side in zip(*rounds, strict=True))
     speed = median(plain / ours for plain, ours in rounds)
     print(table(["transformers, seconds", "speed_up", "speed"], [[*times, f"{speed:.2f}"]]))
@@ -344,7 +347,9 @@ if __name__ == "__main__":
     parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="for unsloth and hybrid"
+    )
     parser.add_argument("--unsloth", type=Path, default=Path(".venv/unsloth/bin/python"))
     parser.add_argument("--compiled", action="store_true", help="also Unsloth with torch.compile")
     flags = parser.parse_args()
