@@ -75,7 +75,7 @@ class Signalled(Augmented):
     def __getitem__(self, index):
         if torch.utils.data.get_worker_info():
             os.kill(os.getpid(), signal.SIGTERM)
-            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
         return super().__getitem__(index)
 
 
